@@ -1,0 +1,295 @@
+//! The paced API client.
+
+mod credentials;
+mod error;
+mod pacer;
+mod permissions;
+mod request;
+mod transport;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Response, StatusCode, header};
+use kube::client::Body;
+use metrics::{counter, histogram};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json, value::RawValue};
+use tokio::time::{Instant, timeout};
+
+pub use self::{
+    credentials::Credentials,
+    error::ApiError,
+    pacer::Rate,
+    request::{Part, Patch, Selection},
+};
+use self::{
+    pacer::{Pacer, Priority},
+    permissions::{Permissions, Rule},
+    request::Request,
+};
+use super::{Key, Kind, Object, Version, null_as_default};
+
+/// A little over the API server's own limit.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+const MAX_ATTEMPTS: u32 = 10;
+const PAGE_SIZE: &str = "500";
+
+#[derive(Clone)]
+pub struct Api {
+    transport: kube::Client,
+    pacer: Arc<Pacer>,
+    priority: Priority,
+    permissions: Arc<Permissions>,
+    consequence: &'static str,
+    user_agent: Arc<str>,
+}
+
+/// A reply's body. It has no `Debug`, because it may be a Secret.
+pub struct Reply(pub(crate) Bytes);
+
+impl Reply {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_json::from_slice(&self.0).map_err(|error| ApiError::Undecodable(error.to_string()))
+    }
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: PageMeta,
+    #[serde(borrow, default, deserialize_with = "null_as_default")]
+    items: Vec<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PageMeta {
+    resource_version: Version,
+    #[serde(default)]
+    r#continue: String,
+}
+
+impl Api {
+    pub fn connect(config: &kube::Config, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
+        Ok(Self {
+            transport: transport::connect(config)?,
+            pacer: Arc::new(Pacer::new(rate)),
+            priority: Priority::Normal,
+            permissions: Arc::default(),
+            consequence: "the operations that need it fail and are tried again",
+            user_agent: format!("{program}/{} (outrigger)", crate::process::VERSION).into(),
+        })
+    }
+
+    /// A client on the same connection that neither spends this one's budget nor waits behind it.
+    #[must_use]
+    pub fn with_own_budget(&self, rate: Option<Rate>) -> Self {
+        Self { pacer: Arc::new(Pacer::new(rate)), ..self.clone() }
+    }
+
+    /// A client that takes only the budget that this one leaves.
+    #[must_use]
+    pub fn with_spare_budget(&self) -> Self {
+        Self { priority: Priority::Spare, ..self.clone() }
+    }
+
+    /// A client that, when it lacks a permission, logs `consequence` with the missing rule.
+    #[must_use]
+    pub fn if_forbidden(&self, consequence: &'static str) -> Self {
+        Self { consequence, ..self.clone() }
+    }
+
+    /// `None` if the object does not exist.
+    pub async fn get<O: Object>(&self, key: &Key) -> Result<Option<O>, ApiError> {
+        self.get_raw(O::KIND, key).await?.map(|reply| reply.decode()).transpose()
+    }
+
+    pub async fn get_raw(&self, kind: Kind, key: &Key) -> Result<Option<Reply>, ApiError> {
+        unless_absent(self.exchange(&Request::get(kind, key)?).await)
+    }
+
+    /// Reads a path that no [`Kind`] describes. `resource` names it in metrics.
+    pub async fn get_path(&self, path: String, resource: &str) -> Result<Option<Reply>, ApiError> {
+        unless_absent(self.exchange(&Request::get_path(path, resource)).await)
+    }
+
+    pub async fn create(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Reply, ApiError> {
+        self.exchange(&Request::create(kind, namespace, object)?).await
+    }
+
+    /// `object` is the raw JSON that was read: its `resourceVersion` guards the write, and unknown fields survive.
+    pub async fn update(&self, kind: Kind, key: &Key, object: &Value) -> Result<Reply, ApiError> {
+        self.exchange(&Request::update(kind, key, object)?).await
+    }
+
+    /// Reads, lets `change` edit the raw JSON, and writes it back if `change` says so; afresh after a conflict.
+    /// Gives the object as it then stands, or `None` if it does not exist.
+    pub async fn edit(
+        &self,
+        kind: Kind,
+        key: &Key,
+        change: impl Fn(&mut Value) -> bool,
+    ) -> Result<Option<Reply>, ApiError> {
+        let mut attempts = 1..MAX_ATTEMPTS;
+        loop {
+            let Some(current) = self.get_raw(kind, key).await? else { return Ok(None) };
+            let mut object = Value::Object(current.decode()?);
+            if !change(&mut object) {
+                return Ok(Some(current));
+            }
+            match self.update(kind, key, &object).await {
+                Err(error) if error.is_conflict() && attempts.next().is_some() => {}
+                outcome => return unless_absent(outcome),
+            }
+        }
+    }
+
+    pub async fn patch(&self, kind: Kind, key: &Key, part: Part, patch: &Patch) -> Result<Reply, ApiError> {
+        self.exchange(&Request::patch(kind, key, patch)?.on(part)).await
+    }
+
+    /// `None` if the object was gone already.
+    pub async fn delete(&self, kind: Kind, key: &Key, preconditions: &Value) -> Result<Option<Reply>, ApiError> {
+        unless_absent(self.exchange(&Request::delete(kind, key, preconditions)?).await)
+    }
+
+    /// Hands over each object's JSON, a page at a time, and gives the version of that snapshot.
+    pub async fn list(
+        &self,
+        kind: Kind,
+        selection: &Selection,
+        mut each: impl FnMut(&str),
+    ) -> Result<Version, ApiError> {
+        let mut token = String::new();
+        loop {
+            let request = Request::collection("list", kind, selection, &[("limit", PAGE_SIZE), ("continue", &token)])?;
+            let reply = self.exchange(&request).await?;
+            let page: Page =
+                serde_json::from_slice(&reply.0).map_err(|error| ApiError::Undecodable(error.to_string()))?;
+            page.items.iter().for_each(|item| each(item.get()));
+            if page.metadata.r#continue.is_empty() {
+                return Ok(page.metadata.resource_version);
+            }
+            token = page.metadata.r#continue;
+        }
+    }
+
+    /// Opens a stream of the changes after `since`, one JSON event a line.
+    pub(crate) async fn watch(&self, kind: Kind, selection: &Selection, since: Version) -> Result<Body, ApiError> {
+        // Spread out, so that the watches do not all start again together.
+        let (since, seconds) = (since.0.to_string(), fastrand::u32(300..600).to_string());
+        let query = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &since),
+            ("timeoutSeconds", &seconds),
+        ];
+        self.pacer.unpaused().await;
+        let request = Request::collection("watch", kind, selection, &query)?;
+        in_time(self.send(&request)).await.map_err(|failure| failure.error)
+    }
+
+    /// Whether discovery lists `kind`.
+    pub async fn serves(&self, kind: Kind) -> Result<bool, ApiError> {
+        let Some(reply) = self.get_path(format!("/apis/{}", kind.api_version), "discovery").await? else {
+            return Ok(false);
+        };
+        let list: Value = reply.decode()?;
+        Ok(list["resources"].as_array().is_some_and(|all| all.iter().any(|resource| resource["kind"] == kind.name)))
+    }
+
+    /// Asks whether the role allows `verb` on a cluster-wide kind, for when trying would be too late.
+    pub async fn may(&self, verb: &'static str, kind: Kind) -> Result<bool, ApiError> {
+        const REVIEW: Kind = Kind::of::<k8s_openapi::api::authorization::v1::SelfSubjectAccessReview>(false);
+        let attributes = json!({"verb": verb, "group": kind.group(), "resource": kind.plural});
+        let review =
+            json!({"apiVersion": REVIEW.api_version, "kind": REVIEW.name, "spec": {"resourceAttributes": attributes}});
+        let allowed = self.create(REVIEW, "", &review).await?.decode::<Value>()?["status"]["allowed"] == true;
+        let rule = Rule { verb, group: kind.group(), resource: kind.plural.into() };
+        if allowed {
+            self.permissions.allowed(&rule);
+        } else {
+            self.permissions.refused(&rule, self.consequence);
+        }
+        Ok(allowed)
+    }
+
+    /// Sends a request in its turn, and again when the server asks for that.
+    async fn exchange(&self, request: &Request) -> Result<Reply, ApiError> {
+        let mut attempts = 1..MAX_ATTEMPTS;
+        loop {
+            let arrived = Instant::now();
+            let _permit = self.pacer.admit(self.priority).await;
+            histogram!("csi_sidecar_api_throttled_seconds").record(arrived.elapsed());
+            match in_time(async { Ok(read(self.send(request).await?).await?) }).await {
+                Err(Failure { try_again: true, .. }) if attempts.next().is_some() => {}
+                outcome => return outcome.map(Reply).map_err(|failure| failure.error),
+            }
+        }
+    }
+
+    async fn send(&self, request: &Request) -> Result<Body, Failure> {
+        let response = self.transport.send(request.to_http(&self.user_agent)?).await;
+        let rule = &request.rule;
+        let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
+        tracing::trace!(verb = rule.verb, path = request.path, code, "API request");
+        counter!("csi_sidecar_api_requests_total", "code" => code, "resource" => rule.resource.clone(), "verb" => rule.verb)
+            .increment(1);
+
+        let response = response.map_err(|error| ApiError::unreachable(&error))?;
+        let pause = requested_pause(&response);
+        match pause {
+            Some(pause) => self.pacer.slow_down(pause),
+            None => self.pacer.speed_up(),
+        }
+        let status = response.status();
+        if status.is_success() {
+            self.permissions.allowed(rule);
+            return Ok(response.into_body());
+        }
+        let error = ApiError::from_status(Some(status), &read(response.into_body()).await?);
+        if error.lacks_permission() {
+            self.permissions.refused(rule, self.consequence);
+        } else if error.is_not_found() || error.is_conflict() {
+            self.permissions.allowed(rule);
+        }
+        Err(Failure { error, try_again: pause.is_some() })
+    }
+}
+
+struct Failure {
+    error: ApiError,
+    try_again: bool,
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self { error, try_again: false }
+    }
+}
+
+fn requested_pause(response: &Response<Body>) -> Option<Duration> {
+    let seconds =
+        response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+    let seconds = match response.status() {
+        StatusCode::TOO_MANY_REQUESTS => seconds.unwrap_or(1),
+        status if status.is_server_error() => seconds?,
+        _ => return None,
+    };
+    Some(Duration::from_secs(seconds.min(300)))
+}
+
+async fn read(body: Body) -> Result<Bytes, ApiError> {
+    body.collect_bytes().await.map_err(|error| ApiError::unreachable(&error))
+}
+
+async fn in_time<T>(request: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
+}
+
+fn unless_absent(outcome: Result<Reply, ApiError>) -> Result<Option<Reply>, ApiError> {
+    match outcome {
+        Err(error) if error.is_not_found() => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,75 @@
+//! The leader election flags.
+
+use std::{env, fs, time::Duration};
+
+use super::Timing;
+use crate::{
+    cluster::Labels,
+    process::flags::{Flags, Value},
+};
+
+const SERVICE_ACCOUNT_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
+
+pub struct Options {
+    pub enabled: bool,
+    pub timing: Timing,
+    pub labels: Labels,
+    namespace: Option<String>,
+}
+
+impl Options {
+    pub fn read(flags: &mut Flags) -> Self {
+        flags.group("Leader election");
+        let seconds = Duration::from_secs;
+        Self {
+            enabled: flags.get("leader-election", false, "Work only while holding the driver's Lease."),
+            namespace: flags
+                .text("leader-election-namespace", "Namespace of the Lease. Else $POD_NAMESPACE, else the pod's."),
+            timing: Timing {
+                lease: flags.get(
+                    "leader-election-lease-duration",
+                    seconds(15),
+                    "How long others wait for a silent leader.",
+                ),
+                renew_deadline: flags.get(
+                    "leader-election-renew-deadline",
+                    seconds(10),
+                    "How long the leader tries to renew.",
+                ),
+                retry: flags.get(
+                    "leader-election-retry-period",
+                    seconds(5),
+                    "Pause between renewals, and between campaigns.",
+                ),
+            },
+            labels: flags.get("leader-election-labels", LeaseLabels::default(), "Labels to put on the Lease.").0,
+        }
+    }
+
+    /// Where Leases go, with or without an election.
+    pub fn namespace(&self) -> String {
+        let from_pod = fs::read_to_string(SERVICE_ACCOUNT_NAMESPACE).ok().map(|text| text.trim().to_owned());
+        let candidates = [self.namespace.clone(), env::var("POD_NAMESPACE").ok(), from_pod];
+        candidates.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or_else(|| "default".into())
+    }
+}
+
+#[derive(Default)]
+struct LeaseLabels(Labels);
+
+impl Value for LeaseLabels {
+    const PLACEHOLDER: Option<&'static str> = Some("key:value,...");
+
+    fn apply(&mut self, text: &str) -> Result<(), String> {
+        for item in text.split(',') {
+            let pair = item.split_once(':').filter(|(_, value)| !value.contains(':'));
+            let (key, value) = pair.ok_or_else(|| format!("{item:?} is not key:value"))?;
+            self.0.insert(key.into(), value.into());
+        }
+        Ok(())
+    }
+
+    fn show(&self) -> String {
+        String::new()
+    }
+}

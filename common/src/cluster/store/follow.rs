@@ -1,0 +1,189 @@
+//! Keeps a store current: list, then watch, whatever the connection does.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use http::StatusCode;
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Access, Change, Store};
+use crate::cluster::{
+    Meta, Version,
+    api::{Api, ApiError},
+};
+
+/// The API server sends a bookmark every minute. HTTP/2 pings notice silence sooner; this is for HTTP/1.1.
+const SILENCE_LIMIT: Duration = Duration::from_secs(90);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// How often a missing permission or API is tried again. A role that may list but not watch is polled at this rate.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// A watch that lasted this long counts as a success, however it ended.
+const HEALTHY_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    r#type: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Bookmark {
+    metadata: Meta,
+}
+
+/// A listener usually holds what holds the store, so it must go when the watch does.
+struct Listening<'a, R>(&'a Store<R>);
+
+impl<R> Drop for Listening<'_, R> {
+    fn drop(&mut self) {
+        self.0.listener.lock().take();
+    }
+}
+
+impl<R: Clone + PartialEq + Send + 'static> Store<R> {
+    /// Runs until dropped, telling `listener` of each record that comes, changes or goes.
+    pub async fn follow(&self, api: &Api, listener: impl Fn(&Change<R>) + Send + Sync + 'static) -> Infallible {
+        *self.listener.lock() = Some(Arc::new(listener));
+        let _listening = Listening(self);
+        let api = &api.if_forbidden(self.consequence);
+        let mut position = None;
+        let mut pause = FIRST_PAUSE;
+        let mut reported = false;
+        loop {
+            let started = Instant::now();
+            let outcome = match &mut position {
+                Some(position) => self.watch(api, position).await,
+                None => match self.list(api).await {
+                    Ok(snapshot) => {
+                        position = Some(snapshot);
+                        continue;
+                    }
+                    Err(error) => Err(error),
+                },
+            };
+            if started.elapsed() >= HEALTHY_AFTER && position.is_some() {
+                (pause, reported) = (FIRST_PAUSE, false);
+            }
+            let wait = match outcome {
+                Err(error) if error.is_forbidden() || error.is_not_found() => {
+                    if position.take().is_none() {
+                        self.access.send_replace(if error.is_forbidden() { Access::Forbidden } else { Access::Absent });
+                    }
+                    // A starting API server refuses for a moment, before it has loaded the roles.
+                    if pause < LONGEST_PAUSE { pause } else { RECHECK_INTERVAL }
+                }
+                Err(error) => {
+                    if needs_list(&error) {
+                        tracing::debug!(kind = self.kind.name, err = %error, "Listing again");
+                        position = None;
+                    } else if !std::mem::replace(&mut reported, true) {
+                        tracing::warn!(kind = self.kind.name, err = %error, "Cannot watch; trying again");
+                    }
+                    pause
+                }
+                Ok(()) => pause,
+            };
+            sleep(wait.mul_f64(1. - fastrand::f64() / 2.)).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    async fn list(&self, api: &Api) -> Result<Version, ApiError> {
+        self.table.lock().begin_list();
+        let each = |json: &str| {
+            let change = self.decode(json.as_bytes()).and_then(|(sighting, _)| self.table.lock().listed(sighting));
+            self.announce(change);
+        };
+        let snapshot = api.list(self.kind, &self.selection, each).await?;
+        let gone = self.table.lock().end_list(snapshot);
+        self.access.send_replace(Access::Ready);
+        self.announce(gone);
+        Ok(snapshot)
+    }
+
+    async fn watch(&self, api: &Api, position: &mut Version) -> Result<(), ApiError> {
+        let mut stream = api.watch(self.kind, &self.selection, *position).await?;
+        let mut partial = Vec::new();
+        while let Ok(Some(frame)) = timeout(SILENCE_LIMIT, stream.frame()).await {
+            let Ok(chunk) = frame.map_err(|error| ApiError::unreachable(&error))?.into_data() else { continue };
+            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+                partial.extend_from_slice(piece);
+                if piece.ends_with(b"\n") {
+                    self.take_event(&std::mem::take(&mut partial), position)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_event(&self, line: &[u8], position: &mut Version) -> Result<(), ApiError> {
+        let undecodable = |error: serde_json::Error| ApiError::Undecodable(error.to_string());
+        let event: Event = serde_json::from_slice(line).map_err(undecodable)?;
+        let json = event.object.get().as_bytes();
+        match event.r#type {
+            "ERROR" => return Err(ApiError::from_status(None, json)),
+            "BOOKMARK" => {
+                *position = serde_json::from_slice::<Bookmark>(json).map_err(undecodable)?.metadata.resource_version;
+                self.table.lock().advance(*position);
+            }
+            kind => {
+                let Some((mut sighting, _)) = self.decode(json) else { return Ok(()) };
+                sighting.record.take_if(|_| kind == "DELETED");
+                *position = sighting.version;
+                let change = self.table.lock().watched(sighting);
+                self.announce(change);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether watching again from the same version cannot help: it has expired, or the server has never reached it.
+fn needs_list(error: &ApiError) -> bool {
+    matches!(error, ApiError::Undecodable(_))
+        || matches!(
+            error.code(),
+            Some(StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT | StatusCode::INTERNAL_SERVER_ERROR)
+        )
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Node;
+    use serde_json::json;
+
+    use super::*;
+    use crate::cluster::Kind;
+
+    #[derive(Deserialize)]
+    struct Sized {
+        metadata: Meta,
+        size: u8,
+    }
+    crate::object!(Sized, Kind::of::<Node>(false));
+
+    #[test]
+    fn one_bad_object_neither_stops_the_stream_nor_leaves_a_stale_record() {
+        let store = Store::new(|object: Sized| Some(object.size));
+        let mut position = Version(0);
+        for (version, name, size) in [(1, "a", json!(1)), (2, "a", json!("huge")), (3, "b", json!(2))] {
+            let object = json!({"metadata": {"name": name, "resourceVersion": version.to_string()}, "size": size});
+            let line = json!({"type": "MODIFIED", "object": object}).to_string();
+            store.take_event(line.as_bytes(), &mut position).unwrap();
+        }
+        assert_eq!((store.get("a"), store.get("b"), position), (None, Some(2), Version(3)));
+    }
+
+    #[test]
+    fn an_expired_version_or_a_garbled_line_leads_to_a_list() {
+        let store = Store::new(|object: Sized| Some(object.size));
+        for line in [r#"{"type":"ERROR","object":{"code":410,"message":"too old"}}"#, "{]"] {
+            assert!(needs_list(&store.take_event(line.as_bytes(), &mut Version(1)).unwrap_err()));
+        }
+        assert!(!needs_list(&ApiError::Unreachable("reset".into())));
+    }
+}

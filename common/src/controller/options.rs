@@ -1,0 +1,74 @@
+//! The flags that the provisioner, the attacher and the resizer share.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+
+use crate::{
+    cluster::{
+        api::{Credentials, Rate},
+        election,
+        queue::Backoff,
+    },
+    driver,
+    process::flags::{Flags, Gate, Gates},
+};
+
+const RELEASE_ON_EXIT: Gate = Gate::alpha("ReleaseLeaderElectionOnExit", "No effect: the Lease is always released.");
+
+pub struct Options {
+    pub driver: driver::Options,
+    pub credentials: Credentials,
+    pub election: election::Options,
+    pub backoff: Backoff,
+    pub gates: Gates,
+    pub(super) metrics_path: String,
+    qps: Option<f64>,
+    burst: i32,
+    http_endpoint: Option<String>,
+    metrics_address: Option<String>,
+}
+
+impl Options {
+    pub fn read(flags: &mut Flags, timeout: Duration, gates: &[Gate]) -> Self {
+        let driver = driver::Options::read(flags, "timeout", timeout);
+        let backoff = Backoff {
+            start: flags.get(
+                "retry-interval-start",
+                Duration::from_secs(1),
+                "Pause after a failure. It doubles with each.",
+            ),
+            max: flags.get("retry-interval-max", Duration::from_mins(5), "Longest pause after a failure."),
+        };
+
+        flags.group("Kubernetes");
+        let credentials = Credentials {
+            kubeconfig: flags
+                .text("kubeconfig", "Path of a kubeconfig. Without one, the pod's service account is used."),
+            master: flags.text("master", "URL of the API server, overriding the kubeconfig's."),
+            context: None,
+        };
+        let help =
+            "API requests a second. Negative: no fixed rate, a bounded number in flight, and slower after a 429.";
+        let qps = Some(flags.get("kube-api-qps", -1., help)).filter(|qps| *qps >= 0.);
+        let burst = flags.get("kube-api-burst", 10, "API requests that may leave at once, when a rate is set.");
+        let gates = Gates::read(flags, &[gates, &[RELEASE_ON_EXIT]].concat());
+        let election = election::Options::read(flags);
+
+        flags.group("HTTP");
+        let http_endpoint = flags.text("http-endpoint", "Address for metrics and health checks, such as :8080.");
+        let metrics_address = flags.text("metrics-address", "Deprecated form of --http-endpoint.");
+        let metrics_path = flags.get("metrics-path", "/metrics".to_owned(), "Path of the metrics.");
+        Self { driver, credentials, election, backoff, gates, metrics_path, qps, burst, http_endpoint, metrics_address }
+    }
+
+    pub(super) fn rate(&self) -> anyhow::Result<Option<Rate>> {
+        self.qps.map_or(Ok(None), |qps| Rate::from_flags(qps, self.burst))
+    }
+
+    pub(super) fn http_address(&self) -> anyhow::Result<Option<&str>> {
+        let (current, deprecated) = (self.http_endpoint.as_deref(), self.metrics_address.as_deref());
+        ensure!(current.and(deprecated).is_none(), "give only one of --http-endpoint and --metrics-address");
+        Ok(current.or(deprecated))
+    }
+}

@@ -1,0 +1,56 @@
+//! What a driver says that it can do.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use outrigger_proto::csi::{self, controller_service_capability, node_service_capability, plugin_capability};
+pub use outrigger_proto::csi::{
+    controller_service_capability::rpc::Type as ControllerRpc, node_service_capability::rpc::Type as NodeRpc,
+    plugin_capability::service::Type as PluginService,
+};
+
+use super::{CallError, Code, Connection};
+
+/// Capabilities newer than our types all read as `UNKNOWN`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Capabilities {
+    pub services: BTreeSet<PluginService>,
+    pub controller: BTreeSet<ControllerRpc>,
+}
+
+impl Capabilities {
+    pub async fn ask(driver: &Connection) -> anyhow::Result<Self> {
+        let plugin = driver.call(csi::GetPluginCapabilitiesRequest {}).await.context("GetPluginCapabilities failed")?;
+        let mut found = Self::default();
+        for capability in plugin.capabilities {
+            if let Some(plugin_capability::Type::Service(service)) = capability.r#type {
+                found.services.insert(service.r#type());
+            }
+        }
+        if found.serves(PluginService::ControllerService) {
+            let reply = driver.call(csi::ControllerGetCapabilitiesRequest {}).await;
+            let kinds =
+                reply.context("ControllerGetCapabilities failed")?.capabilities.into_iter().filter_map(|c| c.r#type);
+            found.controller = kinds.map(|controller_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect();
+        }
+        Ok(found)
+    }
+
+    /// A socket that serves no node service has no node capabilities.
+    pub async fn ask_node(driver: &Connection) -> anyhow::Result<BTreeSet<NodeRpc>> {
+        let reply = match driver.call(csi::NodeGetCapabilitiesRequest {}).await {
+            Err(CallError { code: Code::UNIMPLEMENTED, .. }) => return Ok(BTreeSet::new()),
+            reply => reply.context("NodeGetCapabilities failed")?,
+        };
+        let kinds = reply.capabilities.into_iter().filter_map(|capability| capability.r#type);
+        Ok(kinds.map(|node_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect())
+    }
+
+    pub fn serves(&self, service: PluginService) -> bool {
+        self.services.contains(&service)
+    }
+
+    pub fn can(&self, rpc: ControllerRpc) -> bool {
+        self.controller.contains(&rpc)
+    }
+}

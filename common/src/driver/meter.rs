@@ -1,0 +1,94 @@
+//! Records each CSI call in both histograms.
+
+use std::{sync::Arc, time::Duration};
+
+use metrics::{Label, histogram};
+use parking_lot::Mutex;
+
+use super::Code;
+
+const UNKNOWN_DRIVER: &str = "unknown-driver";
+/// A driver can stay unready for ever, and the probes must not pile up.
+const MAX_HELD: usize = 600;
+
+/// Whether a call is made for an object that was translated from an in-tree plugin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Origin {
+    #[default]
+    Native,
+    Migrated,
+    /// Translated too, but upstream's histogram does not say so: inline volumes, and the clean-up of a rejected one.
+    MigratedIndirectly,
+}
+
+struct Observation {
+    method: &'static str,
+    code: Code,
+    origin: Origin,
+    elapsed: Duration,
+}
+
+enum State {
+    /// For calls that are not to a driver.
+    Off,
+    /// The labels depend on the driver's name, which is not known yet.
+    Holding(Vec<Observation>),
+    Named {
+        driver: Arc<str>,
+        migrates: bool,
+    },
+}
+
+#[derive(Clone)]
+pub struct Meter(Arc<Mutex<State>>);
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(State::Holding(Vec::new()))))
+    }
+}
+
+impl Meter {
+    pub(super) fn off() -> Self {
+        Self(Arc::new(Mutex::new(State::Off)))
+    }
+
+    /// Labels the calls from here on with `driver`, and records the earlier ones. Only the first name counts.
+    ///
+    /// For a driver that `migrates`, upstream puts `migrated` on every series and never shows `unknown-driver`.
+    pub fn name(&self, driver: &str, migrates: bool) {
+        let mut state = self.0.lock();
+        if let State::Holding(earlier) = &*state {
+            let label = if migrates { driver } else { UNKNOWN_DRIVER }.into();
+            earlier.iter().for_each(|call| call.record(&label, migrates));
+            *state = State::Named { driver: driver.into(), migrates };
+        }
+    }
+
+    pub(super) fn observe(&self, method: &'static str, code: Code, origin: Origin, elapsed: Duration) {
+        let call = Observation { method, code, origin, elapsed };
+        match &mut *self.0.lock() {
+            State::Off => {}
+            State::Holding(earlier) if earlier.len() < MAX_HELD => earlier.push(call),
+            State::Holding(_) => call.record(&UNKNOWN_DRIVER.into(), false),
+            State::Named { driver, migrates } => call.record(driver, *migrates),
+        }
+    }
+}
+
+impl Observation {
+    fn record(&self, driver: &Arc<str>, migrates: bool) {
+        let labels = |migrated: Option<bool>| {
+            let mut labels = vec![
+                Label::new("driver_name", driver.clone()),
+                Label::new("grpc_status_code", self.code.to_string()),
+                Label::new("method_name", self.method),
+            ];
+            labels.extend(migrated.map(|migrated| Label::new("migrated", migrated.to_string())));
+            labels
+        };
+        let as_upstream = labels(migrates.then_some(self.origin == Origin::Migrated));
+        histogram!("csi_sidecar_operations_seconds", as_upstream).record(self.elapsed);
+        histogram!("csi_sidecar_duration_seconds", labels(Some(self.origin != Origin::Native))).record(self.elapsed);
+    }
+}

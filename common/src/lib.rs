@@ -1,0 +1,15 @@
+//! All that two sidecars would otherwise each have.
+
+#[cfg(feature = "cluster")]
+pub mod cluster;
+#[cfg(feature = "cluster")]
+pub mod controller;
+pub mod driver;
+#[cfg(feature = "cluster")]
+pub mod migration;
+pub mod process;
+#[cfg(feature = "cluster")]
+pub mod storage;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+pub mod text;

@@ -1,0 +1,94 @@
+//! `--feature-gates`.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use super::{Error, Flags, Value, did_you_mean, nearest, values::boolean};
+
+const FLAG: &str = "feature-gates";
+
+/// Gates that older sidecars knew.
+const RETIRED: &str = "HonorPVReclaimPolicy";
+
+/// Upstream links the API server's libraries, so it takes their gates too and does nothing with them.
+const FOREIGN: &str = "APIResponseCompression APIServerIdentity APIServerTracing APIServingWithRoutine \
+    AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth AllowUnsafeMalformedObjectDeletion \
+    AnonymousAuthConfigurableEndpoints AuthorizeWithSelectors BtreeWatchCache CBORServingAndStorage \
+    ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation CoordinatedLeaderElection \
+    DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover DetectCacheInconsistency KMSv1 \
+    ListFromCacheSnapshot ManifestBasedAdmissionControlConfig MutatingAdmissionPolicy OpenAPIEnums \
+    RemoteRequestHeaderUID ResilientWatchCacheInitialization RetryGenerateName SeparateCacheWatchRPC \
+    ShardedListAndWatch SizeBasedListCostEstimate StorageVersionAPI StorageVersionHash \
+    StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf StructuredAuthenticationConfiguration \
+    StructuredAuthenticationConfigurationEgressSelector StructuredAuthenticationConfigurationJWKSMetrics \
+    TokenRequestServiceAccountUIDValidation UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
+    WatchCacheInitializationPostStartHook WatchList";
+
+#[derive(Clone, Copy)]
+pub struct Gate {
+    name: &'static str,
+    alpha: bool,
+    help: &'static str,
+}
+
+impl Gate {
+    /// On by default.
+    pub const fn stable(name: &'static str, help: &'static str) -> Self {
+        Self { name, alpha: false, help }
+    }
+
+    /// Off by default, unless `AllAlpha` is on.
+    pub const fn alpha(name: &'static str, help: &'static str) -> Self {
+        Self { name, alpha: true, help }
+    }
+}
+
+#[derive(Default)]
+pub struct Gates(BTreeMap<String, bool>);
+
+impl Gates {
+    pub fn read(flags: &mut Flags, known: &[Gate]) -> Self {
+        let mut help = "Switches for features. May be repeated.".to_owned();
+        for gate in known {
+            let _ = write!(help, "\n{} (default {}): {}", gate.name, !gate.alpha, gate.help);
+        }
+        let gates = flags.get(FLAG, Self::default(), &help);
+        let names = || known.iter().map(|gate| gate.name).chain(["AllAlpha", "AllBeta"]);
+        for name in gates.0.keys().filter(|name| !names().any(|known| known == *name)) {
+            if RETIRED.split(' ').any(|retired| retired == name) {
+                flags.warn(format!("Feature gate {name} is retired and has no effect: its behaviour is always on"));
+            } else if FOREIGN.split(' ').any(|foreign| foreign == name) {
+                flags.warn(format!("Feature gate {name} belongs to the API server and has no effect"));
+            } else {
+                let suggestion = nearest(name, names().chain(RETIRED.split(' ')));
+                let reason = format!("unknown feature gate{}", did_you_mean("", suggestion.as_deref()));
+                flags.error.get_or_insert(Error::BadValue { name: FLAG, value: name.clone(), reason });
+            }
+        }
+        gates
+    }
+
+    pub fn is_on(&self, gate: Gate) -> bool {
+        self.given(gate).unwrap_or(!gate.alpha || self.0.get("AllAlpha") == Some(&true))
+    }
+
+    /// The value given for this very gate, if any.
+    pub fn given(&self, gate: Gate) -> Option<bool> {
+        self.0.get(gate.name).copied()
+    }
+}
+
+impl Value for Gates {
+    const PLACEHOLDER: Option<&'static str> = Some("Name=bool,...");
+
+    fn apply(&mut self, text: &str) -> Result<(), String> {
+        for item in text.split(',').filter(|item| !item.trim().is_empty()) {
+            let (name, on) = item.split_once('=').ok_or_else(|| format!("{item} lacks =true or =false"))?;
+            self.0.insert(name.trim().into(), boolean(on.trim()).map_err(|reason| format!("{name}: {reason}"))?);
+        }
+        Ok(())
+    }
+
+    fn show(&self) -> String {
+        String::new()
+    }
+}

@@ -1,0 +1,130 @@
+//! The logging flags.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use tracing_subscriber::layer::SubscriberExt;
+use wildmatch::WildMatch;
+
+use super::{Logger, line::Format};
+use crate::process::flags::{Flags, Value};
+
+const KLOG_SWITCHES: [&str; 6] =
+    ["logtostderr", "alsologtostderr", "add_dir_header", "one_output", "skip_headers", "skip_log_headers"];
+const KLOG_VALUES: [&str; 5] = ["stderrthreshold", "log_dir", "log_file", "log_file_max_size", "log_backtrace_at"];
+
+pub struct Options {
+    format: String,
+    verbosity: Verbosity,
+    flush_frequency: Duration,
+    /// A flag that upstream refuses too, because it needs a gate that nothing can turn on.
+    unsupported: Option<&'static str>,
+}
+
+pub struct Verbosity {
+    level: Level,
+    by_file: FileLevels,
+}
+
+impl Options {
+    pub fn read(flags: &mut Flags) -> Self {
+        flags.group("Logging");
+        let level = flags.get("v", Level(0), "Verbosity: 2 adds each step, 5 adds each CSI call and API request.");
+        let by_file = flags.get("vmodule", FileLevels::default(), "Verbosity by source file name. Text format only.");
+        let format = flags.get("logging-format", "text".to_owned(), "text or json.");
+
+        flags.group("Accepted for compatibility");
+        let flush_frequency =
+            flags.without_effect("log-flush-frequency", Duration::from_secs(5), "logs are unbuffered");
+        let mut unsupported = None;
+        for name in ["log-text-split-stream", "log-json-split-stream"] {
+            unsupported = unsupported.or(flags.get(name, false, "Must stay false.").then_some(name));
+        }
+        for name in ["log-text-info-buffer-size", "log-json-info-buffer-size"] {
+            let size = flags.get(name, "0".to_owned(), "Must stay 0.");
+            unsupported = unsupported.or(size.contains(|c| ('1'..='9').contains(&c)).then_some(name));
+        }
+        let because = "logs always go to standard error, in one form";
+        for name in KLOG_SWITCHES {
+            flags.without_effect(name, false, because);
+        }
+        for name in KLOG_VALUES {
+            flags.without_effect(name, String::new(), because);
+        }
+        Self { format, verbosity: Verbosity { level, by_file }, flush_frequency, unsupported }
+    }
+
+    pub fn install(self) -> anyhow::Result<()> {
+        let format = match self.format.as_str() {
+            "text" => Format::Text,
+            "json" => Format::Json,
+            other => bail!("--logging-format must be text or json, not {other:?}"),
+        };
+        ensure!(format == Format::Text || self.verbosity.by_file.0.is_empty(), "--vmodule needs --logging-format=text");
+        ensure!(!self.flush_frequency.is_zero(), "--log-flush-frequency must be positive");
+        if let Some(name) = self.unsupported {
+            bail!("--{name} is not supported: logs go unbuffered to standard error");
+        }
+        let logger = Logger { format, verbosity: self.verbosity };
+        Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger))?)
+    }
+}
+
+impl Verbosity {
+    /// As in klog, a file's pattern can only raise the level.
+    pub fn of(&self, file: &str) -> u32 {
+        let module = file.trim_end_matches(".rs");
+        let matched = self.by_file.0.iter().find(|(pattern, _)| pattern.matches(module));
+        matched.map_or(0, |(_, level)| level.0).max(self.level.0)
+    }
+}
+
+struct Level(u32);
+
+impl Value for Level {
+    const PLACEHOLDER: Option<&'static str> = Some("level");
+
+    fn apply(&mut self, text: &str) -> Result<(), String> {
+        let level = text.parse::<i32>().ok().and_then(|level| u32::try_from(level).ok());
+        self.0 = level.ok_or("expected a level from 0 to 2147483647")?;
+        Ok(())
+    }
+
+    fn show(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+#[derive(Default)]
+struct FileLevels(Vec<(WildMatch, Level)>);
+
+impl Value for FileLevels {
+    const PLACEHOLDER: Option<&'static str> = Some("pattern=N,...");
+
+    fn apply(&mut self, text: &str) -> Result<(), String> {
+        for item in text.split(',').filter(|item| !item.is_empty()) {
+            let (pattern, number) = item.split_once('=').filter(|(p, _)| !p.is_empty()).ok_or("expected pattern=N")?;
+            let mut level = Level(0);
+            level.apply(number)?;
+            self.0.push((WildMatch::new(pattern), level));
+        }
+        Ok(())
+    }
+
+    fn show(&self) -> String {
+        String::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_pattern_raises_the_level_of_matching_files() {
+        let mut by_file = FileLevels::default();
+        by_file.apply("wat*=5,queue=0").unwrap();
+        let verbosity = Verbosity { level: Level(2), by_file };
+        assert_eq!(["watch.rs", "queue.rs", "main.rs"].map(|file| verbosity.of(file)), [5, 2, 2]);
+    }
+}

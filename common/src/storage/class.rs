@@ -1,0 +1,58 @@
+//! StorageClasses and VolumeAttributesClasses.
+
+use k8s_openapi::api::storage::v1;
+use serde::Deserialize;
+
+use crate::cluster::{Kind, Labels, Meta, null_as_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StorageClass {
+    pub metadata: Meta,
+    pub provisioner: String,
+    pub parameters: Labels,
+    pub reclaim_policy: String,
+    pub volume_binding_mode: String,
+    pub mount_options: Vec<String>,
+    pub allowed_topologies: Vec<TopologyTerm>,
+}
+
+crate::object!(StorageClass, Kind::of::<v1::StorageClass>(false));
+
+impl StorageClass {
+    pub fn waits_for_consumer(&self) -> bool {
+        self.volume_binding_mode == "WaitForFirstConsumer"
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TopologyTerm {
+    pub match_label_expressions: Vec<TopologyLabel>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TopologyLabel {
+    pub key: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub values: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttributesClass {
+    pub metadata: Meta,
+    pub driver_name: String,
+    pub parameters: Labels,
+}
+
+crate::object!(
+    AttributesClass,
+    Kind {
+        api_version: "storage.k8s.io/v1",
+        name: "VolumeAttributesClass",
+        plural: "volumeattributesclasses",
+        namespaced: false
+    }
+);

@@ -1,0 +1,150 @@
+//! What to do about an attachment, decided without I/O.
+
+use outrigger_common::{
+    cluster::{Key, secrets::SecretRef},
+    driver::Origin,
+    migration::SourceError,
+    storage::AccessError,
+};
+use outrigger_proto::csi::{ControllerPublishVolumeRequest, ControllerUnpublishVolumeRequest};
+
+use crate::records::{Attachment, Source, Target, Volume};
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// False for a driver that has nothing to attach.
+    pub publishes: bool,
+    pub honours_read_only: bool,
+    pub counts_writers: bool,
+    pub default_fs_type: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Seen<'a> {
+    pub attachment: &'a Attachment,
+    pub volume: Option<&'a Volume>,
+    /// The driver's ID for the node, from its CSINode.
+    pub node_id: Option<&'a str>,
+    /// The driver's own list contradicts the attachment's status.
+    pub forced: bool,
+}
+
+/// Steps are carried out in order, until one fails. Requests lack only their secrets.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    ProtectVolume,
+    ReadSecret(SecretRef),
+    ProtectAttachment { node_id: String },
+    Publish(Origin, Box<ControllerPublishVolumeRequest>),
+    RecordAttached,
+    Unpublish(Origin, ControllerUnpublishVolumeRequest),
+    ReleaseAttachment,
+    RecordDetached,
+    Fail(Problem),
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Problem {
+    #[error("the attachment must name exactly one of persistentVolumeName and inlineVolumeSpec")]
+    AmbiguousSource,
+    #[error("PersistentVolume \"{0}\" not found")]
+    NoVolume(Key),
+    #[error("PersistentVolume \"{0}\" is marked for deletion")]
+    VolumeDeleting(Key),
+    #[error("CSINode \"{0}\" does not exist or does not list the driver")]
+    NoNodeId(Key),
+    #[error(transparent)]
+    Source(#[from] SourceError),
+    #[error(transparent)]
+    Access(#[from] AccessError),
+}
+
+pub fn is_due(attachment: &Attachment, settings: &Settings) -> bool {
+    if settings.publishes && attachment.deleting { attachment.protected } else { !attachment.attached }
+}
+
+pub fn steps(seen: Seen, settings: &Settings) -> Vec<Step> {
+    if !is_due(seen.attachment, settings) && !seen.forced {
+        return Vec::new();
+    }
+    if !settings.publishes {
+        return vec![Step::RecordAttached];
+    }
+    let mut steps = Vec::new();
+    let planned = if seen.attachment.deleting { detach(seen, &mut steps) } else { attach(seen, settings, &mut steps) };
+    steps.extend(planned.err().map(Step::Fail));
+    steps
+}
+
+/// The attachment's finalizer comes last, so that one which never reached the driver can go without a call.
+fn attach(seen: Seen, settings: &Settings, steps: &mut Vec<Step>) -> Result<(), Problem> {
+    let Seen { attachment, volume, .. } = seen;
+    if let (Source::Volume(name), Some(volume)) = (&attachment.source, volume) {
+        if volume.deleting {
+            return Err(Problem::VolumeDeleting(name.clone()));
+        }
+        steps.extend((!volume.protected).then_some(Step::ProtectVolume));
+    }
+    let Target { handle, traits } = seen.target()?;
+    let mut usage = traits.usage.clone();
+    if usage.fs_type.is_empty() {
+        usage.fs_type.clone_from(&settings.default_fs_type);
+    }
+    let capability = usage.capability(settings.counts_writers)?;
+    steps.extend(traits.secret.clone().map(Step::ReadSecret));
+    let node_id = seen.node_id.ok_or_else(|| Problem::NoNodeId(attachment.node.clone()))?;
+    if !attachment.protected || attachment.noted_node_id.as_deref() != Some(node_id) {
+        steps.push(Step::ProtectAttachment { node_id: node_id.into() });
+    }
+    let request = ControllerPublishVolumeRequest {
+        volume_id: handle.to_string(),
+        node_id: node_id.into(),
+        volume_capability: Some(capability),
+        readonly: traits.read_only && settings.honours_read_only,
+        volume_context: traits.attributes.clone(),
+        ..Default::default()
+    };
+    steps.extend([Step::Publish(traits.origin, request.into()), Step::RecordAttached]);
+    Ok(())
+}
+
+/// The finalizer goes before the status changes, or a crash between the two would unpublish twice.
+fn detach(seen: Seen, steps: &mut Vec<Step>) -> Result<(), Problem> {
+    let Target { handle, traits } = seen.target()?;
+    steps.extend(traits.secret.clone().map(Step::ReadSecret));
+    let node_id = seen.last_node_id().ok_or_else(|| Problem::NoNodeId(seen.attachment.node.clone()))?;
+    let request = ControllerUnpublishVolumeRequest {
+        volume_id: handle.to_string(),
+        node_id: node_id.into(),
+        ..Default::default()
+    };
+    steps.push(Step::Unpublish(traits.origin, request));
+    steps.extend(seen.attachment.protected.then_some(Step::ReleaseAttachment));
+    steps.push(Step::RecordDetached);
+    Ok(())
+}
+
+impl<'a> Seen<'a> {
+    pub fn target(&self) -> Result<&'a Target, Problem> {
+        match &self.attachment.source {
+            Source::Volume(name) => {
+                let volume = self.volume.ok_or_else(|| Problem::NoVolume(name.clone()))?;
+                volume.target.as_ref().map_err(|error| (**error).clone().into())
+            }
+            Source::Inline(target) => (**target).as_ref().map_err(|error| error.clone().into()),
+            Source::Ambiguous => Err(Problem::AmbiguousSource),
+        }
+    }
+
+    pub fn last_node_id(&self) -> Option<&'a str> {
+        self.node_id.or(self.attachment.noted_node_id.as_deref())
+    }
+}
+
+/// Whether a PV's finalizer should go once no attachment names the PV.
+pub fn outlives_finalizer(volume: &Volume) -> bool {
+    volume.protected && (volume.deleting || volume.rolled_back)
+}
+
+#[cfg(test)]
+mod tests;

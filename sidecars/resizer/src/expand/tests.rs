@@ -1,0 +1,280 @@
+use std::time::Duration;
+
+use outrigger_common::{
+    driver::{CallError, Code, Origin},
+    storage::Bytes,
+    testing::seeded,
+};
+use outrigger_proto::csi::ControllerExpandVolumeResponse;
+use proptest::prelude::*;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::plan::*;
+use crate::{
+    records::{Claim, Volume, fixtures},
+    status::{Status, condition},
+};
+
+const REQUESTED: i64 = 30;
+const ALLOCATED: i64 = 20;
+
+fn settings(recovers: bool) -> Settings {
+    Settings { driver: "d".into(), recovers, node_only: false }
+}
+
+fn claim(stage: &str, allocated: Option<i64>, conditions: &[&str]) -> Claim {
+    let mut claim = fixtures::claim(REQUESTED, json!({"capacity": {"storage": "10"}}));
+    (claim.status.stage, claim.status.allocated) = (stage.into(), allocated.map(Bytes));
+    claim.status.conditions = conditions.iter().map(|kind| condition(kind, "", "then")).collect();
+    claim
+}
+
+fn target(claim: &Claim, volume: &Volume, memory: Memory, settings: &Settings) -> Option<i64> {
+    match plan(claim, volume, &memory, settings, Instant::now()) {
+        Plan::Grow(size) => Some(size.0),
+        Plan::Nothing => None,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn kinds(status: &Status) -> Vec<&str> {
+    status.conditions.iter().map(|condition| condition.r#type.as_str()).collect()
+}
+
+fn refusal(code: Code) -> Refusal {
+    CallError::answer(code, "no").into()
+}
+
+#[test]
+fn the_target_depends_on_the_stage_and_on_whether_the_volume_has_grown() {
+    let (r, a) = (Some(REQUESTED), Some(ALLOCATED));
+    // Targets with a PV of the old size, of the allocated size, and of the requested size.
+    let rows: [(&str, _, &[&str], _); 12] = [
+        ("", None, &[], [r, r, r]),
+        ("", None, &[FILESYSTEM_PENDING], [r, r, None]),
+        ("", a, &[FILESYSTEM_PENDING], [r, r, a]),
+        (IN_PROGRESS, a, &[], [a, a, a]),
+        (IN_PROGRESS, None, &[], [r, r, r]),
+        (INFEASIBLE, a, &[], [r, r, a]),
+        (NODE_PENDING, a, &[], [a, None, None]),
+        (NODE_IN_PROGRESS, a, &[], [a, None, None]),
+        (NODE_PENDING, None, &[], [r, r, None]),
+        (NODE_INFEASIBLE, a, &[], [a, a, a]),
+        ("Newer", a, &[], [r, r, r]),
+        ("Newer", a, &[FILESYSTEM_PENDING], [r, r, None]),
+    ];
+    let volumes = [10, ALLOCATED, REQUESTED].map(fixtures::volume);
+    let targets =
+        |claim: Claim, memory, settings| volumes.each_ref().map(|volume| target(&claim, volume, memory, &settings));
+    for (stage, allocated, conditions, expected) in rows {
+        let claim = claim(stage, allocated, conditions);
+        assert_eq!(
+            targets(claim.clone(), Memory::default(), settings(true)),
+            expected,
+            "{stage:?} {allocated:?} {conditions:?}"
+        );
+        let without_recovery = [r, r, r.filter(|_| conditions.is_empty())];
+        assert_eq!(targets(claim, Memory::default(), settings(false)), without_recovery, "{stage:?} {conditions:?}");
+    }
+    let failed = Memory { failed_for_good: true, ..Memory::default() };
+    assert_eq!(targets(claim(IN_PROGRESS, a, &[]), failed, settings(true)), [r, r, a]);
+    let node_only = Settings { node_only: true, ..settings(true) };
+    assert_eq!(targets(claim(NODE_INFEASIBLE, a, &[]), Memory::default(), node_only), [a, a, r]);
+}
+
+#[test]
+fn only_our_own_bound_volumes_that_are_too_small_are_grown() {
+    type Change = fn(&mut Claim, &mut Volume);
+    let rows: [(Change, bool); 6] = [
+        (|_, _| {}, true),
+        (|claim, _| claim.status.capacity = claim.requested, false),
+        (|claim, _| claim.uid = "successor".into(), false),
+        (|claim, volume| (claim.resizer, volume.form) = (Some("d".into()), None), false),
+        (|claim, volume| (claim.resizer, volume.form) = (Some("d".into()), Some(Origin::Migrated)), true),
+        (|claim, volume| (claim.resizer, volume.form) = (Some("in-tree".into()), Some(Origin::Migrated)), false),
+    ];
+    for (row, (change, grows)) in rows.into_iter().enumerate() {
+        let (mut claim, mut volume) = (claim("", None, &[]), fixtures::volume(10));
+        change(&mut claim, &mut volume);
+        assert_eq!(target(&claim, &volume, Memory::default(), &settings(true)).is_some(), grows, "row {row}");
+    }
+}
+
+#[test]
+fn codes_fall_into_three_classes() {
+    let class = |finality| {
+        (1..=16)
+            .filter(|code| refusal(Code(*code)).finality() == finality)
+            .map(|code| Code(code).to_string())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(class(Finality::Open), ["Canceled", "DeadlineExceeded", "ResourceExhausted", "Aborted", "Unavailable"]);
+    assert_eq!(class(Finality::Infeasible), ["InvalidArgument", "NotFound", "OutOfRange"]);
+}
+
+#[test]
+fn an_infeasible_target_is_held_but_a_changed_one_is_not() {
+    let (now, volume, settings) = (Instant::now(), fixtures::volume(10), settings(true));
+    let until = now + Duration::from_mins(1);
+    let memory = Memory::after(Finality::Infeasible, until, &settings);
+    let same = claim(INFEASIBLE, Some(REQUESTED), &[]);
+    assert_eq!(plan(&same, &volume, &memory, &settings, now), Plan::Hold(until));
+    assert_eq!(plan(&same, &volume, &memory, &settings, until), Plan::Grow(Bytes(REQUESTED)));
+    assert_eq!(plan(&claim(INFEASIBLE, Some(99), &[]), &volume, &memory, &settings, now), Plan::Grow(Bytes(REQUESTED)));
+    assert_eq!(Memory::after(Finality::Final, until, &settings).held_until, None);
+}
+
+#[test]
+fn with_recovery_each_write_touches_its_own_fields() {
+    let settings = settings(true);
+    let old = claim(INFEASIBLE, Some(ALLOCATED), &["Other", CONTROLLER_ERROR]).status;
+    let repeat = started(old.clone(), Bytes(ALLOCATED), &settings, "now");
+    assert_eq!((&*repeat.stage, kinds(&repeat)), (INFEASIBLE, vec!["Other", CONTROLLER_ERROR, RESIZING]));
+    let fresh = started(old, Bytes(REQUESTED), &settings, "now");
+    assert_eq!(
+        (&*fresh.stage, fresh.allocated, kinds(&fresh)),
+        (IN_PROGRESS, Some(Bytes(REQUESTED)), vec!["Other", RESIZING])
+    );
+
+    let for_node = finished(repeat.clone(), Grown { size: Bytes(32), needs_node: true }, &settings, "now");
+    assert_eq!((&*for_node.stage, for_node.capacity, for_node.no_node_step), (NODE_PENDING, Bytes(10), false));
+    assert_eq!(kinds(&for_node), ["Other", CONTROLLER_ERROR, RESIZING, FILESYSTEM_PENDING]);
+    let done = finished(repeat, Grown { size: Bytes(32), needs_node: false }, &settings, "now");
+    assert_eq!(
+        (&*done.stage, done.capacity, done.allocated, done.no_node_step),
+        ("", Bytes(32), Some(Bytes(ALLOCATED)), true)
+    );
+    assert_eq!(kinds(&done), ["Other"]);
+
+    let stage_after = |code| refused(fresh.clone(), &refusal(code), &settings, "now").map(|status| status.stage);
+    let stages = [Code::OUT_OF_RANGE, Code::INTERNAL, Code::ABORTED].map(stage_after);
+    assert_eq!(stages, [Some(INFEASIBLE.into()), Some(IN_PROGRESS.into()), None]);
+}
+
+#[test]
+fn without_recovery_only_conditions_and_capacity_are_written() {
+    let settings = settings(false);
+    let begun = started(claim("", None, &["Other", FILESYSTEM_PENDING]).status, Bytes(REQUESTED), &settings, "now");
+    assert_eq!(kinds(&begun), ["Other", RESIZING]);
+    assert_eq!(refused(begun.clone(), &refusal(Code::OUT_OF_RANGE), &settings, "now"), None);
+    for (needs_node, capacity, conditions) in
+        [(true, 10, vec!["Other", FILESYSTEM_PENDING]), (false, 32, vec!["Other"])]
+    {
+        let end = finished(begun.clone(), Grown { size: Bytes(32), needs_node }, &settings, "now");
+        assert_eq!(
+            (end.capacity.0, kinds(&end), end.allocated, &*end.stage, end.no_node_step),
+            (capacity, conditions, None, "", false)
+        );
+    }
+}
+
+#[test]
+fn a_short_answer_is_a_final_error_that_gives_both_sizes() {
+    for capacity_bytes in [-1, 0, 29] {
+        let error = judge(Bytes(30), ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
+            .unwrap_err();
+        assert_eq!(error.finality(), Finality::Final);
+        assert!(error.to_string().contains(&format!("{capacity_bytes} bytes, less than the 30")));
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Event {
+    Ask(i64),
+    /// A pass that gets through this many steps, and then either fails a write or crashes.
+    Pass {
+        steps: usize,
+        crashes: bool,
+        loses_reply: bool,
+    },
+    Kubelet,
+}
+
+struct Run {
+    claim: Claim,
+    volume: Volume,
+    memory: Memory,
+    settings: Settings,
+    needs_node: bool,
+    disk: Bytes,
+    file_system: Bytes,
+}
+
+impl Run {
+    fn pass(&mut self, steps: usize, loses_reply: bool) -> Option<()> {
+        let mut steps = 0..steps;
+        let grown = match plan(&self.claim, &self.volume, &self.memory, &self.settings, Instant::now()) {
+            Plan::Nothing | Plan::Hold(_) => return None,
+            Plan::Record(grown) => grown,
+            Plan::Grow(target) => {
+                steps.next()?;
+                self.claim.status = started(self.claim.status.clone(), target, &self.settings, "now");
+                steps.next()?;
+                self.disk = self.disk.max(target);
+                if loses_reply {
+                    self.memory = Memory::after(Finality::Open, Instant::now(), &self.settings);
+                    return None;
+                }
+                Grown { size: self.disk, needs_node: self.needs_node }
+            }
+        };
+        self.memory.grown = Some(grown);
+        steps.next()?;
+        self.volume.capacity = self.volume.capacity.max(grown.size);
+        steps.next()?;
+        self.claim.status = finished(self.claim.status.clone(), grown, &self.settings, "now");
+        self.memory.grown = None;
+        Some(())
+    }
+
+    fn happen(&mut self, event: &Event) {
+        match *event {
+            Event::Ask(more) => self.claim.requested.0 += more,
+            Event::Pass { steps, crashes, loses_reply } => {
+                if self.pass(steps, loses_reply).is_none() && crashes {
+                    self.memory = Memory::default();
+                }
+            }
+            Event::Kubelet if self.claim.status.condition(FILESYSTEM_PENDING).is_some() => {
+                self.file_system = self.volume.capacity;
+                let status = &mut self.claim.status;
+                (status.capacity, status.stage, status.conditions) = (self.file_system, String::new(), Vec::new());
+            }
+            Event::Kubelet => {}
+        }
+        let usable = if self.needs_node { self.file_system } else { self.disk };
+        assert!(
+            self.claim.status.capacity <= usable && self.volume.capacity <= self.disk,
+            "a size was promised too early"
+        );
+    }
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let pass = (0..6_usize, any::<bool>(), any::<bool>()).prop_map(|(steps, crashes, loses_reply)| Event::Pass {
+        steps,
+        crashes,
+        loses_reply,
+    });
+    prop_oneof![1 => (1..9_i64).prop_map(Event::Ask), 4 => pass, 1 => Just(Event::Kubelet)]
+}
+
+proptest! {
+    #![proptest_config(seeded(1024))]
+
+    #[test]
+    fn after_any_crashes_the_claim_gets_its_size_and_its_node_step(
+        events in prop::collection::vec(event(), 0..16), recovers: bool, needs_node: bool,
+    ) {
+        let (claim, volume, memory) = (claim("", None, &[]), fixtures::volume(10), Memory::default());
+        let mut run = Run { claim, volume, memory, settings: settings(recovers), needs_node, disk: Bytes(10), file_system: Bytes(10) };
+        let calm = [Event::Pass { steps: 4, crashes: false, loses_reply: false }, Event::Kubelet];
+        for event in events.iter().chain(calm.iter().cycle().take(6)) {
+            run.happen(event);
+        }
+        let Run { claim, volume, .. } = run;
+        prop_assert_eq!((claim.status.capacity, volume.capacity), (claim.requested, claim.requested));
+        prop_assert_eq!((&*claim.status.stage, claim.status.conditions), ("", Vec::new()));
+    }
+}
