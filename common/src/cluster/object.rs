@@ -102,7 +102,7 @@ impl<'de> Deserialize<'de> for Version {
 }
 
 /// `namespace/name`, or the bare name of a cluster-wide object. Clones share the text.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Arc<str>);
 
 impl Key {

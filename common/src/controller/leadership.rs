@@ -120,7 +120,7 @@ impl<C: Controller> Leadership<'_, C> {
             };
             tokio::select! {
                 () = self.shutdown.cancelled() => return Ok(drain(&term).await),
-                () = until_the_driver_differs => _ = drain(&term).await,
+                () = until_the_driver_differs => { drain(&term).await; }
                 failure = start => return failure,
             }
         }

@@ -121,6 +121,11 @@ impl Connection {
         self.stack.clone().oneshot(layers::Call { request, origin, timeout: self.timeout }).await
     }
 
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
     pub async fn closed(&self) {
         self.closed.cancelled().await;
     }

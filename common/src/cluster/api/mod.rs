@@ -108,9 +108,10 @@ impl Api {
         unless_absent(self.exchange(&Request::get(kind, key)?).await)
     }
 
-    /// Reads a path that no [`Kind`] describes. `resource` names it in metrics.
-    pub async fn get_path(&self, path: String, resource: &str) -> Result<Option<Reply>, ApiError> {
-        unless_absent(self.exchange(&Request::get_path(path, resource)).await)
+    /// Reads an object of a kind that only discovery can describe, such as an owner.
+    pub async fn get_by_reference(&self, api_version: &str, kind: &str, key: &Key) -> Result<Option<Reply>, ApiError> {
+        let Some(plural) = self.discover(api_version, kind).await? else { return Ok(None) };
+        unless_absent(self.exchange(&Request::get_discovered(api_version, &plural, key)?).await)
     }
 
     pub async fn create(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Reply, ApiError> {
@@ -191,11 +192,15 @@ impl Api {
 
     /// Whether discovery lists `kind`.
     pub async fn serves(&self, kind: Kind) -> Result<bool, ApiError> {
-        let Some(reply) = self.get_path(format!("/apis/{}", kind.api_version), "discovery").await? else {
-            return Ok(false);
-        };
+        Ok(self.discover(kind.api_version, kind.name).await?.is_some())
+    }
+
+    /// The resource under which a kind is served.
+    async fn discover(&self, api_version: &str, kind: &str) -> Result<Option<String>, ApiError> {
+        let Some(reply) = unless_absent(self.exchange(&Request::discovery(api_version)).await)? else { return Ok(None) };
         let list: Value = reply.decode()?;
-        Ok(list["resources"].as_array().is_some_and(|all| all.iter().any(|resource| resource["kind"] == kind.name)))
+        let resources = list["resources"].as_array().into_iter().flatten().filter(|resource| resource["kind"] == kind);
+        Ok(resources.filter_map(|resource| resource["name"].as_str()).find(|name| !name.contains('/')).map(String::from))
     }
 
     /// Asks whether the role allows `verb` on a cluster-wide kind, for when trying would be too late.
@@ -205,7 +210,7 @@ impl Api {
         let review =
             json!({"apiVersion": REVIEW.api_version, "kind": REVIEW.name, "spec": {"resourceAttributes": attributes}});
         let allowed = self.create(REVIEW, "", &review).await?.decode::<Value>()?["status"]["allowed"] == true;
-        let rule = Rule { verb, group: kind.group(), resource: kind.plural.into() };
+        let rule = Rule { verb, group: kind.group().into(), resource: kind.plural.into() };
         if allowed {
             self.permissions.allowed(&rule);
         } else {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub verb: &'static str,
-    pub group: &'static str,
+    pub group: String,
     pub resource: String,
 }
 

@@ -41,16 +41,16 @@ pub struct Request {
 }
 
 impl Request {
+    fn plain(verb: &'static str, method: Method, api_version: &str, resource: &str, path: String) -> Self {
+        let group = api_version.rsplit_once('/').map_or("", |(group, _)| group).into();
+        let rule = Rule { verb, group, resource: resource.into() };
+        Self { rule, method, path, content_type: "application/json", body: Bytes::new() }
+    }
+
     fn new(verb: &'static str, method: Method, kind: Kind, namespace: &str) -> Result<Self, ApiError> {
-        let root = if kind.group().is_empty() { "api" } else { "apis" };
         let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{}", segment(namespace)?) };
-        Ok(Self {
-            rule: Rule { verb, group: kind.group(), resource: kind.plural.into() },
-            method,
-            path: format!("/{root}/{}{scope}/{}", kind.api_version, kind.plural),
-            content_type: "application/json",
-            body: Bytes::new(),
-        })
+        let path = format!("{}{scope}/{}", root(kind.api_version), kind.plural);
+        Ok(Self::plain(verb, method, kind.api_version, kind.plural, path))
     }
 
     fn on_object(verb: &'static str, method: Method, kind: Kind, key: &Key) -> Result<Self, ApiError> {
@@ -69,10 +69,13 @@ impl Request {
         Self::on_object("get", Method::GET, kind, key)
     }
 
-    /// For a path that no [`Kind`] describes, such as discovery.
-    pub fn get_path(path: String, resource: &str) -> Self {
-        let rule = Rule { verb: "get", group: "", resource: resource.into() };
-        Self { rule, method: Method::GET, path, content_type: "application/json", body: Bytes::new() }
+    pub fn discovery(api_version: &str) -> Self {
+        Self::plain("get", Method::GET, api_version, "discovery", root(api_version))
+    }
+
+    pub fn get_discovered(api_version: &str, plural: &str, key: &Key) -> Result<Self, ApiError> {
+        let path = format!("{}/namespaces/{}/{plural}/{}", root(api_version), segment(key.namespace())?, segment(key.name())?);
+        Ok(Self::plain("get", Method::GET, api_version, plural, path))
     }
 
     pub fn create(kind: Kind, namespace: &str, object: &Value) -> Result<Self, ApiError> {
@@ -128,6 +131,10 @@ impl Request {
             .body(self.body.clone().into())
             .map_err(|_| ApiError::BadName(self.path.clone()))
     }
+}
+
+fn root(api_version: &str) -> String {
+    format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
 }
 
 /// Names come from users' objects, and must not be able to lead to another path.

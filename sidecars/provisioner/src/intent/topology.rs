@@ -1,0 +1,253 @@
+//! Where a volume must be reachable, and where it should preferably be.
+
+use std::{cmp::Ordering, fmt, sync::Arc};
+
+use anyhow::{Context, ensure};
+use outrigger_common::{
+    cluster::Labels,
+    storage::{SelectorTerm, TopologyTerm},
+};
+use outrigger_proto::csi::{Topology, TopologyRequirement};
+use serde::{Deserialize, Serialize};
+
+use crate::journal::digest;
+
+/// No driver would accept a request with more.
+const MAX_ALLOWED: usize = 100_000;
+
+#[derive(Clone, Copy, Default)]
+pub struct Rules {
+    pub strict: bool,
+    pub immediate: bool,
+}
+
+/// Topology keys with their values, in key order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment(Vec<(String, String)>);
+
+impl From<Labels> for Segment {
+    fn from(labels: Labels) -> Self {
+        Self(labels.into_iter().collect())
+    }
+}
+
+impl Ord for Segment {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.0.len(), &self.0).cmp(&(other.0.len(), &other.0))
+    }
+}
+
+impl PartialOrd for Segment {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl fmt::Display for Segment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl Segment {
+    pub fn labels(&self) -> Labels {
+        self.0.iter().cloned().collect()
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.0.iter().map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn to_csi(&self) -> Topology {
+        Topology { segments: self.labels() }
+    }
+
+    pub fn fits(&self, node: &Self) -> bool {
+        self.0.iter().all(|pair| node.0.contains(pair))
+    }
+
+    /// Whether a node with these labels may use a PV with this affinity.
+    pub fn satisfies(&self, affinity: &[SelectorTerm]) -> bool {
+        let holds = |term: &SelectorTerm| {
+            term.match_expressions.iter().all(|rule| {
+                let value = self.0.iter().find(|(key, _)| *key == rule.key).map(|(_, value)| value);
+                let number = |text: Option<&String>| text?.parse::<i64>().ok();
+                let order = number(value).zip(number(rule.values.first())).map(|(value, bound)| value.cmp(&bound));
+                match rule.operator.as_str() {
+                    "In" => value.is_some_and(|value| rule.values.contains(value)),
+                    "NotIn" => value.is_none_or(|value| !rule.values.contains(value)),
+                    "Exists" => value.is_some(),
+                    "DoesNotExist" => value.is_none(),
+                    "Gt" => order == Some(Ordering::Greater),
+                    "Lt" => order == Some(Ordering::Less),
+                    _ => false,
+                }
+            })
+        };
+        affinity.is_empty() || affinity.iter().any(|term| !term.match_expressions.is_empty() && holds(term))
+    }
+}
+
+/// A sorted list without duplicates. It can name thousands of nodes, so intents share it and go by its digest.
+#[derive(Debug, Default)]
+pub struct Segments {
+    pub list: Vec<Segment>,
+    pub digest: String,
+}
+
+impl Segments {
+    pub fn new(mut list: Vec<Segment>) -> Arc<Self> {
+        list.sort_unstable();
+        list.dedup();
+        Arc::new(Self { digest: digest(&serde_json::to_vec(&list).unwrap_or_default()), list })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Placement {
+    /// The digest of `segments`.
+    pub requisite: String,
+    /// Where in the list the preferred order starts.
+    pub first: usize,
+    #[serde(skip)]
+    pub segments: Arc<Segments>,
+}
+
+impl PartialEq for Placement {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.requisite, self.first) == (&other.requisite, other.first)
+    }
+}
+
+impl Placement {
+    pub fn to_csi(&self) -> TopologyRequirement {
+        let requisite: Vec<_> = self.segments.list.iter().map(Segment::to_csi).collect();
+        let mut preferred = requisite.clone();
+        preferred.rotate_left(self.first.min(requisite.len()));
+        TopologyRequirement { requisite, preferred }
+    }
+}
+
+/// Every combination of each term's values.
+pub fn allowed(terms: &[TopologyTerm]) -> anyhow::Result<Vec<Segment>> {
+    let mut all = Vec::new();
+    for term in terms.iter().filter(|term| !term.match_label_expressions.is_empty()) {
+        let mut combinations = vec![Labels::new()];
+        for label in &term.match_label_expressions {
+            let count = all.len() + combinations.len() * label.values.len();
+            ensure!(count <= MAX_ALLOWED, "allowedTopologies has more than {MAX_ALLOWED} combinations");
+            let with = |base: &Labels, value: &String| base.clone().into_iter().chain([(label.key.clone(), value.clone())]).collect();
+            combinations = combinations.iter().flat_map(|base| label.values.iter().map(move |value| with(base, value))).collect();
+        }
+        all.extend(combinations.into_iter().map(Segment::from));
+    }
+    Ok(all)
+}
+
+/// `cluster` is asked only if its answer is needed.
+pub fn place(
+    claim_name: &str,
+    selected: Option<&Segment>,
+    allowed: Vec<Segment>,
+    rules: Rules,
+    cluster: impl FnOnce() -> anyhow::Result<Arc<Segments>>,
+) -> anyhow::Result<Option<Placement>> {
+    let outside = |node: &Segment| format!("the selected node's topology {node} is not among the allowed ones");
+    let segments = match selected {
+        Some(node) if rules.strict => {
+            ensure!(allowed.is_empty() || allowed.iter().any(|segment| segment.fits(node)), outside(node));
+            Segments::new(vec![node.clone()])
+        }
+        _ if !allowed.is_empty() => Segments::new(allowed),
+        None if !rules.immediate => return Ok(None),
+        _ => cluster()?,
+    };
+    ensure!(!segments.list.is_empty(), "no node has the driver's topology labels");
+    let first = match selected {
+        Some(node) => segments.list.iter().position(|segment| segment.fits(node)).with_context(|| outside(node))?,
+        None => spread(claim_name) as usize % segments.list.len(),
+    };
+    Ok(Some(Placement { requisite: segments.digest.clone(), first, segments }))
+}
+
+/// Sends a StatefulSet's members to successive zones, and one member's claims to the same zone.
+fn spread(claim_name: &str) -> u32 {
+    let member = claim_name.rsplit_once('-').and_then(|(rest, last)| Some((rest.rsplit('-').next()?, last.parse().ok()?)));
+    let (set, ordinal) = member.unwrap_or((claim_name, 0));
+    let fnv1 = set.bytes().fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte));
+    fnv1.wrapping_add(ordinal)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn segments(text: &str) -> Vec<Segment> {
+        let pair = |pair: &str| pair.split_once('=').map(|(key, value)| (key.into(), value.into())).unwrap();
+        text.split_whitespace().map(|segment| segment.split(',').map(pair).collect::<Labels>().into()).collect()
+    }
+
+    /// The preferred order, which also shows the requisite list.
+    fn preferred(claim: &str, node: &str, allowed: &str, rules: Rules) -> Option<String> {
+        let cluster = || Ok(Segments::new(segments("z=c z=a z=b z=a")));
+        let placement = place(claim, segments(node).first(), segments(allowed), rules, cluster).ok()?;
+        let order = placement.map(|placement| placement.to_csi().preferred).unwrap_or_default();
+        Some(order.into_iter().map(|topology| Segment::from(topology.segments).to_string()).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn each_mode_offers_its_own_list() {
+        let (strict, usual, lazy) = (Rules { strict: true, immediate: true }, Rules { strict: false, immediate: true }, Rules::default());
+        for (node, allowed, rules, expected) in [
+            ("r=1,z=b", "", strict, Some("r=1,z=b")),
+            ("r=1,z=b", "z=a z=b", strict, Some("r=1,z=b")),
+            ("z=b", "z=a", strict, None),
+            ("r=1,z=b", "r=1,z=a z=c z=b z=a", usual, Some("z=b z=c r=1,z=a z=a")),
+            ("z=b", "r=1,z=b", usual, None),
+            ("z=c", "", lazy, Some("z=c z=a z=b")),
+            ("", "z=y z=x", lazy, Some("z=y z=x")),
+            ("", "", strict, Some("z=c z=a z=b")),
+            ("", "", lazy, Some("")),
+        ] {
+            assert_eq!(preferred("myclaim", node, allowed, rules).as_deref(), expected, "{node:?} {allowed:?}");
+        }
+    }
+
+    #[test]
+    fn members_of_a_set_take_turns() {
+        assert_eq!(["data-web-0", "data-web-1", "logs-web-1", "web-2"].map(spread), [0, 1, 1, 2].map(|ordinal| 1_181_096_325 + ordinal));
+        assert_eq!(spread("myclaim"), 1_862_193_917);
+        assert_ne!(spread("a-web-4294967296"), spread("b-web-4294967296"));
+    }
+
+    #[test]
+    fn terms_multiply_out_within_a_bound() {
+        let term = |labels| serde_json::from_value(json!({"matchLabelExpressions": labels})).unwrap();
+        let two = term(json!([{"key": "z", "values": ["a", "b"]}, {"key": "r", "values": ["1", "2"]}]));
+        let one = term(json!([{"key": "z", "values": ["c"]}]));
+        assert_eq!(allowed(&[two, one]).unwrap(), segments("r=1,z=a r=2,z=a r=1,z=b r=2,z=b z=c"));
+        let huge = ["a", "b"].map(|key| json!({"key": key, "values": vec!["v"; 400]}));
+        assert!(allowed(&[term(json!(huge))]).is_err());
+    }
+
+    #[test]
+    fn affinity_is_judged_as_the_scheduler_judges_it() {
+        let node = &segments("n=5,z=a")[0];
+        for (key, operator, value, expected) in [
+            ("z", "In", "a", true),
+            ("x", "In", "a", false),
+            ("z", "NotIn", "a", false),
+            ("x", "NotIn", "a", true),
+            ("z", "Exists", "", true),
+            ("z", "DoesNotExist", "", false),
+            ("n", "Gt", "4", true),
+            ("n", "Lt", "5", false),
+        ] {
+            let terms = json!([{}, {"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]}]);
+            assert_eq!(node.satisfies(&serde_json::from_value::<Vec<_>>(terms).unwrap()), expected, "{key} {operator}");
+        }
+        assert!(node.satisfies(&[]));
+    }
+}

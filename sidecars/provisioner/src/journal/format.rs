@@ -1,0 +1,200 @@
+//! How entries are stored in a Lease's annotations. Every later release must read this.
+
+use std::{
+    collections::HashMap,
+    fmt::Write as _,
+    io::{Read, Write},
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
+use jiff::Timestamp;
+use outrigger_common::{
+    cluster::{Labels, Meta, election::LEASE},
+    object, text,
+};
+use ring::hmac;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::intent::{Intent, topology::Segments};
+
+pub const ID_LABEL: &str = "journal.outrigger/id";
+const VERSION_KEY: &str = "journal.outrigger/version";
+const VERSION: &str = "1";
+const ENTRY_PREFIX: &str = "entry.journal.outrigger/";
+const LIST_PREFIX: &str = "topology.journal.outrigger/";
+
+/// Small shards keep each write cheap.
+const ENTRY_BYTES: usize = 48 * 1024;
+/// The API server takes 256 KiB of annotations.
+const TOTAL_BYTES: usize = 240 * 1024;
+const UNPACKED_BYTES: u64 = 16 * 1024 * 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Entry {
+    pub intent: Arc<Intent>,
+    /// The process that looks after it.
+    pub owner: String,
+    /// The last call has ended, and may or may not have made something. Otherwise it may still be running.
+    pub unclear: bool,
+    /// When the claim was first found to want the volume no longer.
+    pub abandoned_at: Option<Timestamp>,
+    /// A PV may have come and gone without this entry's being cleared.
+    pub stale: bool,
+    /// Its writer could not put a finalizer on PVs, so only that writer knows that none has come and gone.
+    pub unguarded: bool,
+    /// See [`proof`].
+    pub proof: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Lease {
+    metadata: Meta,
+    #[serde(default)]
+    spec: LeaseSpec,
+}
+object!(Lease, LEASE);
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LeaseSpec {
+    renew_time: Option<Timestamp>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Shard {
+    pub meta: Meta,
+    pub renewed: Option<Timestamp>,
+    pub entries: Vec<Entry>,
+    /// What could not be read, and is left as it is.
+    pub problems: Vec<String>,
+    /// False for a format that only a later release knows.
+    pub is_writable: bool,
+}
+
+impl From<Lease> for Shard {
+    fn from(Lease { metadata: meta, spec }: Lease) -> Self {
+        let version = meta.annotation(VERSION_KEY).unwrap_or(VERSION).to_owned();
+        let mut shard = Self { meta, renewed: spec.renew_time, is_writable: version == VERSION, ..Self::default() };
+        if !shard.is_writable {
+            shard.problems.push(format!("its format version {version:?} is not {VERSION}"));
+            return shard;
+        }
+        let (annotations, mut lists) = (&shard.meta.annotations, HashMap::new());
+        for (uid, json) in annotations.iter().filter_map(|(key, json)| Some((key.strip_prefix(ENTRY_PREFIX)?, json))) {
+            match decode(uid, json, annotations, &mut lists) {
+                Ok(entry) => shard.entries.push(entry),
+                Err(error) => shard.problems.push(format!("the entry {uid}: {}", text::with_causes(&*error))),
+            }
+        }
+        shard
+    }
+}
+
+fn decode(uid: &str, json: &str, annotations: &Labels, lists: &mut HashMap<String, Arc<Segments>>) -> anyhow::Result<Entry> {
+    let mut entry: Entry = serde_json::from_str(json)?;
+    let intent = Arc::make_mut(&mut entry.intent);
+    ensure!(intent.claim.uid == uid, "it is for another claim");
+    if let Some(placement) = &mut intent.placement {
+        let digest = &placement.requisite;
+        placement.segments = if let Some(known) = lists.get(digest) {
+            known.clone()
+        } else {
+            unpack(annotations.get(&format!("{LIST_PREFIX}{digest}")).context("its topology list is missing")?)?
+        };
+        ensure!(placement.segments.digest == *digest, "its topology list has been changed");
+        lists.insert(digest.clone(), placement.segments.clone());
+    }
+    Ok(entry)
+}
+
+/// The annotations of a shard that is being rewritten.
+pub struct Draft(Labels);
+
+impl Draft {
+    pub fn of(shard: Option<&Shard>) -> Self {
+        let mut annotations = shard.map(|shard| shard.meta.annotations.clone()).unwrap_or_default();
+        annotations.insert(VERSION_KEY.into(), VERSION.into());
+        Self(annotations)
+    }
+
+    /// False if there is no room. An entry that is there already may grow past the usual size.
+    pub fn put(&mut self, entry: &Entry) -> bool {
+        let key = format!("{ENTRY_PREFIX}{}", entry.intent.claim.uid);
+        let held = self.bytes(ENTRY_PREFIX);
+        if held >= ENTRY_BYTES && !self.0.contains_key(&key) {
+            return false;
+        }
+        let list = entry.intent.placement.as_ref().map(|it| (format!("{LIST_PREFIX}{}", it.requisite), &it.segments));
+        let list = list.filter(|(key, _)| !self.0.contains_key(key)).map(|(key, segments)| (key, pack(segments)));
+        let additions: Labels = list.into_iter().chain([(key, canonical(entry))]).collect();
+        let replaced: usize = additions.keys().filter_map(|key| Some(key.len() + self.0.get(key)?.len())).sum();
+        let fits = self.bytes("") - replaced + Self(additions.clone()).bytes("") <= TOTAL_BYTES;
+        if fits {
+            self.0.extend(additions);
+        }
+        fits
+    }
+
+    pub fn remove(&mut self, entry: &Entry) {
+        self.0.remove(&format!("{ENTRY_PREFIX}{}", entry.intent.claim.uid));
+    }
+
+    /// None if no entry is left.
+    pub fn finish(mut self) -> Option<Labels> {
+        let entries: String = self.0.iter().filter(|(key, _)| key.starts_with(ENTRY_PREFIX)).map(|(_, json)| &**json).collect();
+        self.0.retain(|key, _| key.strip_prefix(LIST_PREFIX).is_none_or(|digest| entries.contains(digest)));
+        (!entries.is_empty()).then_some(self.0)
+    }
+
+    fn bytes(&self, prefix: &str) -> usize {
+        self.0.iter().filter(|(key, _)| key.starts_with(prefix)).map(|(key, value)| key.len() + value.len()).sum()
+    }
+}
+
+/// Shows that the intent's writer could read the provisioner Secret, whose UID only its readers know.
+pub fn proof(intent: &Intent, secret_uid: &str) -> String {
+    BASE64.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret_uid.as_bytes()), canonical(intent).as_bytes()))
+}
+
+/// The first half of a SHA-256, in hex.
+pub fn digest(bytes: &[u8]) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    hash.as_ref().iter().take(16).fold(String::new(), |mut hex, byte| {
+        let _ = write!(hex, "{byte:02x}");
+        hex
+    })
+}
+
+/// JSON with sorted keys and without unset fields, so that a field added later changes no earlier proof.
+fn canonical(value: &impl Serialize) -> String {
+    fn prune(value: &mut Value) {
+        let Value::Object(fields) = value else { return };
+        fields.values_mut().for_each(prune);
+        fields.retain(|_, field| match field {
+            Value::Null | Value::Bool(false) => false,
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(inner) => !inner.is_empty(),
+            _ => true,
+        });
+    }
+    let mut value = serde_json::to_value(value).unwrap_or_default();
+    prune(&mut value);
+    value.to_string()
+}
+
+fn pack(segments: &Segments) -> String {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    // Writing to memory cannot fail.
+    let _ = encoder.write_all(&serde_json::to_vec(&segments.list).unwrap_or_default());
+    BASE64.encode(encoder.finish().unwrap_or_default())
+}
+
+fn unpack(packed: &str) -> anyhow::Result<Arc<Segments>> {
+    let mut json = Vec::new();
+    flate2::read::GzDecoder::new(&*BASE64.decode(packed)?).take(UNPACKED_BYTES).read_to_end(&mut json)?;
+    Ok(Segments::new(serde_json::from_slice(&json)?))
+}
