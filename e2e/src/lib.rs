@@ -1,1 +1,14 @@
+//! Real Kubernetes, a scriptable driver, and the sidecars as black boxes between them.
 
+pub mod api;
+pub mod binaries;
+pub mod cluster;
+pub mod driver;
+pub mod life_cycle;
+mod objects;
+pub mod process;
+pub mod proxy;
+pub mod roles;
+pub mod sidecar;
+pub mod wait;
+pub mod world;

@@ -37,7 +37,11 @@ impl Options {
         Self {
             driver,
             http_endpoint: flags.text("http-endpoint", "Address for the health check and the metrics, such as :8080."),
-            health_port: flags.get("health-port", DEFAULT_PORT.to_owned(), "Deprecated. Port of the health check alone."),
+            health_port: flags.get(
+                "health-port",
+                DEFAULT_PORT.to_owned(),
+                "Deprecated. Port of the health check alone.",
+            ),
             metrics_address: flags.text("metrics-address", "Deprecated. Address of the metrics alone."),
             metrics_path: flags.get("metrics-path", "/metrics".to_owned(), "Path of the metrics."),
         }

@@ -77,8 +77,12 @@ impl Repairer {
             let frame: Vec<u8> = self.input.drain(..FRAME_HEAD + length).collect();
             let payload = &frame[FRAME_HEAD..];
             let block = match (kind, self.unfinished.take()) {
-                (HEADERS, None) => Block { stream, flags, packed: fragment(payload, flags).ok_or(Malformed::Headers)?.into() },
-                (CONTINUATION, Some(block)) if block.stream == stream => Block { packed: [&block.packed, payload].concat(), ..block },
+                (HEADERS, None) => {
+                    Block { stream, flags, packed: fragment(payload, flags).ok_or(Malformed::Headers)?.into() }
+                }
+                (CONTINUATION, Some(block)) if block.stream == stream => {
+                    Block { packed: [&block.packed, payload].concat(), ..block }
+                }
                 (CONTINUATION, _) | (_, Some(_)) => return Err(Malformed::Headers),
                 (_, None) => return Ok(Some(frame)),
             };

@@ -39,7 +39,8 @@ impl Options {
         flags.without_effect("connection-timeout", Duration::ZERO, "the driver's socket is awaited for 30s");
         flags.group("Registration");
         let endpoint = flags.text("kubelet-registration-path", "The driver's socket as the kubelet sees it. Required.");
-        let folder = flags.get("plugin-registration-path", "/registration".to_owned(), "The kubelet's plugin registry folder.");
+        let folder =
+            flags.get("plugin-registration-path", "/registration".to_owned(), "The kubelet's plugin registry folder.");
         let mode = flags.get("mode", String::new(), &format!("Deprecated. With {PROBE_MODE}, exit 0 at once."));
         flags.group("HTTP");
         let http_endpoint = flags.text("http-endpoint", "Address for metrics and health checks, such as :8080.");
@@ -50,7 +51,10 @@ impl Options {
 
     fn http_address(&self) -> anyhow::Result<Option<String>> {
         let by_port = (self.health_port > 0).then(|| format!(":{}", self.health_port));
-        ensure!(by_port.is_none() || self.http_endpoint.is_none(), "give only one of --http-endpoint and --health-port");
+        ensure!(
+            by_port.is_none() || self.http_endpoint.is_none(),
+            "give only one of --http-endpoint and --health-port"
+        );
         Ok(by_port.or_else(|| self.http_endpoint.clone()))
     }
 }

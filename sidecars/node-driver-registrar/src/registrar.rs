@@ -114,7 +114,9 @@ async fn follow_driver(
     let (mut connection, mut registered_as, mut pause) = (Some(first), None, CHECK_INTERVAL);
     loop {
         match describe(dialer, connection.take()).await {
-            Ok((_, found, _)) if found != name => return anyhow!("the socket now belongs to the driver {found:?}, not {name:?}"),
+            Ok((_, found, _)) if found != name => {
+                return anyhow!("the socket now belongs to the driver {found:?}, not {name:?}");
+            }
             Ok((connection, _, node)) => {
                 gauge!("csi_sidecar_driver_connected").set(1);
                 let now = (node.node_id, node.accessible_topology.unwrap_or_default());
@@ -135,7 +137,10 @@ async fn follow_driver(
     }
 }
 
-async fn describe(dialer: &Dialer, connection: Option<Connection>) -> anyhow::Result<(Connection, String, csi::NodeGetInfoResponse)> {
+async fn describe(
+    dialer: &Dialer,
+    connection: Option<Connection>,
+) -> anyhow::Result<(Connection, String, csi::NodeGetInfoResponse)> {
     // A cloud driver asks its metadata service, which the 1 s meant for GetPluginInfo may not cover.
     const NODE_INFO_TIMEOUT: Duration = Duration::from_secs(30);
     let connection = match connection {
@@ -151,16 +156,24 @@ async fn describe(dialer: &Dialer, connection: Option<Connection>) -> anyhow::Re
 async fn health(own: Dialer, path: String, name: String) -> Health {
     let failed = |reason: String| (StatusCode::INTERNAL_SERVER_ERROR, reason);
     match socket::identify(Path::new(&path)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Err((StatusCode::NOT_FOUND, format!("{path} does not exist"))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err((StatusCode::NOT_FOUND, format!("{path} does not exist")))
+        }
         Err(error) => Err(failed(format!("{path}: {error}"))),
         Ok(_) => {
-            let connection = own.connect().await.map_err(|error| failed(format!("cannot connect to {path}: {error}")))?;
-            let info = connection.call(InfoRequest {}).await.map_err(|error| failed(format!("GetInfo failed: {error}")))?;
+            let connection =
+                own.connect().await.map_err(|error| failed(format!("cannot connect to {path}: {error}")))?;
+            let info =
+                connection.call(InfoRequest {}).await.map_err(|error| failed(format!("GetInfo failed: {error}")))?;
             if info.name == name { Ok(()) } else { Err(failed(format!("{path} answers for {:?}", info.name))) }
         }
     }
 }
 
 fn readiness(verdict: &Verdict) -> Health {
-    if *verdict == Verdict::Registered { Ok(()) } else { Err((StatusCode::SERVICE_UNAVAILABLE, "not registered".into())) }
+    if *verdict == Verdict::Registered {
+        Ok(())
+    } else {
+        Err((StatusCode::SERVICE_UNAVAILABLE, "not registered".into()))
+    }
 }

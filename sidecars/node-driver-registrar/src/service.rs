@@ -42,7 +42,12 @@ pub struct Service {
 impl Service {
     pub fn new(driver: &str, endpoint: &str) -> Self {
         let supported_versions = vec!["1.0.0".into()];
-        let info = PluginInfo { r#type: "CSIPlugin".into(), name: driver.into(), endpoint: endpoint.into(), supported_versions };
+        let info = PluginInfo {
+            r#type: "CSIPlugin".into(),
+            name: driver.into(),
+            endpoint: endpoint.into(),
+            supported_versions,
+        };
         let service = Self { info: info.into(), verdict: watch::Sender::new(Verdict::Awaited) };
         service.decide(Verdict::Awaited);
         service
@@ -65,7 +70,8 @@ impl Service {
         let (repaired, to_server) = io::duplex(CHUNK);
         let service = TowerToHyperService::new(RegistrationServer::new(self).max_decoding_message_size(64 * 1024));
         let mut server = http2::Builder::new(TokioExecutor::new());
-        let connection = server.max_concurrent_streams(16).serve_connection(TokioIo::new(io::join(repaired, to_client)), service);
+        let connection =
+            server.max_concurrent_streams(16).serve_connection(TokioIo::new(io::join(repaired, to_client)), service);
         let outcome = tokio::select! {
             outcome = connection => outcome.map_err(io::Error::other),
             Err(error) = pump(from_client, to_server) => Err(error),

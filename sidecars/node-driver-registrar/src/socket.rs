@@ -85,7 +85,11 @@ type Identity = (u64, u64);
 pub fn identify(path: &Path) -> io::Result<Identity> {
     use std::os::unix::fs::{FileTypeExt, MetadataExt};
     let file = fs::metadata(path)?;
-    if file.file_type().is_socket() { Ok((file.dev(), file.ino())) } else { Err(io::Error::other("the file there is not a socket")) }
+    if file.file_type().is_socket() {
+        Ok((file.dev(), file.ino()))
+    } else {
+        Err(io::Error::other("the file there is not a socket"))
+    }
 }
 
 /// The time of the last write. Windows hands a new file the creation time of the one that it replaces.

@@ -69,7 +69,8 @@ impl Controller for Sidecar {
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
         let capabilities = Capabilities::ask(driver).await.map_err(Self::startup_failure)?;
         let Some(name) = &self.environment.node else { return Ok(Profile { capabilities, local: None }) };
-        let info = driver.call(NodeGetInfoRequest {}).await.context("NodeGetInfo failed").map_err(Self::startup_failure)?;
+        let info =
+            driver.call(NodeGetInfoRequest {}).await.context("NodeGetInfo failed").map_err(Self::startup_failure)?;
         let segment = info.accessible_topology.map(|topology| Segment::from(topology.segments));
         Ok(Profile { capabilities, local: Some(LocalNode { name: name.clone(), segment }) })
     }

@@ -43,7 +43,9 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(driver: Arc<str>, local: Option<LocalNode>) -> Self {
         let (pairs, sets) = (Interner::default(), Interner::default());
-        let labels = Store::new(move |node: Node| Some(node.metadata.labels.into_iter().map(|pair| pairs.share(pair)).collect()));
+        let labels = Store::new(move |node: Node| {
+            Some(node.metadata.labels.into_iter().map(|pair| pairs.share(pair)).collect())
+        });
         let keys = Store::new(move |node: CsiNode| {
             Some(node.into_driver(&driver).map(|mut driver| {
                 driver.topology_keys.sort_unstable();
@@ -70,12 +72,15 @@ impl Nodes {
 
     /// The nodes that have the driver, or may have.
     pub fn names(&self) -> Vec<Key> {
-        self.local.as_ref().map_or_else(|| self.keys.collect(|name, _| Some(name.clone())), |local| vec![local.name.as_str().into()])
+        self.local
+            .as_ref()
+            .map_or_else(|| self.keys.collect(|name, _| Some(name.clone())), |local| vec![local.name.as_str().into()])
     }
 
     /// Whether a node is known to have no CSINode, and if so whether its Node exists.
     pub fn lacks_csi_node(&self, name: &str) -> Option<bool> {
-        (self.local.is_none() && self.check_access().is_ok() && self.keys.get(name).is_none()).then(|| self.labels.get(name).is_some())
+        (self.local.is_none() && self.check_access().is_ok() && self.keys.get(name).is_none())
+            .then(|| self.labels.get(name).is_some())
     }
 
     /// Empty for a node on which the driver has registered no keys.
@@ -96,13 +101,18 @@ impl Nodes {
         }
         self.check_access()?;
         let most_common = || self.census.lock().iter().max_by_key(|(_, count)| **count).map(|(keys, _)| keys.to_vec());
-        let Some(keys) = selected.map(Segment::keys).or_else(most_common) else { bail!("no CSINode lists topology keys for the driver") };
+        let Some(keys) = selected.map(Segment::keys).or_else(most_common) else {
+            bail!("no CSINode lists topology keys for the driver")
+        };
         let gather = |keys: &Vec<String>| Segments::new(self.labels.collect(|_, labels| pick(labels, keys).ok()));
         Ok(self.clusters.lock().entry(keys).or_insert_with_key(gather).clone())
     }
 
     fn check_access(&self) -> anyhow::Result<()> {
-        ensure!([self.labels.access(), self.keys.access()] == [Access::Ready; 2], "the provisioner cannot list Nodes and CSINodes");
+        ensure!(
+            [self.labels.access(), self.keys.access()] == [Access::Ready; 2],
+            "the provisioner cannot list Nodes and CSINodes"
+        );
         Ok(())
     }
 }

@@ -58,7 +58,8 @@ pub struct Contest {
 
 impl Options {
     pub fn read(flags: &mut Flags) -> Self {
-        let mut common = controller::Options::read(flags, Duration::from_secs(10), &[TOPOLOGY, ATTRIBUTES, CROSS_NAMESPACE]);
+        let mut common =
+            controller::Options::read(flags, Duration::from_secs(10), &[TOPOLOGY, ATTRIBUTES, CROSS_NAMESPACE]);
         common.credentials.kubeconfig = variable("KUBECONFIG").ok().or(common.credentials.kubeconfig);
         flags.without_effect("enable-pprof", false, "this is not a Go program");
 
@@ -67,19 +68,37 @@ impl Options {
         let volumes = Volumes {
             naming: Naming {
                 prefix: flags.get("volume-name-prefix", "pvc".to_owned(), "Start of each volume's name."),
-                length: flags.get("volume-name-uuid-length", -1, "Digits of the claim's UID in the name; -1 is all of it."),
+                length: flags.get(
+                    "volume-name-uuid-length",
+                    -1,
+                    "Digits of the claim's UID in the name; -1 is all of it.",
+                ),
             },
             default_fs_type: flags.get("default-fstype", String::new(), "Filesystem for classes that name none."),
-            extra_metadata: flags.get("extra-create-metadata", false, "Add the claim's and the PV's names to the parameters."),
+            extra_metadata: flags.get(
+                "extra-create-metadata",
+                false,
+                "Add the claim's and the PV's names to the parameters.",
+            ),
             marks_read_only: flags.get("controller-publish-readonly", false, "Mark ReadOnlyMany PVs as read-only."),
-            guards_volume_mode: flags.get("prevent-volume-mode-conversion", true, "Restore into another volume mode only by leave."),
+            guards_volume_mode: flags.get(
+                "prevent-volume-mode-conversion",
+                true,
+                "Restore into another volume mode only by leave.",
+            ),
             topology: Rules {
                 strict: flags.get("strict-topology", false, "With a selected node, offer only that node's topology."),
-                immediate: flags.get("immediate-topology", true, "With no selected node, offer the cluster's topologies."),
+                immediate: flags.get(
+                    "immediate-topology",
+                    true,
+                    "With no selected node, offer the cluster's topologies.",
+                ),
             },
         };
-        let journal = flags.get("journal", true, "Record each volume in a Lease before creating it, so that none is leaked.");
-        let cloning_workers = flags.get("cloning-protection-threads", 1, "Finalizers removed from clone sources at once.");
+        let journal =
+            flags.get("journal", true, "Record each volume in a Lease before creating it, so that none is leaked.");
+        let cloning_workers =
+            flags.get("cloning-protection-threads", 1, "Finalizers removed from clone sources at once.");
         let sweep = "How often snapshots are searched for finalizers that are no longer needed; 0 is never.";
         let sweep_interval = flags.get("snapshot-orphan-sweep-interval", Duration::from_mins(5), sweep);
 
@@ -87,18 +106,39 @@ impl Options {
         let publishes = flags.get("enable-capacity", false, "Publish CSIStorageCapacity objects in $NAMESPACE.");
         let capacity = Capacity {
             workers: flags.get("capacity-threads", 1, "Objects refreshed at once."),
-            poll_interval: flags.get("capacity-poll-interval", Duration::from_mins(1), "How often all objects are refreshed."),
-            for_immediate_binding: flags.get("capacity-for-immediate-binding", false, "Publish for Immediate classes too."),
-            owner_level: flags.get("capacity-ownerref-level", 1, "Steps from $POD_NAME up to the objects' owner; negative is none."),
-            qps: flags.get("kube-api-capacity-qps", 1., "API requests a second for these objects. Negative: no fixed rate."),
+            poll_interval: flags.get(
+                "capacity-poll-interval",
+                Duration::from_mins(1),
+                "How often all objects are refreshed.",
+            ),
+            for_immediate_binding: flags.get(
+                "capacity-for-immediate-binding",
+                false,
+                "Publish for Immediate classes too.",
+            ),
+            owner_level: flags.get(
+                "capacity-ownerref-level",
+                1,
+                "Steps from $POD_NAME up to the objects' owner; negative is none.",
+            ),
+            qps: flags.get(
+                "kube-api-capacity-qps",
+                1.,
+                "API requests a second for these objects. Negative: no fixed rate.",
+            ),
             burst: flags.get("kube-api-capacity-burst", 5, "Such requests that may leave at once."),
         };
 
         flags.group("One provisioner on each node");
         let node_deployment = flags.get("node-deployment", false, "Serve only the claims and volumes of $NODE_NAME.");
-        let competes = flags.get("node-deployment-immediate-binding", true, "Compete for the claims of Immediate classes.");
+        let competes =
+            flags.get("node-deployment-immediate-binding", true, "Compete for the claims of Immediate classes.");
         let contest = Contest {
-            base_delay: flags.get("node-deployment-base-delay", Duration::from_secs(20), "Longest first wait before competing."),
+            base_delay: flags.get(
+                "node-deployment-base-delay",
+                Duration::from_secs(20),
+                "Longest first wait before competing.",
+            ),
             max_delay: flags.get("node-deployment-max-delay", Duration::from_mins(1), "Longest later wait."),
         };
         let (capacity, contest) = (publishes.then_some(capacity), (node_deployment && competes).then_some(contest));
@@ -125,11 +165,18 @@ impl Environment {
         ensure!((-1..=32).contains(&length), "--volume-name-uuid-length must be from -1 to 32, not {length}");
         let capacity = options.capacity.as_ref();
         capacity.map(Capacity::rate).transpose()?;
-        let needed = |by: &str, name| variable(name).with_context(|| format!("{by} needs the environment variable {name}"));
+        let needed =
+            |by: &str, name| variable(name).with_context(|| format!("{by} needs the environment variable {name}"));
         Ok(Self {
             node: options.node_deployment.then(|| needed("--node-deployment", "NODE_NAME")).transpose()?,
-            capacity_namespace: capacity.map(|_| needed("--enable-capacity", "NAMESPACE")).transpose()?.unwrap_or_default(),
-            pod: capacity.filter(|it| it.owner_level >= 0).map(|_| needed("--enable-capacity", "POD_NAME")).transpose()?,
+            capacity_namespace: capacity
+                .map(|_| needed("--enable-capacity", "NAMESPACE"))
+                .transpose()?
+                .unwrap_or_default(),
+            pod: capacity
+                .filter(|it| it.owner_level >= 0)
+                .map(|_| needed("--enable-capacity", "POD_NAME"))
+                .transpose()?,
         })
     }
 }

@@ -80,7 +80,8 @@ impl Releaser {
 
     async fn release(self: Arc<Self>, key: Key) -> Outcome {
         // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
-        let is_due = self.kind == SourceKind::Snapshot || self.shared.claims.get(key.as_str()).is_some_and(|claim| claim.is_held);
+        let is_due = self.kind == SourceKind::Snapshot
+            || self.shared.claims.get(key.as_str()).is_some_and(|claim| claim.is_held);
         if !is_due || self.is_needed(&key) {
             return Outcome::Idle;
         }
@@ -98,11 +99,17 @@ impl Releaser {
     fn is_needed(&self, source: &Key) -> bool {
         let shared = &self.shared;
         let is_unfilled = |claim: Key| {
-            let uid = shared.claims.get(claim.as_str()).and_then(|record| record.waiting).map(|claim| claim.metadata.uid.clone());
+            let uid = shared
+                .claims
+                .get(claim.as_str())
+                .and_then(|record| record.waiting)
+                .map(|claim| claim.metadata.uid.clone());
             uid.and_then(|uid| shared.volumes.get(&self.naming.name(&uid).ok()?)).is_none()
         };
         shared.claims.lookup(&term::source(self.kind, source)).into_iter().any(is_unfilled)
-            || shared.journal.has_any(|intent| intent.source.as_ref().is_some_and(|it| it.kind == self.kind && it.object == source.as_str()))
+            || shared.journal.has_any(|intent| {
+                intent.source.as_ref().is_some_and(|it| it.kind == self.kind && it.object == source.as_str())
+            })
     }
 
     /// Finds the finalizers that a crash, or a claim that went unseen, has left. Snapshots are not watched.
@@ -111,7 +118,9 @@ impl Releaser {
         loop {
             let check = |json: &str| {
                 let snapshot = serde_json::from_str::<Snapshot>(json).ok();
-                if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.metadata.has_finalizer(self.kind.finalizer())) {
+                if let Some(snapshot) =
+                    snapshot.filter(|snapshot| snapshot.metadata.has_finalizer(self.kind.finalizer()))
+                {
                     self.queue.nudge(&snapshot.metadata.key());
                 }
             };

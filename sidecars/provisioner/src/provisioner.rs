@@ -88,7 +88,8 @@ struct Provisioner {
 
 pub async fn start(term: &Term, sidecar: &Sidecar, profile: &Profile) -> anyhow::Result<()> {
     let options = &sidecar.options;
-    let has_topology = options.common.gates.is_on(TOPOLOGY) && profile.capabilities.serves(PluginService::VolumeAccessibilityConstraints);
+    let has_topology = options.common.gates.is_on(TOPOLOGY)
+        && profile.capabilities.serves(PluginService::VolumeAccessibilityConstraints);
     let (settled, mut settled_intents) = mpsc::unbounded_channel();
     let this = Arc::new(Provisioner::new(term, sidecar, profile, has_topology, settled)?);
     let Shared { claims, volumes, classes, nodes, journal, publisher, .. } = &*this.shared;
@@ -132,20 +133,31 @@ pub async fn start(term: &Term, sidecar: &Sidecar, profile: &Profile) -> anyhow:
 }
 
 impl Provisioner {
-    fn new(term: &Term, sidecar: &Sidecar, profile: &Profile, has_topology: bool, settled: mpsc::UnboundedSender<Arc<Intent>>) -> anyhow::Result<Self> {
+    fn new(
+        term: &Term,
+        sidecar: &Sidecar,
+        profile: &Profile,
+        has_topology: bool,
+        settled: mpsc::UnboundedSender<Arc<Intent>>,
+    ) -> anyhow::Result<Self> {
         let Sidecar { options, environment, instance } = sidecar;
         let (driver, plugin, node) = (&term.driver.name, term.driver.replaces, environment.node.as_deref());
-        let scope = Scope { driver: driver.clone(), plugin, local: profile.local.clone(), competes: options.contest.is_some() };
+        let scope =
+            Scope { driver: driver.clone(), plugin, local: profile.local.clone(), competes: options.contest.is_some() };
         let (for_claims, for_volumes) = (scope.clone(), scope.clone());
         let classes = Arc::new(Store::new(|class| Some(Arc::new(class))));
         let nodes = Arc::new(Nodes::new(driver.clone(), profile.local.clone()));
-        let publisher = options.capacity.as_ref().map(|capacity| Publisher::new(term, capacity, options.common.backoff, environment, &classes, &nodes));
+        let publisher = options
+            .capacity
+            .as_ref()
+            .map(|capacity| Publisher::new(term, capacity, options.common.backoff, environment, &classes, &nodes));
         let shared = Arc::new(Shared {
             term: term.clone(),
             capabilities: profile.capabilities.clone(),
             claims: Store::new(move |claim| for_claims.claim(claim)).indexed(ClaimRecord::terms).into(),
             volumes: Store::new(move |volume| for_volumes.volume(volume)).into(),
-            journal: Journal::new(&term.api, &options.common.election.namespace(), driver, node, options.journal).into(),
+            journal: Journal::new(&term.api, &options.common.election.namespace(), driver, node, options.journal)
+                .into(),
             recovered: Mutex::default(),
             publisher: publisher.transpose()?,
             can_patch_volumes: AtomicBool::new(true),
@@ -162,12 +174,21 @@ impl Provisioner {
             marks_read_only: options.volumes.marks_read_only,
         };
         let creator = Creator::new(&shared, options, author);
-        Ok(Self { deleter: Deleter::new(&shared, options, &creator.queue), releasers: Releaser::all(&shared, options), creator, shared })
+        Ok(Self {
+            deleter: Deleter::new(&shared, options, &creator.queue),
+            releasers: Releaser::all(&shared, options),
+            creator,
+            shared,
+        })
     }
 
     /// If the question itself fails, the role is taken to be the stock one.
     async fn learn_permission(&self) -> bool {
-        let api = self.shared.term.api.if_forbidden("PVs get no finalizer, so deleting a PV before its claim leaks the volume");
+        let api = self
+            .shared
+            .term
+            .api
+            .if_forbidden("PVs get no finalizer, so deleting a PV before its claim leaks the volume");
         let can_patch = api.may("patch", Volume::KIND).await.unwrap_or(self.shared.can_patch_volumes());
         self.shared.can_patch_volumes.store(can_patch, Ordering::Relaxed);
         can_patch

@@ -19,7 +19,8 @@ use crate::{
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const ALPHA_SELECTED_NODE: &str = "volume.alpha.kubernetes.io/selected-node";
-const PROVISIONER_ANNOTATIONS: [&str; 2] = ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
+const PROVISIONER_ANNOTATIONS: [&str; 2] =
+    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimRecord {
@@ -68,18 +69,29 @@ pub mod term {
 
 impl ClaimRecord {
     pub fn terms(&self) -> Vec<Key> {
-        let waits_on = self.waiting.iter().flat_map(|claim| [term::class(class_name(claim)), term::node(selected_node(claim).unwrap_or_default())]);
+        let waits_on = self
+            .waiting
+            .iter()
+            .flat_map(|claim| [term::class(class_name(claim)), term::node(selected_node(claim).unwrap_or_default())]);
         waits_on.chain(self.source.iter().map(|(kind, object)| term::source(*kind, object))).collect()
     }
 }
 
 pub fn class_name(claim: &Claim) -> &str {
-    claim.metadata.annotation(annotation::BETA_STORAGE_CLASS).or(claim.spec.storage_class_name.as_deref()).unwrap_or_default()
+    claim
+        .metadata
+        .annotation(annotation::BETA_STORAGE_CLASS)
+        .or(claim.spec.storage_class_name.as_deref())
+        .unwrap_or_default()
 }
 
 /// For topology, which also honours the alpha annotation.
 pub fn selected_node(claim: &Claim) -> Option<&str> {
-    claim.metadata.annotation(SELECTED_NODE).or(claim.metadata.annotation(ALPHA_SELECTED_NODE)).filter(|node| !node.is_empty())
+    claim
+        .metadata
+        .annotation(SELECTED_NODE)
+        .or(claim.metadata.annotation(ALPHA_SELECTED_NODE))
+        .filter(|node| !node.is_empty())
 }
 
 pub fn scheduled_node(claim: &Claim) -> Option<&str> {
@@ -108,17 +120,29 @@ impl Scope {
 
         let provisioner = PROVISIONER_ANNOTATIONS.into_iter().find_map(|key| meta.annotation(key)).unwrap_or_default();
         let names_driver = [Some(provisioner), meta.annotation(annotation::MIGRATED_TO)].contains(&Some(&self.driver));
-        let is_here = self.local.as_ref().is_none_or(|local| scheduled_node(&claim).map_or(self.competes, |node| node == local.name));
+        let is_here = self
+            .local
+            .as_ref()
+            .is_none_or(|local| scheduled_node(&claim).map_or(self.competes, |node| node == local.name));
         let waits = claim.spec.volume_name.is_empty() && self.is_our_name(provisioner) && names_driver && is_here;
-        (waits || is_held || source.is_some()).then(|| ClaimRecord { waiting: waits.then(|| claim.into()), source, is_held })
+        (waits || is_held || source.is_some()).then(|| ClaimRecord {
+            waiting: waits.then(|| claim.into()),
+            source,
+            is_held,
+        })
     }
 
     pub fn volume(&self, volume: Volume) -> Option<VolumeRecord> {
         let (is_ours, is_here) = (self.owns(&volume), self.is_here(&volume));
         let chore = is_ours.then(|| Chore::of(&volume, is_here)).flatten().map(Arc::new);
-        let is_served = volume.spec.is_served_by(&self.driver) || self.plugin.is_some_and(|plugin| plugin.owns(&volume.spec));
+        let is_served =
+            volume.spec.is_served_by(&self.driver) || self.plugin.is_some_and(|plugin| plugin.owns(&volume.spec));
         let claim = fingerprint(volume.spec.claim_ref.as_ref().map(|claim| claim.uid.as_str()));
-        (chore.is_some() || is_here && (is_ours || is_served)).then(|| VolumeRecord { claim, identity: self.identity(volume), chore })
+        (chore.is_some() || is_here && (is_ours || is_served)).then(|| VolumeRecord {
+            claim,
+            identity: self.identity(volume),
+            chore,
+        })
     }
 
     pub fn identity(&self, volume: Volume) -> Option<u64> {
@@ -159,7 +183,8 @@ mod tests {
     #[test]
     fn a_claim_is_ours_by_its_annotations_and_its_node() {
         let [current, beta] = PROVISIONER_ANNOTATIONS;
-        let on_node = |competes| Scope { local: Some(LocalNode { name: "here".into(), segment: None }), competes, ..scope() };
+        let on_node =
+            |competes| Scope { local: Some(LocalNode { name: "here".into(), segment: None }), competes, ..scope() };
         for (annotations, scope, expected) in [
             (json!({current: DRIVER}), scope(), true),
             (json!({beta: DRIVER}), scope(), true),

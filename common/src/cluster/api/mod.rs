@@ -197,10 +197,15 @@ impl Api {
 
     /// The resource under which a kind is served.
     async fn discover(&self, api_version: &str, kind: &str) -> Result<Option<String>, ApiError> {
-        let Some(reply) = unless_absent(self.exchange(&Request::discovery(api_version)).await)? else { return Ok(None) };
+        let Some(reply) = unless_absent(self.exchange(&Request::discovery(api_version)).await)? else {
+            return Ok(None);
+        };
         let list: Value = reply.decode()?;
         let resources = list["resources"].as_array().into_iter().flatten().filter(|resource| resource["kind"] == kind);
-        Ok(resources.filter_map(|resource| resource["name"].as_str()).find(|name| !name.contains('/')).map(String::from))
+        Ok(resources
+            .filter_map(|resource| resource["name"].as_str())
+            .find(|name| !name.contains('/'))
+            .map(String::from))
     }
 
     /// Asks whether the role allows `verb` on a cluster-wide kind, for when trying would be too late.

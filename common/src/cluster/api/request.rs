@@ -74,7 +74,8 @@ impl Request {
     }
 
     pub fn get_discovered(api_version: &str, plural: &str, key: &Key) -> Result<Self, ApiError> {
-        let path = format!("{}/namespaces/{}/{plural}/{}", root(api_version), segment(key.namespace())?, segment(key.name())?);
+        let path =
+            format!("{}/namespaces/{}/{plural}/{}", root(api_version), segment(key.namespace())?, segment(key.name())?);
         Ok(Self::plain("get", Method::GET, api_version, plural, path))
     }
 

@@ -154,7 +154,9 @@ impl Publisher {
 
     /// An object that is missing goes before any refresh.
     fn trigger(&self, classes: &[Key], segments: &[String], trigger: Trigger) {
-        for item in classes.iter().flat_map(|class| segments.iter().map(|segment| objects::item(class.as_str(), segment))) {
+        for item in
+            classes.iter().flat_map(|class| segments.iter().map(|segment| objects::item(class.as_str(), segment)))
+        {
             match (self.wanted(&item).is_some(), self.site.get().is_some_and(|site| site.objects.has_any(&item))) {
                 (true, true) => self.items.trigger(&item, trigger, None),
                 (true, false) | (false, true) => self.items.trigger(&item, trigger.max(Trigger::Nudge), None),
@@ -175,7 +177,8 @@ impl Publisher {
     }
 
     fn is_published(&self, class: &StorageClass) -> bool {
-        class.provisioner == *self.term.driver.name && (class.waits_for_consumer() || self.options.for_immediate_binding)
+        class.provisioner == *self.term.driver.name
+            && (class.waits_for_consumer() || self.options.for_immediate_binding)
     }
 
     fn class(&self, name: &str) -> Option<Arc<StorageClass>> {
@@ -232,7 +235,8 @@ impl Publisher {
 
     async fn publish(&self, site: &Site, item: &Key) -> anyhow::Result<()> {
         let wanted = self.wanted(item);
-        let mut existing = site.objects.lookup(item).into_iter().filter_map(|key| Some((site.objects.versioned(key.as_str())?, key)));
+        let mut existing =
+            site.objects.lookup(item).into_iter().filter_map(|key| Some((site.objects.versioned(key.as_str())?, key)));
         let kept = wanted.as_ref().and_then(|_| existing.next());
         for (surplus, key) in existing.collect::<Vec<_>>() {
             self.api.delete(site.kind, &key, &json!({"uid": surplus.record.uid})).await?;
@@ -273,7 +277,9 @@ impl Publisher {
             items.dedup();
             let current = items.iter().filter(|item| self.wanted(item).is_some()).count();
             let goal = self.class_names().len() * self.census.lock().segments.len();
-            for (name, count) in [("desired_goal", goal), ("desired_current", current), ("obsolete", existing - current)] {
+            for (name, count) in
+                [("desired_goal", goal), ("desired_current", current), ("obsolete", existing - current)]
+            {
                 gauge!(format!("csistoragecapacities_{name}")).set(u32::try_from(count).unwrap_or(u32::MAX));
             }
             tokio::time::sleep(GAUGE_INTERVAL).await;

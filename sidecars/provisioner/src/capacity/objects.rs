@@ -12,8 +12,12 @@ use serde_json::{Value, json};
 
 use crate::intent::topology::Segment;
 
-pub const CAPACITY: Kind =
-    Kind { api_version: "storage.k8s.io/v1", name: "CSIStorageCapacity", plural: "csistoragecapacities", namespaced: true };
+pub const CAPACITY: Kind = Kind {
+    api_version: "storage.k8s.io/v1",
+    name: "CSIStorageCapacity",
+    plural: "csistoragecapacities",
+    namespaced: true,
+};
 const MANAGER: &str = "external-provisioner";
 const LABEL_LIMIT: usize = 63;
 
@@ -96,11 +100,15 @@ pub fn item(class: &str, segment: &str) -> Key {
 }
 
 pub fn labels(driver: &str, node: Option<&str>) -> Labels {
-    let fnv1a = |text: &str| text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    let fnv1a = |text: &str| {
+        text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+    };
     let manager = match node.map(|node| (node, format!("{MANAGER}-{node}"))) {
         None => MANAGER.into(),
         Some((_, whole)) if whole.len() <= LABEL_LIMIT => whole,
-        Some((node, _)) if node.len() <= 52 => format!("{}-{:08x}-{node}", text::prefix(MANAGER, 53 - node.len()), fnv1a(MANAGER)),
+        Some((node, _)) if node.len() <= 52 => {
+            format!("{}-{:08x}-{node}", text::prefix(MANAGER, 53 - node.len()), fnv1a(MANAGER))
+        }
         Some((_, whole)) => format!("{MANAGER}-{:08x}", fnv1a(&whole)),
     };
     [("csi.storage.k8s.io/drivername".into(), driver.into()), ("csi.storage.k8s.io/managed-by".into(), manager)].into()

@@ -62,11 +62,19 @@ impl Pass<'_> {
             Some(_) => return Err(anyhow!("the PV {name} exists already, and is not this claim's").into()),
             None => {}
         }
-        let order = Order { claim: &claim, class: &class, name: &name, node: selected_node(&claim), has_begun: before.is_some() };
+        let order = Order {
+            claim: &claim,
+            class: &class,
+            name: &name,
+            node: selected_node(&claim),
+            has_begun: before.is_some(),
+        };
         if let (Some(local), Some(contest), None) = (&shared.scope.local, creator.contest, scheduled_node(&claim)) {
             return self.compete(order, local, contest).await;
         }
-        if let Some((until, _)) = self.memory.held.as_ref().filter(|(until, uid)| self.started < *until && *uid == class.metadata.uid) {
+        if let Some((until, _)) =
+            self.memory.held.as_ref().filter(|(until, uid)| self.started < *until && *uid == class.metadata.uid)
+        {
             return Ok(Outcome::Wait(*until - self.started));
         }
 
@@ -80,7 +88,15 @@ impl Pass<'_> {
             intent,
             ..Entry::default()
         };
-        self.create(Attempt { trim: entry.intent.trim(), entry, is_trusted: true, before, secret, demand: Demand::Here }).await
+        self.create(Attempt {
+            trim: entry.intent.trim(),
+            entry,
+            is_trusted: true,
+            before,
+            secret,
+            demand: Demand::Here,
+        })
+        .await
     }
 
     pub(super) async fn create(&mut self, attempt: Attempt) -> Result<Outcome, Setback> {
@@ -112,7 +128,9 @@ impl Pass<'_> {
                 let setback = match error.code {
                     _ if aftermath == Aftermath::MayBeRunning || demand != Demand::Here => error.into(),
                     Code::RESOURCE_EXHAUSTED if creator.author.has_topology => Setback::Full(error.into()),
-                    Code::INVALID_ARGUMENT => Setback::Infeasible { error: error.into(), class_uid: intent.class_uid.clone() },
+                    Code::INVALID_ARGUMENT => {
+                        Setback::Infeasible { error: error.into(), class_uid: intent.class_uid.clone() }
+                    }
                     _ => error.into(),
                 };
                 (aftermath, setback)
@@ -145,21 +163,29 @@ impl Pass<'_> {
             Setback::NoCsiNode { node, exists } => {
                 // A new node's CSINode follows it within moments, so such a node gets one pause of grace.
                 let deadline = *self.memory.csi_node_missed.get_or_insert(self.started) + backoff.start;
-                let outcome = match deadline.checked_duration_since(self.started).filter(|left| exists && !left.is_zero()) {
-                    Some(left) => Outcome::Wait(left),
-                    None => self.reschedule().await,
-                };
+                let outcome =
+                    match deadline.checked_duration_since(self.started).filter(|left| exists && !left.is_zero()) {
+                        Some(left) => Outcome::Wait(left),
+                        None => self.reschedule().await,
+                    };
                 (anyhow!("the selected node {node:?} has no CSINode"), outcome)
             }
             Setback::Infeasible { error, class_uid } => {
                 let hold = backoff.max.max(backoff.after(1));
                 self.memory.held = Some((Instant::now() + hold, class_uid));
-                (error.context(format!("the request is infeasible, so retries will be slower, every {hold:?}")), Outcome::Wait(hold))
+                (
+                    error.context(format!("the request is infeasible, so retries will be slower, every {hold:?}")),
+                    Outcome::Wait(hold),
+                )
             }
             Setback::Populator(kind) => {
                 if let Some(claim) = &self.claim {
                     let message = format!("Leaving the claim to a populator that can fill it from a {kind}");
-                    self.shared.term.events.as_component("external-provisioner").normal(&Subject::of(&**claim), "Provisioning", &message);
+                    self.shared.term.events.as_component("external-provisioner").normal(
+                        &Subject::of(&**claim),
+                        "Provisioning",
+                        &message,
+                    );
                 }
                 return Outcome::Idle;
             }
@@ -179,9 +205,13 @@ impl Pass<'_> {
 
     /// Has the scheduler choose a node again.
     async fn reschedule(&mut self) -> Outcome {
-        let Some((claim, node)) = self.claim.as_deref().and_then(|claim| Some((claim, scheduled_node(claim)?))) else { return Outcome::Retry };
+        let Some((claim, node)) = self.claim.as_deref().and_then(|claim| Some((claim, scheduled_node(claim)?))) else {
+            return Outcome::Retry;
+        };
         self.memory = super::Memory::default();
-        let unselect = |annotations: &mut serde_json::Map<_, _>| annotations.remove(SELECTED_NODE).is_some_and(|selected| selected == node);
+        let unselect = |annotations: &mut serde_json::Map<_, _>| {
+            annotations.remove(SELECTED_NODE).is_some_and(|selected| selected == node)
+        };
         match self.annotate(claim, unselect).await {
             Ok(()) => Outcome::Idle,
             Err(error) => {
@@ -192,7 +222,11 @@ impl Pass<'_> {
     }
 
     /// Updates the claim if it is still the same one, still unbound, and `change` says so.
-    pub(super) async fn annotate(&self, claim: &Claim, change: impl Fn(&mut serde_json::Map<String, Value>) -> bool) -> anyhow::Result<()> {
+    pub(super) async fn annotate(
+        &self,
+        claim: &Claim,
+        change: impl Fn(&mut serde_json::Map<String, Value>) -> bool,
+    ) -> anyhow::Result<()> {
         let edit = |raw: &mut Value| {
             let is_same = raw["metadata"]["uid"] == claim.metadata.uid && raw["spec"]["volumeName"].is_null();
             is_same && raw.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut).is_some_and(&change)
@@ -209,7 +243,8 @@ impl Pass<'_> {
 
     pub(super) fn count_success(&self) {
         counter!("controller_persistentvolumeclaim_provision_total", self.metric_labels()).increment(1);
-        histogram!("controller_persistentvolumeclaim_provision_duration_seconds", self.metric_labels()).record(self.started.elapsed());
+        histogram!("controller_persistentvolumeclaim_provision_duration_seconds", self.metric_labels())
+            .record(self.started.elapsed());
     }
 
     fn metric_labels(&self) -> Vec<Label> {

@@ -87,7 +87,13 @@ impl Pass<'_> {
         let shared = self.shared;
         let found = shared.journal.find(self.key);
         let is_stale = found.as_ref().is_none_or(|found| found.entry.stale);
-        let mut findings = Findings { namesake: Namesake::None, has_alias: false, is_useless: made.rejection.is_some(), is_stale, demand };
+        let mut findings = Findings {
+            namesake: Namesake::None,
+            has_alias: false,
+            is_useless: made.rejection.is_some(),
+            is_stale,
+            demand,
+        };
         // Writing a new volume's PV needs no look around: the write itself fails if the name is taken.
         let mut looks = made.is_recovered || findings.is_useless || is_stale;
         let closing = loop {
@@ -99,7 +105,12 @@ impl Pass<'_> {
                 Closing::Save | Closing::Retain => match self.save(made, closing == Closing::Retain).await {
                     Err(error) if error.is_conflict() && !looks => looks = true,
                     // The PV of a claim that has gone would only serve to get the volume deleted.
-                    Err(error) if error.is_invalid() && closing == Closing::Save && !findings.demand.is_waiting() && is_disposable(made) => {
+                    Err(error)
+                        if error.is_invalid()
+                            && closing == Closing::Save
+                            && !findings.demand.is_waiting()
+                            && is_disposable(made) =>
+                    {
                         (findings.is_useless, looks) = (true, true);
                     }
                     outcome => break outcome.map(|()| closing).context("cannot write the PV")?,
@@ -119,13 +130,22 @@ impl Pass<'_> {
         if findings.is_stale {
             findings.demand = self.demand(&made.intent).await?.0;
         }
-        let identities = [Some(migration::handle_identity(scope.plugin, &made.handle)), scope.identity(made.volume.clone())];
+        let identities =
+            [Some(migration::handle_identity(scope.plugin, &made.handle)), scope.identity(made.volume.clone())];
         let is_same = |identity: Option<u64>| identity.is_some() && identities.contains(&identity);
         findings.namesake = match self.namesake(&made.intent).await? {
-            Some(volume) => if is_same(scope.identity(volume)) { Namesake::ThisVolume } else { Namesake::AnotherVolume },
+            Some(volume) => {
+                if is_same(scope.identity(volume)) {
+                    Namesake::ThisVolume
+                } else {
+                    Namesake::AnotherVolume
+                }
+            }
             None => Namesake::None,
         };
-        let aliases = shared.volumes.collect(|name, volume| (name.as_str() != made.intent.name && is_same(volume.identity)).then_some(()));
+        let aliases = shared
+            .volumes
+            .collect(|name, volume| (name.as_str() != made.intent.name && is_same(volume.identity)).then_some(()));
         findings.has_alias = !aliases.is_empty();
         Ok(())
     }
@@ -152,8 +172,13 @@ impl Pass<'_> {
         let mut tries = 1..DISCARD_TRIES;
         loop {
             match term.driver.call(origin, request.clone()).await {
-                Err(error) if error.code != outrigger_common::driver::Code::DEADLINE_EXCEEDED && tries.next().is_some() => {}
-                outcome => return outcome.map(drop).with_context(|| format!("cannot delete the unused volume {}", made.handle)),
+                Err(error)
+                    if error.code != outrigger_common::driver::Code::DEADLINE_EXCEEDED && tries.next().is_some() => {}
+                outcome => {
+                    return outcome
+                        .map(drop)
+                        .with_context(|| format!("cannot delete the unused volume {}", made.handle));
+                }
             }
         }
     }
@@ -165,11 +190,20 @@ impl Pass<'_> {
                 tracing::debug!(volume = intent.name, handle, "Provisioned the volume");
                 self.shared.refresh_capacity(&intent.class, volume.spec.affinity());
                 if let Some(claim) = &self.claim {
-                    self.shared.term.events.normal(&Subject::of(&**claim), "ProvisioningSucceeded", &format!("Created the volume {}", intent.name));
+                    self.shared.term.events.normal(
+                        &Subject::of(&**claim),
+                        "ProvisioningSucceeded",
+                        &format!("Created the volume {}", intent.name),
+                    );
                 }
             }
-            Closing::Retain => self.alert(intent, "it may have been in use, so its PV has the policy Retain; delete it if it is not needed"),
-            Closing::Leave => self.alert(intent, &format!("it gets no PV, and is left as {handle}, because it may be in use")),
+            Closing::Retain => self.alert(
+                intent,
+                "it may have been in use, so its PV has the policy Retain; delete it if it is not needed",
+            ),
+            Closing::Leave => {
+                self.alert(intent, &format!("it gets no PV, and is left as {handle}, because it may be in use"))
+            }
             Closing::Discard => tracing::info!(volume = intent.name, handle, "Deleted a volume that no PV can use"),
             Closing::Refuse => {}
         }

@@ -18,13 +18,21 @@ use crate::{
 
 impl Pass<'_> {
     /// Winning selects this node on the claim, and that change starts the provisioning.
-    pub(super) async fn compete(&mut self, order: Order<'_>, local: &LocalNode, contest: Contest) -> Result<Outcome, Setback> {
+    pub(super) async fn compete(
+        &mut self,
+        order: Order<'_>,
+        local: &LocalNode,
+        contest: Contest,
+    ) -> Result<Outcome, Setback> {
         let allowed = topology::allowed(&Recipe::of(order.class, self.shared.scope.plugin)?.class.allowed_topologies)?;
         let here = local.segment.clone().unwrap_or_default();
         if !allowed.is_empty() && !allowed.iter().any(|segment| segment.fits(&here)) {
             return Ok(Outcome::Idle);
         }
-        let turn = *self.memory.turn.get_or_insert_with(|| self.started + delay(contest, self.memory.turns_taken, fastrand::f64()));
+        let turn = *self
+            .memory
+            .turn
+            .get_or_insert_with(|| self.started + delay(contest, self.memory.turns_taken, fastrand::f64()));
         if self.started < turn {
             return Ok(Outcome::Wait(turn - self.started));
         }
@@ -45,7 +53,9 @@ impl Pass<'_> {
     async fn has_room(&self, order: Order<'_>, here: &Segment) -> Option<bool> {
         let intent = self.creator.prepare(order).await.ok()?;
         let request = intent.request(std::collections::BTreeMap::new()).ok()?;
-        for topology in request.accessibility_requirements.map_or_else(|| vec![here.to_csi()], |places| places.requisite) {
+        for topology in
+            request.accessibility_requirements.map_or_else(|| vec![here.to_csi()], |places| places.requisite)
+        {
             let question = GetCapacityRequest {
                 volume_capabilities: request.volume_capabilities.clone(),
                 parameters: request.parameters.clone(),
@@ -71,7 +81,8 @@ mod tests {
     #[test]
     fn the_wait_doubles_up_to_its_limit_less_a_random_part_of_the_base() {
         let contest = Contest { base_delay: Duration::from_secs(20), max_delay: Duration::from_mins(1) };
-        let waits = [(0, 0.), (0, 1.), (1, 0.5), (2, 0.), (99, 1.)].map(|(turns, luck)| delay(contest, turns, luck).as_secs());
+        let waits =
+            [(0, 0.), (0, 1.), (1, 0.5), (2, 0.), (99, 1.)].map(|(turns, luck)| delay(contest, turns, luck).as_secs());
         assert_eq!(waits, [20, 0, 30, 60, 40]);
     }
 }

@@ -79,10 +79,16 @@ enum Setback {
     /// A change of a node or a class will end it.
     Awaits(anyhow::Error),
     /// `exists` tells whether the Node does.
-    NoCsiNode { node: String, exists: bool },
+    NoCsiNode {
+        node: String,
+        exists: bool,
+    },
     /// The selected node has no room.
     Full(anyhow::Error),
-    Infeasible { error: anyhow::Error, class_uid: String },
+    Infeasible {
+        error: anyhow::Error,
+        class_uid: String,
+    },
     /// A populator is to fill the claim from a source of this kind.
     Populator(String),
 }
@@ -98,7 +104,12 @@ impl Creator {
         let (gates, backoff) = (&options.common.gates, options.common.backoff);
         Arc::new(Self {
             queue: Queue::new("claims", "provision", options.workers, backoff),
-            unsaved_queue: Queue::new("unsavedpvs", "save-volume", SAVE_WORKERS, Backoff { start: Duration::from_millis(5), ..backoff }),
+            unsaved_queue: Queue::new(
+                "unsavedpvs",
+                "save-volume",
+                SAVE_WORKERS,
+                Backoff { start: Duration::from_millis(5), ..backoff },
+            ),
             shared: shared.clone(),
             settings: options.volumes.clone(),
             author,
@@ -139,7 +150,12 @@ impl Creator {
 
     fn pass<'a>(&'a self, key: &'a Key) -> Pass<'a> {
         let (claim, uid) = split_work_key(key);
-        let claim = self.shared.claims.get(claim.as_str()).and_then(|record| record.waiting).filter(|claim| claim.metadata.uid == uid);
+        let claim = self
+            .shared
+            .claims
+            .get(claim.as_str())
+            .and_then(|record| record.waiting)
+            .filter(|claim| claim.metadata.uid == uid);
         Pass { creator: self, shared: &self.shared, key, claim, memory: Memory::default(), started: Instant::now() }
     }
 }

@@ -63,7 +63,11 @@ pub fn aftermath(error: &CallError, had_earlier_call: bool, demand: Demand) -> A
     match error.code {
         _ if error.may_be_running() => Aftermath::MayBeRunning,
         Code::PERMISSION_DENIED | Code::UNAUTHENTICATED | Code::UNIMPLEMENTED if !had_earlier_call => Aftermath::Absent,
-        Code::INVALID_ARGUMENT | Code::NOT_FOUND | Code::RESOURCE_EXHAUSTED | Code::FAILED_PRECONDITION | Code::OUT_OF_RANGE
+        Code::INVALID_ARGUMENT
+        | Code::NOT_FOUND
+        | Code::RESOURCE_EXHAUSTED
+        | Code::FAILED_PRECONDITION
+        | Code::OUT_OF_RANGE
             if !had_earlier_call || demand != Demand::Here =>
         {
             Aftermath::Absent
@@ -107,7 +111,8 @@ pub enum Closing {
 }
 
 pub fn close(Findings { namesake, has_alias, is_useless, is_stale, demand }: Findings) -> Closing {
-    let may_have_been_used = (is_stale && !demand.is_waiting()) || (demand == Demand::Served && namesake == Namesake::None);
+    let may_have_been_used =
+        (is_stale && !demand.is_waiting()) || (demand == Demand::Served && namesake == Namesake::None);
     match namesake {
         Namesake::ThisVolume => Closing::Clear,
         Namesake::None if has_alias && demand == Demand::Here => Closing::Refuse,

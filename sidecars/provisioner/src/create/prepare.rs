@@ -40,13 +40,17 @@ impl Creator {
         }
         let recipe = Recipe::of(class, self.shared.scope.plugin)?;
         let source_kind = match &named {
-            Some(named) => Some(named.check().map(|()| named.kind())?.ok_or_else(|| Setback::Populator(named.kind.clone()))?),
+            Some(named) => {
+                Some(named.check().map(|()| named.kind())?.ok_or_else(|| Setback::Populator(named.kind.clone()))?)
+            }
             None => None,
         };
         let attributes_class = self.attributes_class(claim).await?;
         let needs = [
             Some(ControllerRpc::CreateDeleteVolume),
-            source_kind.map(|kind| if kind == SourceKind::Clone { ControllerRpc::CloneVolume } else { ControllerRpc::CreateDeleteSnapshot }),
+            source_kind.map(|kind| {
+                if kind == SourceKind::Clone { ControllerRpc::CloneVolume } else { ControllerRpc::CreateDeleteSnapshot }
+            }),
             attributes_class.as_ref().map(|_| ControllerRpc::ModifyVolume),
         ];
         needs.into_iter().flatten().try_for_each(|rpc| self.shared.require(rpc))?;
@@ -99,8 +103,20 @@ impl Creator {
         Ok(intent)
     }
 
-    pub(super) fn target<'a>(&self, claim: &'a Claim, intent: &Intent, provisioner: &'a str, has_begun: bool) -> Target<'a> {
-        Target { claim, bytes: intent.bytes, provisioner, guards_volume_mode: self.settings.guards_volume_mode, has_begun }
+    pub(super) fn target<'a>(
+        &self,
+        claim: &'a Claim,
+        intent: &Intent,
+        provisioner: &'a str,
+        has_begun: bool,
+    ) -> Target<'a> {
+        Target {
+            claim,
+            bytes: intent.bytes,
+            provisioner,
+            guards_volume_mode: self.settings.guards_volume_mode,
+            has_begun,
+        }
     }
 
     /// Checks the source, and protects it from deletion.
@@ -114,7 +130,8 @@ impl Creator {
                 (snapshot.metadata, id)
             } else {
                 let source = api.get(&key).await?.context("it does not exist")?;
-                let volume: Volume = api.get(&target.volume_of(&source)?).await?.context("its volume does not exist")?;
+                let volume: Volume =
+                    api.get(&target.volume_of(&source)?).await?.context("its volume does not exist")?;
                 let id = target.clone_of(&source, &volume)?;
                 (source.metadata, id)
             };
@@ -126,12 +143,18 @@ impl Creator {
 
     pub(super) async fn check_reach(&self, claim: &Claim, source: &Named) -> anyhow::Result<()> {
         let namespace = &claim.metadata.namespace;
-        ensure!(!source.gives_namespace || self.crosses_namespaces, "dataSourceRef.namespace needs the feature gate CrossNamespaceVolumeDataSource");
+        ensure!(
+            !source.gives_namespace || self.crosses_namespaces,
+            "dataSourceRef.namespace needs the feature gate CrossNamespaceVolumeDataSource"
+        );
         if source.namespace == *namespace {
             return Ok(());
         }
-        let (there, mut is_granted) = (Selection { namespace: source.namespace.clone(), ..Selection::default() }, false);
-        let check = |json: &str| is_granted |= serde_json::from_str::<Grant>(json).is_ok_and(|grant| grant.admits(namespace, source));
+        let (there, mut is_granted) =
+            (Selection { namespace: source.namespace.clone(), ..Selection::default() }, false);
+        let check = |json: &str| {
+            is_granted |= serde_json::from_str::<Grant>(json).is_ok_and(|grant| grant.admits(namespace, source))
+        };
         self.shared.term.api.list(GRANT, &there, check).await.context("cannot list ReferenceGrants")?;
         ensure!(is_granted, "no ReferenceGrant lets claims in {namespace} use the {} {}", source.kind, source.key());
         Ok(())
@@ -139,7 +162,9 @@ impl Creator {
 
     /// Unless the gate is given, the class counts only on a cluster that serves the kind. That can change.
     async fn attributes_class(&self, claim: &Claim) -> anyhow::Result<Option<String>> {
-        let Some(name) = claim.spec.volume_attributes_class_name.clone().filter(|name| !name.is_empty()) else { return Ok(None) };
+        let Some(name) = claim.spec.volume_attributes_class_name.clone().filter(|name| !name.is_empty()) else {
+            return Ok(None);
+        };
         if self.honours_attributes.get().is_none() && self.shared.term.api.serves(AttributesClass::KIND).await? {
             self.honours_attributes.get_or_init(|| true);
         }
@@ -161,7 +186,9 @@ impl Creator {
                 bail!("the driver has registered no topology keys on the node {}", order.node.unwrap_or_default());
             }
             let selected = selected.as_ref();
-            topology::place(&order.claim.metadata.name, selected, allowed, self.settings.topology, || nodes.cluster(selected))
+            topology::place(&order.claim.metadata.name, selected, allowed, self.settings.topology, || {
+                nodes.cluster(selected)
+            })
         };
         place().context("cannot choose a topology").map_err(Setback::Awaits)
     }

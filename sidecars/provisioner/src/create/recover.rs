@@ -26,7 +26,8 @@ impl Pass<'_> {
         let volume = self.namesake(&intent).await?;
         let (demand, live) = self.demand(&intent).await?;
         self.claim.take_if(|_| demand != Demand::Here);
-        let opening = plan::open(&found, volume.is_some_and(|volume| shared.scope.is_here(&volume)), demand, Timestamp::now());
+        let opening =
+            plan::open(&found, volume.is_some_and(|volume| shared.scope.is_here(&volume)), demand, Timestamp::now());
 
         let vetted = if found.is_trusted || opening == Opening::Clear {
             Ok(Vetted { trim: intent.trim(), is_vouched_for: true, has_doubtful_name: false })
@@ -64,7 +65,10 @@ impl Pass<'_> {
             let secret = Secret::read(&self.shared.term.api, intent.secrets.provisioner.as_ref()).await?;
             if let Some(reference) = intent.secrets.provisioner.as_ref().filter(|_| !vetted.is_vouched_for) {
                 let is_proven = found.entry.proof == Some(journal::proof(intent, secret.uid()));
-                ensure!(is_proven, "no StorageClass names the Secret {reference}, and the entry does not prove that its writer could read it");
+                ensure!(
+                    is_proven,
+                    "no StorageClass names the Secret {reference}, and the entry does not prove that its writer could read it"
+                );
             }
             Ok(secret)
         };
@@ -83,7 +87,15 @@ impl Pass<'_> {
             ..found.entry.clone()
         };
         self.announce();
-        self.create(Attempt { entry, is_trusted: found.is_trusted, before: Some(found), trim: vetted.trim, secret, demand }).await
+        self.create(Attempt {
+            entry,
+            is_trusted: found.is_trusted,
+            before: Some(found),
+            trim: vetted.trim,
+            secret,
+            demand,
+        })
+        .await
     }
 
     async fn overrule(&mut self, found: &Found, reason: &str) -> Result<Outcome, Setback> {
@@ -103,13 +115,20 @@ impl Pass<'_> {
 
     /// Reads the PV of the volume's name from the API server.
     pub(super) async fn namesake(&self, intent: &Intent) -> anyhow::Result<Option<Volume>> {
-        let reply = self.shared.term.api.get_raw(Volume::KIND, &intent.name.as_str().into()).await.context("cannot read the PV")?;
+        let reply = self
+            .shared
+            .term
+            .api
+            .get_raw(Volume::KIND, &intent.name.as_str().into())
+            .await
+            .context("cannot read the PV")?;
         Ok(reply.inspect(|reply| self.shared.volumes.absorb(reply)).map(|reply| reply.decode()).transpose()?)
     }
 
     /// Reads the claim from the API server, and gives it too if it still waits.
     pub(super) async fn demand(&self, intent: &Intent) -> anyhow::Result<(Demand, Option<Claim>)> {
-        let claim: Option<Claim> = self.shared.term.api.get(&intent.claim.key()).await.context("cannot read the claim")?;
+        let claim: Option<Claim> =
+            self.shared.term.api.get(&intent.claim.key()).await.context("cannot read the claim")?;
         Ok(match claim.filter(|claim| claim.metadata.uid == intent.claim.uid) {
             Some(claim) if claim.spec.volume_name == intent.name => (Demand::Served, None),
             Some(claim) if claim.spec.volume_name.is_empty() => {
@@ -123,7 +142,8 @@ impl Pass<'_> {
     /// Names a volume that needs a person. The claim may be gone, so the event is on the PV, which need not exist.
     pub(super) fn alert(&self, intent: &Intent, message: &str) {
         tracing::warn!(volume = intent.name, claim = %intent.claim.key(), err = message, "An unfinished volume needs attention");
-        let subject = Subject { kind: Volume::KIND, key: intent.name.as_str().into(), uid: String::new(), version: Version(0) };
+        let subject =
+            Subject { kind: Volume::KIND, key: intent.name.as_str().into(), uid: String::new(), version: Version(0) };
         let message = format!("Volume {} of the claim {}: {message}", intent.name, intent.claim.key());
         self.shared.term.events.warning(&subject, "UnfinishedVolume", &message);
     }

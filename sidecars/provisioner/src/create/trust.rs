@@ -46,7 +46,11 @@ pub fn vet(
         return Err(Objection::Overruled("its claim asks for something else"));
     }
     let (key, no_annotations) = (intent.claim.key(), Labels::new());
-    let names = Names { volume: &intent.name, claim: &key, annotations: claim.map_or(&no_annotations, |claim| &claim.metadata.annotations) };
+    let names = Names {
+        volume: &intent.name,
+        claim: &key,
+        annotations: claim.map_or(&no_annotations, |claim| &claim.metadata.annotations),
+    };
     let recipe = class.and_then(|class| Recipe::of(class, plugin).ok());
     let same_request = recipe.as_ref().is_some_and(|recipe| {
         recipe.in_tree == intent.in_tree && recipe.parameters().is_ok_and(|parameters| parameters == intent.parameters)
@@ -59,14 +63,17 @@ pub fn vet(
     if class.is_some_and(|class| is_original(class) && !(same_request && class.reclaim_policy == intent.policy)) {
         return Err(Objection::Overruled("its StorageClass yields something else"));
     }
-    let yields_secret =
-        |recipe: &Recipe| secrets::for_provisioner(&recipe.class.parameters, &names).is_ok_and(|it| it == intent.secrets.provisioner);
+    let yields_secret = |recipe: &Recipe| {
+        secrets::for_provisioner(&recipe.class.parameters, &names).is_ok_and(|it| it == intent.secrets.provisioner)
+    };
     let is_vouched_for = same_request && recipe.as_ref().is_some_and(yields_secret);
 
     let mut trim = Trim { secrets: intent.secrets.provisioner_only(), ..intent.trim() };
     match recipe.as_ref().map(|recipe| recipe.secrets(&names)) {
         Some(Ok(live)) => trim.secrets = secrets::Secrets { provisioner: trim.secrets.provisioner, ..live },
-        _ if claim.is_some() && trim.secrets != intent.secrets => return Err(Objection::NeedsClass(intent.class.clone())),
+        _ if claim.is_some() && trim.secrets != intent.secrets => {
+            return Err(Objection::NeedsClass(intent.class.clone()));
+        }
         _ => {}
     }
     if let Some(class) = class {
@@ -81,11 +88,17 @@ pub fn vet(
 /// The name must derive from the claim's UID, though perhaps by other flags than today's.
 fn check_name(intent: &Intent, naming: &Naming) -> Result<bool, Objection> {
     let uid = &intent.claim.uid;
-    let is_uuid = uid.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && uid.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
+    let is_uuid =
+        uid.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && uid.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
     let (digits, suffix) = (uid.replace('-', ""), intent.name.rsplit('-').next().unwrap_or_default());
     match () {
         () if !is_uuid => Err(Objection::Overruled("its claim's UID is not a UUID")),
-        () if naming.name(uid).is_ok_and(|name| name == intent.name) || intent.name.ends_with(uid) || suffix == digits => Ok(false),
+        () if naming.name(uid).is_ok_and(|name| name == intent.name)
+            || intent.name.ends_with(uid)
+            || suffix == digits =>
+        {
+            Ok(false)
+        }
         () if suffix.len() >= 8 && digits.starts_with(suffix) => Ok(true),
         () => Err(Objection::Overruled("its name does not derive from its claim's UID")),
     }
@@ -130,7 +143,11 @@ mod tests {
             "name": format!("pvc-{UID}"), "claim": {"uid": UID}, "class": "c", "classUid": "c1", "policy": "Delete", "bytes": 1,
             "secrets": {"provisioner": secret("own")},
         });
-        let mut case = Case { intent: from_value(intent).unwrap(), claim: from_value(claim).unwrap(), class: from_value(class).unwrap() };
+        let mut case = Case {
+            intent: from_value(intent).unwrap(),
+            claim: from_value(claim).unwrap(),
+            class: from_value(class).unwrap(),
+        };
         change(&mut case);
         vet(&case.intent, case.claim.as_ref(), case.class.as_ref(), &Naming { prefix: "pvc".into(), length: -1 }, None)
     }
@@ -160,13 +177,18 @@ mod tests {
         assert!(vouched(|_| {}) && vouched(|case| case.claim = None));
         assert!(!vouched(|case| case.intent.secrets.provisioner = Some(secret("theirs"))));
         assert!(!vouched(|case| case.class = None));
-        assert!(!vouched(|case| (case.intent.class_uid, case.intent.parameters) = ("replaced".into(), [("a".into(), "b".into())].into())));
+        assert!(!vouched(|case| (case.intent.class_uid, case.intent.parameters) =
+            ("replaced".into(), [("a".into(), "b".into())].into())));
     }
 
     #[test]
     fn the_volume_gets_no_other_secret_on_the_entrys_word() {
-        assert_eq!(verdict(|case| case.intent.secrets.node_stage = Some(secret("theirs"))).unwrap().trim.secrets.node_stage, None);
-        let without_class = verdict(|case| (case.class, case.intent.secrets.node_stage) = (None, Some(secret("theirs"))));
+        assert_eq!(
+            verdict(|case| case.intent.secrets.node_stage = Some(secret("theirs"))).unwrap().trim.secrets.node_stage,
+            None
+        );
+        let without_class =
+            verdict(|case| (case.class, case.intent.secrets.node_stage) = (None, Some(secret("theirs"))));
         assert_eq!(without_class, Err(Objection::NeedsClass("c".into())));
     }
 

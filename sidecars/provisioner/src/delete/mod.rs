@@ -85,7 +85,9 @@ impl Deleter {
         let [old_chore, new_chore] = [old, new].map(|record| record.as_ref()?.chore.as_deref());
         match (old_chore, new_chore) {
             (None, None) => {}
-            (Some(Chore::Delete(old)), Some(Chore::Delete(new))) if (&old.spec, &old.metadata.annotations) == (&new.spec, &new.metadata.annotations) => {
+            (Some(Chore::Delete(old)), Some(Chore::Delete(new)))
+                if (&old.spec, &old.metadata.annotations) == (&new.spec, &new.metadata.annotations) =>
+            {
                 self.queue.nudge(key);
             }
             _ => self.queue.wake(key),
@@ -125,7 +127,9 @@ impl Deleter {
             return Outcome::Idle;
         };
         // While its entry stands, a PV that went would look like one that was never written.
-        if let Some(entry) = self.shared.journal.holder(key.as_str()).filter(|_| !matches!(*chore, Chore::Protect { .. })) {
+        if let Some(entry) =
+            self.shared.journal.holder(key.as_str()).filter(|_| !matches!(*chore, Chore::Protect { .. }))
+        {
             self.claim_queue.wake(&entry);
             return Outcome::Wait(RECHECK);
         }
@@ -149,7 +153,11 @@ impl Deleter {
     }
 
     async fn patch(&self, key: &Key, patch: Value) -> Result<Outcome, ApiError> {
-        self.shared.volumes.patch(&self.shared.term.api, key, Part::Object, &Patch::Strategic(patch)).await.map(|_| Outcome::Idle)
+        self.shared
+            .volumes
+            .patch(&self.shared.term.api, key, Part::Object, &Patch::Strategic(patch))
+            .await
+            .map(|_| Outcome::Idle)
     }
 
     async fn delete(&self, key: &Key, volume: &Volume) -> Result<Outcome, ApiError> {
@@ -195,14 +203,18 @@ impl Deleter {
     /// Why the volume must stay for now.
     fn obstacle(&self, key: &Key) -> Option<anyhow::Error> {
         if self.attachments.as_ref().is_some_and(|attachments| attachments.access() != Access::Ready) {
-            return Some(anyhow!("cannot tell whether {key} is attached: the provisioner cannot list VolumeAttachments"));
+            return Some(anyhow!(
+                "cannot tell whether {key} is attached: the provisioner cannot list VolumeAttachments"
+            ));
         }
         if let Some(node) = self.attached_to(key) {
             return Some(anyhow!("persistentvolume {key} is still attached to node {node}"));
         }
         let volumes = &self.shared.volumes;
         let identity = volumes.get(key.as_str())?.identity.filter(|_| self.shared.recovered.lock().contains(key))?;
-        let alias = volumes.collect(|name, other| (name != key && other.identity == Some(identity)).then(|| name.clone())).pop()?;
+        let alias = volumes
+            .collect(|name, other| (name != key && other.identity == Some(identity)).then(|| name.clone()))
+            .pop()?;
         Some(anyhow!("the PV {alias} names the same volume"))
     }
 
@@ -210,7 +222,8 @@ impl Deleter {
         let shared = &self.shared;
         let Resolved { csi, origin, .. } = migration::resolve(volume.clone())?;
         shared.require(ControllerRpc::CreateDeleteVolume)?;
-        let reference = plan::secret(volume, shared.classes.get(plan::class_name(volume)).as_deref(), shared.scope.plugin)?;
+        let reference =
+            plan::secret(volume, shared.classes.get(plan::class_name(volume)).as_deref(), shared.scope.plugin)?;
         // A namespace's Secrets go with its claims, and the driver may not need one to delete.
         let secret = Secret::read(&shared.term.api, reference.as_ref()).await.unwrap_or_else(|error| {
             tracing::warn!(err = %error, "Deleting the volume without its secret");

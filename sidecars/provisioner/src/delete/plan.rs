@@ -20,9 +20,15 @@ const FRESH_FOR: SignedDuration = SignedDuration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Chore {
-    Protect { uid: String, finalizers: Vec<String> },
+    Protect {
+        uid: String,
+        finalizers: Vec<String>,
+    },
     /// `foreign_since` is when another node's PV was made.
-    Unprotect { uid: String, foreign_since: Option<Timestamp> },
+    Unprotect {
+        uid: String,
+        foreign_since: Option<Timestamp>,
+    },
     Delete(Box<Volume>),
 }
 
@@ -35,8 +41,12 @@ impl Chore {
             ("Retain" | "Recycle", _) if is_protected => {
                 Some(Self::Unprotect { uid: uid(), foreign_since: meta.creation_timestamp.filter(|_| !is_here) })
             }
-            ("Delete", "Bound") if !is_protected && !meta.is_deleting() => Some(Self::Protect { uid: uid(), finalizers: meta.finalizers.clone() }),
-            ("Delete", "Released") if is_here && (is_protected || !meta.is_deleting()) => Some(Self::Delete(volume.clone().into())),
+            ("Delete", "Bound") if !is_protected && !meta.is_deleting() => {
+                Some(Self::Protect { uid: uid(), finalizers: meta.finalizers.clone() })
+            }
+            ("Delete", "Released") if is_here && (is_protected || !meta.is_deleting()) => {
+                Some(Self::Delete(volume.clone().into()))
+            }
             _ => None,
         }
     }
@@ -53,14 +63,19 @@ pub fn class_name(volume: &Volume) -> &str {
 }
 
 /// Empty annotations mean no secret. Only a PV without them is as its class says.
-pub fn secret(volume: &Volume, class: Option<&StorageClass>, plugin: Option<&dyn Plugin>) -> anyhow::Result<Option<SecretRef>> {
+pub fn secret(
+    volume: &Volume,
+    class: Option<&StorageClass>,
+    plugin: Option<&dyn Plugin>,
+) -> anyhow::Result<Option<SecretRef>> {
     let (meta, [name, namespace]) = (&volume.metadata, DELETION_SECRET);
     if meta.annotation(name).and(meta.annotation(namespace)).is_some() {
         return Ok(SecretRef::from_pair(&meta.annotations, name, namespace));
     }
     let Some((class, claim)) = class.zip(volume.spec.claim_ref.as_ref()) else { return Ok(None) };
     let names = Names { volume: &meta.name, claim: &claim.key(), annotations: &Labels::new() };
-    secrets::for_provisioner(&Recipe::of(class, plugin)?.class.parameters, &names).context("cannot find the deletion secret")
+    secrets::for_provisioner(&Recipe::of(class, plugin)?.class.parameters, &names)
+        .context("cannot find the deletion secret")
 }
 
 #[cfg(test)]
@@ -87,7 +102,8 @@ mod tests {
                 Chore::of(&from_value(volume).unwrap(), is_here).map_or('-', |chore| format!("{chore:?}").remove(0))
             };
             let deleted = Some("2026-01-01T00:00:00Z");
-            let states: [(_, &[&str]); 4] = [(None, &[]), (None, &[FINALIZER]), (deleted, &[]), (deleted, &[FINALIZER])];
+            let states: [(_, &[&str]); 4] =
+                [(None, &[]), (None, &[FINALIZER]), (deleted, &[]), (deleted, &[FINALIZER])];
             assert_eq!(String::from_iter(states.map(chore)), expected, "{policy} {phase}");
         }
     }
@@ -99,7 +115,9 @@ mod tests {
             let volume = json!({"metadata": {"name": "pv", "annotations": annotations}, "spec": {"claimRef": {"namespace": "ns", "name": "c"}}});
             let parameters = json!({"csi.storage.k8s.io/secret-name": template, "csi.storage.k8s.io/secret-namespace": "${pvc.namespace}"});
             let class = from_value(json!({"parameters": parameters})).unwrap();
-            secret(&from_value(volume).unwrap(), Some(&class), None).ok().map(|it| it.map(|it| it.to_string()).unwrap_or_default())
+            secret(&from_value(volume).unwrap(), Some(&class), None)
+                .ok()
+                .map(|it| it.map(|it| it.to_string()).unwrap_or_default())
         };
         assert_eq!(find(json!({name: "a", namespace: "b"}), "x").unwrap(), "b/a");
         assert_eq!(find(json!({name: "", namespace: ""}), "x").unwrap(), "");

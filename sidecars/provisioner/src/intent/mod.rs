@@ -91,7 +91,9 @@ impl Naming {
     pub fn name(&self, uid: &str) -> anyhow::Result<String> {
         ensure!(!self.prefix.is_empty(), "--volume-name-prefix is empty");
         Ok(match usize::try_from(self.length) {
-            Ok(length) => format!("{}-{}", self.prefix, uid.chars().filter(|c| *c != '-').take(length).collect::<String>()),
+            Ok(length) => {
+                format!("{}-{}", self.prefix, uid.chars().filter(|c| *c != '-').take(length).collect::<String>())
+            }
             Err(_) => format!("{}-{uid}", self.prefix),
         })
     }
@@ -104,7 +106,10 @@ mod tests {
     #[test]
     fn a_shortened_name_has_no_dashes_in_its_digits() {
         let name = |prefix: &str, length| Naming { prefix: prefix.into(), length }.name("0123-4567").ok();
-        assert_eq!([name("pvc", -1), name("a-b", 6), name("x", 32)].map(Option::unwrap), ["pvc-0123-4567", "a-b-012345", "x-01234567"]);
+        assert_eq!(
+            [name("pvc", -1), name("a-b", 6), name("x", 32)].map(Option::unwrap),
+            ["pvc-0123-4567", "a-b-012345", "x-01234567"]
+        );
         assert_eq!(name("", -1), None);
     }
 }

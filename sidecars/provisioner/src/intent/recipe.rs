@@ -1,11 +1,7 @@
 //! What a StorageClass yields for one claim.
 
 use anyhow::{Context, bail};
-use outrigger_common::{
-    cluster::Labels,
-    migration::Plugin,
-    storage::StorageClass,
-};
+use outrigger_common::{cluster::Labels, migration::Plugin, storage::StorageClass};
 
 use super::secrets::{self, Names, Secrets};
 
@@ -29,9 +25,12 @@ impl Recipe {
     }
 
     pub fn fs_type(&self, default: &str) -> anyhow::Result<String> {
-        let mut given = self.class.parameters.iter().filter(|(key, _)| *key == FS_TYPE || key.eq_ignore_ascii_case("fstype"));
+        let mut given =
+            self.class.parameters.iter().filter(|(key, _)| *key == FS_TYPE || key.eq_ignore_ascii_case("fstype"));
         match (given.next(), given.next()) {
-            (Some((one, _)), Some((other, _))) => bail!("the class gives the filesystem twice, as {one} and as {other}"),
+            (Some((one, _)), Some((other, _))) => {
+                bail!("the class gives the filesystem twice, as {one} and as {other}")
+            }
             (Some((_, fs_type)), None) if !fs_type.is_empty() => Ok(fs_type.clone()),
             _ => Ok(default.into()),
         }
@@ -39,7 +38,8 @@ impl Recipe {
 
     /// The parameters that are meant for the driver.
     pub fn parameters(&self) -> anyhow::Result<Labels> {
-        let (reserved, plain): (Labels, Labels) = self.class.parameters.clone().into_iter().partition(|(key, _)| key.starts_with(RESERVED));
+        let (reserved, plain): (Labels, Labels) =
+            self.class.parameters.clone().into_iter().partition(|(key, _)| key.starts_with(RESERVED));
         if let Some(key) = reserved.keys().find(|key| *key != FS_TYPE && !secrets::is_parameter(key)) {
             bail!("the class has the unknown parameter {key:?} in the reserved namespace {RESERVED}");
         }
@@ -63,14 +63,26 @@ mod tests {
     #[test]
     fn the_filesystem_is_given_once_in_either_spelling() {
         let fs_type = |parameters| recipe(parameters).fs_type("ext4").ok();
-        assert_eq!([fs_type(&[]), fs_type(&[(FS_TYPE, "")]), fs_type(&[("FSType", "xfs")])].map(Option::unwrap), ["ext4", "ext4", "xfs"]);
+        assert_eq!(
+            [fs_type(&[]), fs_type(&[(FS_TYPE, "")]), fs_type(&[("FSType", "xfs")])].map(Option::unwrap),
+            ["ext4", "ext4", "xfs"]
+        );
         assert_eq!(fs_type(&[(FS_TYPE, "xfs"), ("fstype", "xfs")]), None);
     }
 
     #[test]
     fn known_reserved_keys_are_stripped_and_others_refused() {
-        let keys = [FS_TYPE, "csi.storage.k8s.io/secret-name", "csi.storage.k8s.io/node-expand-secret-namespace", "csiProvisionerSecretName", "fstype"];
-        assert_eq!(recipe(&keys.map(|key| (key, "v"))).parameters().unwrap().into_keys().collect::<Vec<_>>(), keys[3..]);
+        let keys = [
+            FS_TYPE,
+            "csi.storage.k8s.io/secret-name",
+            "csi.storage.k8s.io/node-expand-secret-namespace",
+            "csiProvisionerSecretName",
+            "fstype",
+        ];
+        assert_eq!(
+            recipe(&keys.map(|key| (key, "v"))).parameters().unwrap().into_keys().collect::<Vec<_>>(),
+            keys[3..]
+        );
         let error = recipe(&[("csi.storage.k8s.io/snapshotter-secret-name", "v")]).parameters().unwrap_err();
         assert!(error.to_string().contains("snapshotter-secret-name"));
     }

@@ -41,8 +41,15 @@ pub struct Names<'a> {
 
 impl Secrets {
     pub fn resolve(parameters: &Labels, names: &Names) -> anyhow::Result<Self> {
-        let [provisioner, controller_publish, controller_expand, controller_modify, node_stage, node_publish, node_expand] =
-            STEMS.map(|stem| reference(stem, parameters, names));
+        let [
+            provisioner,
+            controller_publish,
+            controller_expand,
+            controller_modify,
+            node_stage,
+            node_publish,
+            node_expand,
+        ] = STEMS.map(|stem| reference(stem, parameters, names));
         Ok(Self {
             provisioner: provisioner?,
             controller_publish: controller_publish?,
@@ -65,7 +72,10 @@ pub fn for_provisioner(parameters: &Labels, names: &Names) -> anyhow::Result<Opt
 }
 
 pub fn is_parameter(key: &str) -> bool {
-    STEMS.into_iter().chain([FALLBACK]).any(|(stem, _)| ["name", "namespace"].into_iter().any(|half| key == current_key(stem, half)))
+    STEMS
+        .into_iter()
+        .chain([FALLBACK])
+        .any(|(stem, _)| ["name", "namespace"].into_iter().any(|half| key == current_key(stem, half)))
 }
 
 fn current_key(stem: &str, half: &str) -> String {
@@ -74,7 +84,11 @@ fn current_key(stem: &str, half: &str) -> String {
 
 fn reference(stem: Stem, parameters: &Labels, names: &Names) -> anyhow::Result<Option<SecretRef>> {
     let resolve = || {
-        let Some((name, namespace)) = templates(stem, parameters).transpose().or_else(|| templates(FALLBACK, parameters).transpose()).transpose()? else {
+        let Some((name, namespace)) = templates(stem, parameters)
+            .transpose()
+            .or_else(|| templates(FALLBACK, parameters).transpose())
+            .transpose()?
+        else {
             return Ok(None);
         };
         // A claim's author chooses its name and annotations, so those must not choose the namespace.
@@ -113,8 +127,12 @@ fn expand<'a>(template: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> any
     let (mut text, mut rest) = (String::new(), template);
     while let Some((plain, after)) = rest.split_once('$') {
         let braced = after.strip_prefix('{').and_then(|inner| inner.split_once('}'));
-        let (token, after) = braced.with_context(|| format!("{template:?} has a $ that does not start a ${{token}}"))?;
-        text.extend([plain, value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?]);
+        let (token, after) =
+            braced.with_context(|| format!("{template:?} has a $ that does not start a ${{token}}"))?;
+        text.extend([
+            plain,
+            value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?,
+        ]);
         rest = after;
     }
     Ok(text + rest)
@@ -148,7 +166,8 @@ mod tests {
             ("node-stage-secret-namespace", "x-${pv.name}"),
         ])
         .unwrap();
-        let shown = [secrets.node_stage, secrets.provisioner, secrets.controller_modify].map(|secret| secret.unwrap().to_string());
+        let shown = [secrets.node_stage, secrets.provisioner, secrets.controller_modify]
+            .map(|secret| secret.unwrap().to_string());
         assert_eq!(shown, ["x-pv/data.blue-pv", "ns/all", "ns/all"]);
         assert_eq!(resolve(&[]), Ok(Secrets::default()));
     }
@@ -166,10 +185,15 @@ mod tests {
             ("Upper", "ns", "not a valid Secret name"),
             ("s", "a.b", "not a valid namespace"),
         ] {
-            let error = resolve(&[("node-expand-secret-name", name), ("node-expand-secret-namespace", namespace)]).unwrap_err();
+            let error =
+                resolve(&[("node-expand-secret-name", name), ("node-expand-secret-namespace", namespace)]).unwrap_err();
             assert!(error.starts_with("bad node-expand-secret") && error.contains(cause), "{error}");
         }
         assert!(resolve(&[("secret-name", "s")]).unwrap_err().contains("together"));
-        assert!(resolve(&[("provisioner-secret-name", "s"), ("csiProvisionerSecretName", "s")]).unwrap_err().contains("both"));
+        assert!(
+            resolve(&[("provisioner-secret-name", "s"), ("csiProvisionerSecretName", "s")])
+                .unwrap_err()
+                .contains("both")
+        );
     }
 }

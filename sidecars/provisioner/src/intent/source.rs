@@ -92,7 +92,10 @@ impl Named {
     pub fn check(&self) -> anyhow::Result<()> {
         ensure!(!self.name.is_empty(), "the data source has no name");
         let group = Snapshot::KIND.group();
-        ensure!(self.kind() != Some(SourceKind::Snapshot) || self.group == group, "a VolumeSnapshot's apiGroup must be {group}");
+        ensure!(
+            self.kind() != Some(SourceKind::Snapshot) || self.group == group,
+            "a VolumeSnapshot's apiGroup must be {group}"
+        );
         Ok(())
     }
 }
@@ -102,8 +105,12 @@ pub struct Grant {
     spec: GrantSpec,
 }
 
-pub const GRANT: Kind =
-    Kind { api_version: "gateway.networking.k8s.io/v1beta1", name: "ReferenceGrant", plural: "referencegrants", namespaced: true };
+pub const GRANT: Kind = Kind {
+    api_version: "gateway.networking.k8s.io/v1beta1",
+    name: "ReferenceGrant",
+    plural: "referencegrants",
+    namespaced: true,
+};
 
 #[derive(Deserialize)]
 struct GrantSpec {
@@ -123,7 +130,9 @@ struct Party {
 impl Grant {
     pub fn admits(&self, namespace: &str, source: &Named) -> bool {
         let from = |it: &Party| it.group.is_empty() && it.kind == Claim::KIND.name && it.namespace == namespace;
-        let to = |it: &Party| it.group == source.group && it.kind == source.kind && (it.name.is_empty() || it.name == source.name);
+        let to = |it: &Party| {
+            it.group == source.group && it.kind == source.kind && (it.name.is_empty() || it.name == source.name)
+        };
         self.spec.from.iter().any(from) && self.spec.to.iter().any(to)
     }
 }
@@ -134,7 +143,10 @@ pub struct Snapshot {
     pub metadata: Meta,
     status: SnapshotStatus,
 }
-object!(Snapshot, Kind { api_version: SNAPSHOT_API, name: "VolumeSnapshot", plural: "volumesnapshots", namespaced: true });
+object!(
+    Snapshot,
+    Kind { api_version: SNAPSHOT_API, name: "VolumeSnapshot", plural: "volumesnapshots", namespaced: true }
+);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -152,7 +164,15 @@ pub struct Content {
     spec: ContentSpec,
     status: ContentStatus,
 }
-object!(Content, Kind { api_version: SNAPSHOT_API, name: "VolumeSnapshotContent", plural: "volumesnapshotcontents", namespaced: false });
+object!(
+    Content,
+    Kind {
+        api_version: SNAPSHOT_API,
+        name: "VolumeSnapshotContent",
+        plural: "volumesnapshotcontents",
+        namespaced: false
+    }
+);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -182,7 +202,12 @@ impl Target<'_> {
     pub fn content_of(snapshot: &Snapshot) -> anyhow::Result<Key> {
         let is_held = snapshot.metadata.has_finalizer(SourceKind::Snapshot.finalizer());
         ensure!(!snapshot.metadata.is_deleting() || is_held, "it is being deleted");
-        Ok(snapshot.status.bound_volume_snapshot_content_name.as_deref().context("it is not bound to a content yet")?.into())
+        Ok(snapshot
+            .status
+            .bound_volume_snapshot_content_name
+            .as_deref()
+            .context("it is not bound to a content yet")?
+            .into())
     }
 
     /// Gives the driver's ID of the snapshot.
@@ -196,7 +221,10 @@ impl Target<'_> {
             self.covers(&Quantity(size.as_str().map_or_else(|| size.to_string(), String::from)))?;
         }
         let changes_mode = source_volume_mode.is_some_and(|mode| mode != self.claim.spec.volume_mode);
-        let may_change = matches!(content.metadata.annotation(MODE_CHANGE_ANNOTATION), Some("1" | "t" | "T" | "true" | "True" | "TRUE"));
+        let may_change = matches!(
+            content.metadata.annotation(MODE_CHANGE_ANNOTATION),
+            Some("1" | "t" | "T" | "true" | "True" | "TRUE")
+        );
         ensure!(
             !self.guards_volume_mode || !changes_mode || may_change,
             "it has another volume mode, and its content lacks the annotation {MODE_CHANGE_ANNOTATION}=true"
@@ -243,9 +271,14 @@ mod tests {
     const DELETED: &str = "2026-01-01T00:00:00Z";
     type Case = (fn(&mut Value, &mut Value), &'static str);
 
-    fn check(objects: &(Value, Value), cases: &[Case], resolve: impl Fn(&Target, Value, Value) -> anyhow::Result<String>) {
+    fn check(
+        objects: &(Value, Value),
+        cases: &[Case],
+        resolve: impl Fn(&Target, Value, Value) -> anyhow::Result<String>,
+    ) {
         let claim = from_value(json!({"spec": {"storageClassName": "c"}})).unwrap();
-        let target = Target { claim: &claim, bytes: Bytes(1024), provisioner: "d", guards_volume_mode: true, has_begun: false };
+        let target =
+            Target { claim: &claim, bytes: Bytes(1024), provisioner: "d", guards_volume_mode: true, has_begun: false };
         for (change, expected) in cases {
             let (mut first, mut second) = objects.clone();
             change(&mut first, &mut second);
@@ -262,7 +295,13 @@ mod tests {
         let cases: &[Case] = &[
             (|_, _| {}, "ID"),
             (|s, _| s["metadata"]["deletionTimestamp"] = json!(DELETED), "being deleted"),
-            (|s, _| (s["metadata"]["deletionTimestamp"], s["metadata"]["finalizers"]) = (json!(DELETED), json!([SourceKind::Snapshot.finalizer()])), "ID"),
+            (
+                |s, _| {
+                    (s["metadata"]["deletionTimestamp"], s["metadata"]["finalizers"]) =
+                        (json!(DELETED), json!([SourceKind::Snapshot.finalizer()]))
+                },
+                "ID",
+            ),
             (|s, _| s["status"] = json!({}), "not bound"),
             (|_, c| c["spec"]["volumeSnapshotRef"]["uid"] = json!("x"), "another snapshot"),
             (|_, c| c["spec"]["driver"] = json!("x"), "the driver x"),
@@ -270,7 +309,13 @@ mod tests {
             (|_, c| c["status"] = json!({}), "no snapshot handle"),
             (|s, _| s["status"]["restoreSize"] = json!(1025), "1025 is more than the 1Ki"),
             (|_, c| c["spec"]["sourceVolumeMode"] = json!("Block"), "another volume mode"),
-            (|_, c| (c["spec"]["sourceVolumeMode"], c["metadata"]["annotations"][MODE_CHANGE_ANNOTATION]) = (json!("Block"), json!("T")), "ID"),
+            (
+                |_, c| {
+                    (c["spec"]["sourceVolumeMode"], c["metadata"]["annotations"][MODE_CHANGE_ANNOTATION]) =
+                        (json!("Block"), json!("T"))
+                },
+                "ID",
+            ),
         ];
         check(&(snapshot, content), cases, |target, snapshot, content| {
             let snapshot = from_value(snapshot)?;
@@ -282,7 +327,8 @@ mod tests {
     #[test]
     fn a_clone_source_must_be_bound_ours_and_no_larger() {
         let (meta, bound) = (json!({"namespace": "ns", "name": "s", "uid": "u"}), json!({"phase": "Bound"}));
-        let spec = json!({"volumeName": "pv", "storageClassName": "other", "resources": {"requests": {"storage": "1k"}}});
+        let spec =
+            json!({"volumeName": "pv", "storageClassName": "other", "resources": {"requests": {"storage": "1k"}}});
         let claim = json!({"metadata": meta, "spec": spec, "status": bound});
         let volume = json!({"spec": {"claimRef": meta, "csi": {"driver": "d", "volumeHandle": "ID"}}, "status": bound});
         let cases: &[Case] = &[
@@ -306,7 +352,13 @@ mod tests {
 
     #[test]
     fn a_grant_needs_both_a_from_and_a_to() {
-        let source = Named { group: String::new(), kind: "K".into(), namespace: "there".into(), name: "n".into(), gives_namespace: true };
+        let source = Named {
+            group: String::new(),
+            kind: "K".into(),
+            namespace: "there".into(),
+            name: "n".into(),
+            gives_namespace: true,
+        };
         let admits = |namespace, to| {
             let from = json!([{"kind": "PersistentVolumeClaim", "namespace": "here"}]);
             from_value::<Grant>(json!({"spec": {"from": from, "to": [to]}})).unwrap().admits(namespace, &source)

@@ -136,8 +136,11 @@ pub fn allowed(terms: &[TopologyTerm]) -> anyhow::Result<Vec<Segment>> {
         for label in &term.match_label_expressions {
             let count = all.len() + combinations.len() * label.values.len();
             ensure!(count <= MAX_ALLOWED, "allowedTopologies has more than {MAX_ALLOWED} combinations");
-            let with = |base: &Labels, value: &String| base.clone().into_iter().chain([(label.key.clone(), value.clone())]).collect();
-            combinations = combinations.iter().flat_map(|base| label.values.iter().map(move |value| with(base, value))).collect();
+            let with = |base: &Labels, value: &String| {
+                base.clone().into_iter().chain([(label.key.clone(), value.clone())]).collect()
+            };
+            combinations =
+                combinations.iter().flat_map(|base| label.values.iter().map(move |value| with(base, value))).collect();
         }
         all.extend(combinations.into_iter().map(Segment::from));
     }
@@ -172,7 +175,8 @@ pub fn place(
 
 /// Sends a StatefulSet's members to successive zones, and one member's claims to the same zone.
 fn spread(claim_name: &str) -> u32 {
-    let member = claim_name.rsplit_once('-').and_then(|(rest, last)| Some((rest.rsplit('-').next()?, last.parse().ok()?)));
+    let member =
+        claim_name.rsplit_once('-').and_then(|(rest, last)| Some((rest.rsplit('-').next()?, last.parse().ok()?)));
     let (set, ordinal) = member.unwrap_or((claim_name, 0));
     let fnv1 = set.bytes().fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte));
     fnv1.wrapping_add(ordinal)
@@ -194,12 +198,19 @@ mod tests {
         let cluster = || Ok(Segments::new(segments("z=c z=a z=b z=a")));
         let placement = place(claim, segments(node).first(), segments(allowed), rules, cluster).ok()?;
         let order = placement.map(|placement| placement.to_csi().preferred).unwrap_or_default();
-        Some(order.into_iter().map(|topology| Segment::from(topology.segments).to_string()).collect::<Vec<_>>().join(" "))
+        Some(
+            order
+                .into_iter()
+                .map(|topology| Segment::from(topology.segments).to_string())
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
     }
 
     #[test]
     fn each_mode_offers_its_own_list() {
-        let (strict, usual, lazy) = (Rules { strict: true, immediate: true }, Rules { strict: false, immediate: true }, Rules::default());
+        let (strict, usual, lazy) =
+            (Rules { strict: true, immediate: true }, Rules { strict: false, immediate: true }, Rules::default());
         for (node, allowed, rules, expected) in [
             ("r=1,z=b", "", strict, Some("r=1,z=b")),
             ("r=1,z=b", "z=a z=b", strict, Some("r=1,z=b")),
@@ -217,7 +228,10 @@ mod tests {
 
     #[test]
     fn members_of_a_set_take_turns() {
-        assert_eq!(["data-web-0", "data-web-1", "logs-web-1", "web-2"].map(spread), [0, 1, 1, 2].map(|ordinal| 1_181_096_325 + ordinal));
+        assert_eq!(
+            ["data-web-0", "data-web-1", "logs-web-1", "web-2"].map(spread),
+            [0, 1, 1, 2].map(|ordinal| 1_181_096_325 + ordinal)
+        );
         assert_eq!(spread("myclaim"), 1_862_193_917);
         assert_ne!(spread("a-web-4294967296"), spread("b-web-4294967296"));
     }

@@ -3,7 +3,9 @@
 use outrigger_common::{
     cluster::Object,
     migration::{self, Plugin, SourceError},
-    storage::{AccessMode, Bytes, CsiSource, Requirement, SelectorTerm, Sizes, Volume, VolumeMode, VolumeSpec, annotation},
+    storage::{
+        AccessMode, Bytes, CsiSource, Requirement, SelectorTerm, Sizes, Volume, VolumeMode, VolumeSpec, annotation,
+    },
 };
 use outrigger_proto::csi;
 use serde_json::{Value, json};
@@ -12,8 +14,10 @@ use super::{Intent, secrets::Secrets};
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// The annotations for the name and the namespace.
-pub const DELETION_SECRET: [&str; 2] =
-    ["volume.kubernetes.io/provisioner-deletion-secret-name", "volume.kubernetes.io/provisioner-deletion-secret-namespace"];
+pub const DELETION_SECRET: [&str; 2] = [
+    "volume.kubernetes.io/provisioner-deletion-secret-name",
+    "volume.kubernetes.io/provisioner-deletion-secret-namespace",
+];
 const IDENTITY_ATTRIBUTE: &str = "storage.kubernetes.io/csiProvisionerIdentity";
 
 /// Who writes the PV.
@@ -47,7 +51,11 @@ pub enum Rejection {
 
 impl Intent {
     pub fn trim(&self) -> Trim {
-        Trim { secrets: self.secrets.clone(), mount_options: self.usage.mount_options.clone(), policy: self.policy.clone() }
+        Trim {
+            secrets: self.secrets.clone(),
+            mount_options: self.usage.mount_options.clone(),
+            policy: self.policy.clone(),
+        }
     }
 
     /// The PV as it is to be stored. Even a rejected volume has one, for when it must be kept.
@@ -62,20 +70,32 @@ impl Intent {
         let mut in_tree = volume.clone();
         in_tree.metadata.annotations.insert(PROVISIONED_BY.into(), plugin.in_tree_name().into());
         // A PV that does not translate back could never be deleted.
-        match migration::volume_to_in_tree(plugin, &mut in_tree).map_err(Into::into).and_then(|()| migration::resolve(in_tree.clone())) {
+        match migration::volume_to_in_tree(plugin, &mut in_tree)
+            .map_err(Into::into)
+            .and_then(|()| migration::resolve(in_tree.clone()))
+        {
             Ok(_) => (in_tree, rejection),
             Err(error) => (volume, Some(Rejection::Untranslatable(error))),
         }
     }
 
-    fn csi_volume(&self, reply: csi::Volume, Trim { secrets, mount_options, policy }: Trim, author: &Authorship) -> Volume {
+    fn csi_volume(
+        &self,
+        reply: csi::Volume,
+        Trim { secrets, mount_options, policy }: Trim,
+        author: &Authorship,
+    ) -> Volume {
         let mut volume_attributes = reply.volume_context;
         volume_attributes.entry(IDENTITY_ATTRIBUTE.into()).or_insert_with(|| author.identity.clone());
         let csi = CsiSource {
             driver: author.driver.clone(),
             volume_handle: reply.volume_id,
             read_only: author.marks_read_only && self.usage.access_modes == [AccessMode::ReadOnlyMany],
-            fs_type: if self.usage.volume_mode == VolumeMode::Block { String::new() } else { self.usage.fs_type.clone() },
+            fs_type: if self.usage.volume_mode == VolumeMode::Block {
+                String::new()
+            } else {
+                self.usage.fs_type.clone()
+            },
             volume_attributes,
             controller_publish_secret_ref: secrets.controller_publish,
             controller_expand_secret_ref: secrets.controller_expand,
@@ -96,9 +116,14 @@ impl Intent {
             csi: Some(csi),
             ..VolumeSpec::default()
         };
-        let places = reply.accessible_topology.into_iter().filter(|place| author.has_topology && !place.segments.is_empty());
+        let places =
+            reply.accessible_topology.into_iter().filter(|place| author.has_topology && !place.segments.is_empty());
         let term = |place: csi::Topology| SelectorTerm {
-            match_expressions: place.segments.into_iter().map(|(key, value)| Requirement::one_of(&key, vec![value])).collect(),
+            match_expressions: place
+                .segments
+                .into_iter()
+                .map(|(key, value)| Requirement::one_of(&key, vec![value]))
+                .collect(),
         };
         spec.set_affinity(places.map(term).collect());
 
@@ -106,8 +131,12 @@ impl Intent {
         volume.metadata.name.clone_from(&self.name);
         let annotations = &mut volume.metadata.annotations;
         annotations.insert(PROVISIONED_BY.into(), author.driver.clone());
-        let modify = secrets.controller_modify.map(|secret| ([annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE], secret));
-        for ([name, namespace], secret) in modify.into_iter().chain([(DELETION_SECRET, secrets.provisioner.unwrap_or_default())]) {
+        let modify = secrets
+            .controller_modify
+            .map(|secret| ([annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE], secret));
+        for ([name, namespace], secret) in
+            modify.into_iter().chain([(DELETION_SECRET, secrets.provisioner.unwrap_or_default())])
+        {
             annotations.extend([(name.into(), secret.name), (namespace.into(), secret.namespace)]);
         }
         volume
@@ -126,14 +155,17 @@ mod tests {
     use crate::intent::source::{Source, SourceKind};
 
     fn outcome(intent: &Intent, reply: csi::Volume, driver: &str) -> (Volume, Option<Rejection>) {
-        let author = Authorship { driver: driver.into(), plugin: migration::for_driver(driver), ..Authorship::default() };
+        let author =
+            Authorship { driver: driver.into(), plugin: migration::for_driver(driver), ..Authorship::default() };
         intent.volume(csi::Volume { volume_id: "id".into(), ..reply }, intent.trim(), &author)
     }
 
     #[test]
     fn no_size_means_the_requested_one_and_a_smaller_one_is_rejected() {
         let intent = Intent { bytes: Bytes(2048), ..Intent::default() };
-        for (capacity_bytes, size, is_rejected) in [(0, "2Ki", false), (4096, "4Ki", false), (2047, "2047", true), (-1, "2Ki", true)] {
+        for (capacity_bytes, size, is_rejected) in
+            [(0, "2Ki", false), (4096, "4Ki", false), (2047, "2047", true), (-1, "2Ki", true)]
+        {
             let (volume, rejection) = outcome(&intent, csi::Volume { capacity_bytes, ..Default::default() }, "d");
             assert_eq!((&*volume.spec.capacity.storage.unwrap().0, rejection.is_some()), (size, is_rejected));
         }
@@ -145,7 +177,8 @@ mod tests {
         let clone = Intent { source: Some(source), ..Intent::default() };
         assert_eq!(outcome(&clone, csi::Volume::default(), "d").1, Some(Rejection::NotFilled));
         for driver in ["pd.csi.storage.gke.io", "csi.vsphere.vmware.com"] {
-            let (volume, rejection) = outcome(&Intent { in_tree: true, ..Intent::default() }, csi::Volume::default(), driver);
+            let (volume, rejection) =
+                outcome(&Intent { in_tree: true, ..Intent::default() }, csi::Volume::default(), driver);
             assert!(matches!(rejection, Some(Rejection::Untranslatable(_))) && volume.spec.is_served_by(driver));
         }
     }

@@ -123,14 +123,21 @@ impl Book {
     /// The stored entry that needs this PV to keep its finalizer. A stale one relies on no finalizer.
     pub fn holder(&mut self, volume: &str, now: Timestamp) -> Option<Key> {
         self.note_lapses(now);
-        let holds = |(key, stored): &(&Key, &Stored)| stored.entry.intent.name == volume && !stored.entry.stale && !self.stale.contains(*key);
+        let holds = |(key, stored): &(&Key, &Stored)| {
+            stored.entry.intent.name == volume && !stored.entry.stale && !self.stale.contains(*key)
+        };
         self.stored.iter().find(holds).map(|(key, _)| key.clone())
     }
 
     /// The intents that may have a volume and no PV.
     pub fn unsettled(&self) -> impl Iterator<Item = &Intent> {
-        let foreign = self.stored.iter().filter(|(key, stored)| !self.own.contains_key(*key) && !self.may_change(key, stored));
-        self.own.values().map(|own| &own.entry).chain(foreign.map(|(_, stored)| &stored.entry)).map(|entry| &*entry.intent)
+        let foreign =
+            self.stored.iter().filter(|(key, stored)| !self.own.contains_key(*key) && !self.may_change(key, stored));
+        self.own
+            .values()
+            .map(|own| &own.entry)
+            .chain(foreign.map(|(_, stored)| &stored.entry))
+            .map(|entry| &*entry.intent)
     }
 
     pub fn observe(&mut self, name: &Key, shard: Option<Arc<Shard>>) -> News {
@@ -138,13 +145,17 @@ impl Book {
             Some(shard) => self.shards.insert(name.clone(), shard),
             None => self.shards.remove(name),
         };
-        let all = self.shards.iter().rev().flat_map(|(name, shard)| shard.entries.iter().map(move |entry| (name, entry)));
-        let stored = all.map(|(name, entry)| (entry.intent.key(), Stored { shard: name.clone(), entry: entry.clone() }));
+        let all =
+            self.shards.iter().rev().flat_map(|(name, shard)| shard.entries.iter().map(move |entry| (name, entry)));
+        let stored =
+            all.map(|(name, entry)| (entry.intent.key(), Stored { shard: name.clone(), entry: entry.clone() }));
         let before = std::mem::replace(&mut self.stored, stored.collect());
         self.takeovers.retain(|key, owner| self.stored.get(key).is_some_and(|stored| stored.entry.owner == *owner));
 
         let mut news = News::default();
-        for (key, stored) in self.stored.iter().filter(|(key, stored)| stored.entry.owner != self.owner && !before.contains_key(*key)) {
+        for (key, stored) in
+            self.stored.iter().filter(|(key, stored)| stored.entry.owner != self.owner && !before.contains_key(*key))
+        {
             news.came.push(key.clone());
             if self.is_blind || stored.entry.stale {
                 self.stale.insert(key.clone());
@@ -167,7 +178,8 @@ impl Book {
         self.note_lapses(now);
         let is_due = |shard: &Shard| shard.is_writable && !shard.entries.is_empty() && age(shard, now) >= RENEW_AFTER;
         let due = self.shards.iter().filter(|(_, shard)| is_due(shard));
-        let mut drafts: BTreeMap<Key, Draft> = due.map(|(name, shard)| (name.clone(), Draft::of(Some(shard)))).collect();
+        let mut drafts: BTreeMap<Key, Draft> =
+            due.map(|(name, shard)| (name.clone(), Draft::of(Some(shard)))).collect();
         let shard = |name: &Key| self.shards.get(name).map(|shard| &**shard);
         let mut homeless = Vec::new();
 
@@ -226,9 +238,19 @@ impl Book {
     }
 
     fn has_room(&self, namespace: &str) -> bool {
-        let waiting = self.own.iter().filter(|(key, own)| own.wants_storing && !self.stored.contains_key(*key)).map(|(key, _)| key);
-        let kept = self.stored.iter().filter(|(key, stored)| self.own.contains_key(*key) || !self.may_change(key, stored)).map(|(key, _)| key);
-        let (all, here) = waiting.chain(kept).fold((0, 0), |(all, here), key| (all + 1, here + usize::from(key.namespace() == namespace)));
+        let waiting = self
+            .own
+            .iter()
+            .filter(|(key, own)| own.wants_storing && !self.stored.contains_key(*key))
+            .map(|(key, _)| key);
+        let kept = self
+            .stored
+            .iter()
+            .filter(|(key, stored)| self.own.contains_key(*key) || !self.may_change(key, stored))
+            .map(|(key, _)| key);
+        let (all, here) = waiting
+            .chain(kept)
+            .fold((0, 0), |(all, here), key| (all + 1, here + usize::from(key.namespace() == namespace)));
         all < MAX_ENTRIES && here < MAX_PER_NAMESPACE
     }
 

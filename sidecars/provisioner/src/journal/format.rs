@@ -94,7 +94,12 @@ impl From<Lease> for Shard {
     }
 }
 
-fn decode(uid: &str, json: &str, annotations: &Labels, lists: &mut HashMap<String, Arc<Segments>>) -> anyhow::Result<Entry> {
+fn decode(
+    uid: &str,
+    json: &str,
+    annotations: &Labels,
+    lists: &mut HashMap<String, Arc<Segments>>,
+) -> anyhow::Result<Entry> {
     let mut entry: Entry = serde_json::from_str(json)?;
     let intent = Arc::make_mut(&mut entry.intent);
     ensure!(intent.claim.uid == uid, "it is for another claim");
@@ -145,7 +150,8 @@ impl Draft {
 
     /// None if no entry is left.
     pub fn finish(mut self) -> Option<Labels> {
-        let entries: String = self.0.iter().filter(|(key, _)| key.starts_with(ENTRY_PREFIX)).map(|(_, json)| &**json).collect();
+        let entries: String =
+            self.0.iter().filter(|(key, _)| key.starts_with(ENTRY_PREFIX)).map(|(_, json)| &**json).collect();
         self.0.retain(|key, _| key.strip_prefix(LIST_PREFIX).is_none_or(|digest| entries.contains(digest)));
         (!entries.is_empty()).then_some(self.0)
     }

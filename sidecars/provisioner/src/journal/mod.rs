@@ -60,9 +60,11 @@ pub struct Journal {
 impl Journal {
     pub fn new(api: &Api, namespace: &str, driver: &str, node: Option<&str>, is_enabled: bool) -> Self {
         let id = digest(format!("{driver}/{}", node.unwrap_or_default()).as_bytes());
-        let readable = text::sanitize(&[driver, "journal"].into_iter().chain(node).collect::<Vec<_>>().join("-")).to_lowercase();
+        let readable =
+            text::sanitize(&[driver, "journal"].into_iter().chain(node).collect::<Vec<_>>().join("-")).to_lowercase();
         let stem = format!("{}-{}", text::prefix(readable.trim_start_matches('-'), 200), text::prefix(&id, 8));
-        let selection = Selection { namespace: namespace.into(), labels: format!("{ID_LABEL}={id}"), ..Selection::default() };
+        let selection =
+            Selection { namespace: namespace.into(), labels: format!("{ID_LABEL}={id}"), ..Selection::default() };
         let leases = Store::new(|lease: Lease| Some(Arc::new(Shard::from(lease))));
         Self {
             leases: leases.selecting(selection).if_forbidden(UNPROTECTED).into(),
@@ -103,7 +105,10 @@ impl Journal {
         self.note(entry, is_trusted, before);
         self.urgent.notify_one();
         let mut changes = self.failing.subscribe();
-        if timeout(PATIENCE, changes.wait_for(|failing| *failing || self.book.lock().recorded(&key).is_some())).await.is_err() {
+        if timeout(PATIENCE, changes.wait_for(|failing| *failing || self.book.lock().recorded(&key).is_some()))
+            .await
+            .is_err()
+        {
             self.fail(&"a write took too long");
         }
         self.book.lock().recorded(&key).unwrap_or(Recorded::InMemory)
@@ -156,7 +161,8 @@ impl Journal {
                 }
                 let unsettled = u32::try_from(book.unsettled().count()).unwrap_or(u32::MAX);
                 gauge!("csi_sidecar_journal_unsettled_entries").set(unsettled);
-                gauge!("csi_sidecar_journal_active").set(u8::from(is_readable && !book.is_full && !*self.failing.borrow()));
+                gauge!("csi_sidecar_journal_active")
+                    .set(u8::from(is_readable && !book.is_full && !*self.failing.borrow()));
             }
             if let Some(pause) = pause {
                 sleep(pause).await;
@@ -174,7 +180,10 @@ impl Journal {
         let mut pause = None;
         for (write, base) in writes.iter().zip(bases) {
             let outcome = match self.write(write, base).await {
-                Err(error) if error.is_conflict() || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() => {
+                Err(error)
+                    if error.is_conflict()
+                        || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
+                {
                     self.urgent.notify_one();
                     self.leases.refresh(&self.api, &write.shard).await
                 }
@@ -197,9 +206,18 @@ impl Journal {
         pause
     }
 
-    async fn write(&self, Write { shard: key, annotations }: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<(), ApiError> {
+    async fn write(
+        &self,
+        Write { shard: key, annotations }: &Write,
+        base: Option<Versioned<Arc<Shard>>>,
+    ) -> Result<(), ApiError> {
         if let (None, Some(base)) = (annotations, &base) {
-            match self.api.if_forbidden("empty journal Leases stay").delete(LEASE, key, &json!({"resourceVersion": base.version})).await {
+            match self
+                .api
+                .if_forbidden("empty journal Leases stay")
+                .delete(LEASE, key, &json!({"resourceVersion": base.version}))
+                .await
+            {
                 Err(error) if error.lacks_permission() => {}
                 outcome => return outcome.map(|_| self.leases.forget(key, base.version)),
             }

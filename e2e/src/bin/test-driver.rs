@@ -1,0 +1,16 @@
+//! The test driver as a program, for a pod.
+
+use anyhow::{Result, bail};
+use outrigger_e2e::driver::Driver;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let [name, socket, volumes] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
+        bail!("usage: test-driver NAME SOCKET FOLDER")
+    };
+    let driver = Driver::start(name, socket.as_ref(), volumes.as_ref())?;
+    driver.storage().expands_on_node = true;
+    signal(SignalKind::terminate())?.recv().await;
+    Ok(())
+}

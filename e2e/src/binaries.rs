@@ -1,0 +1,67 @@
+//! The programs under test, and the harness's own.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// Names a folder of sidecars to test instead of this checkout's.
+const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
+
+#[derive(Clone)]
+pub struct Binaries {
+    sidecars: PathBuf,
+    own: PathBuf,
+}
+
+impl Binaries {
+    /// Finds what [`Self::build`] has built, beside the running program.
+    pub fn locate() -> Result<Self> {
+        let program = env::current_exe()?;
+        let own = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).context("no folder")?.to_owned();
+        let sidecars = env::var_os(FOLDER_VARIABLE).map_or(Ok(own.clone()), std::path::absolute)?;
+        Ok(Self { sidecars, own })
+    }
+
+    /// Cargo builds only the package that it runs. `also` should name the running target, so that nothing is built twice.
+    pub fn build(also: &[&str]) -> Result<Self> {
+        let binaries = Self::locate()?;
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--workspace", "--bins"]).args(also);
+        // Build scripts that read these would run again.
+        for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
+            cargo.env_remove(name);
+        }
+        ensure!(
+            cargo.args(binaries.own.ends_with("release").then_some("--release")).status()?.success(),
+            "the build failed"
+        );
+        Ok(binaries)
+    }
+
+    pub fn sidecar(&self, name: &str) -> PathBuf {
+        self.sidecars.join(name)
+    }
+
+    pub fn own(&self, name: &str) -> PathBuf {
+        self.own.join(name)
+    }
+
+    pub fn are_upstreams(&self) -> Result<bool> {
+        let program: &Path = &self.sidecar("csi-provisioner");
+        let help = Command::new(program)
+            .arg("--help")
+            .output()
+            .with_context(|| format!("cannot run {}", program.display()))?;
+        Ok(!String::from_utf8_lossy(&help.stderr).contains("--journal"))
+    }
+}
+
+fn describes_package(variable: &str) -> bool {
+    ["CARGO_PKG_", "CARGO_MANIFEST_", "CARGO_BIN_", "CARGO_CRATE_", "OUT_DIR"]
+        .iter()
+        .any(|prefix| variable.starts_with(prefix))
+}

@@ -1,0 +1,82 @@
+//! Serves the driver over gRPC.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Result;
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+#[expect(clippy::wildcard_imports, reason = "every message is named below")]
+use outrigger_proto::csi::*;
+use tokio::net::UnixListener;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::{Request, Response, Status};
+use tower::ServiceExt;
+
+use super::State;
+
+macro_rules! service {
+    ($service:path { $($method:ident: $request:ty,)* }) => {
+        #[tonic::async_trait]
+        impl $service for State {$(
+            async fn $method(&self, request: Request<$request>) -> Result<Response<<$request as outrigger_proto::Rpc>::Reply>, Status> {
+                self.answer(request.into_inner()).await.map(Response::new)
+            }
+        )*}
+    };
+}
+
+service!(identity_server::Identity {
+    get_plugin_info: GetPluginInfoRequest,
+    get_plugin_capabilities: GetPluginCapabilitiesRequest,
+    probe: ProbeRequest,
+});
+
+service!(controller_server::Controller {
+    create_volume: CreateVolumeRequest,
+    delete_volume: DeleteVolumeRequest,
+    controller_publish_volume: ControllerPublishVolumeRequest,
+    controller_unpublish_volume: ControllerUnpublishVolumeRequest,
+    list_volumes: ListVolumesRequest,
+    get_capacity: GetCapacityRequest,
+    controller_get_capabilities: ControllerGetCapabilitiesRequest,
+    controller_expand_volume: ControllerExpandVolumeRequest,
+    controller_modify_volume: ControllerModifyVolumeRequest,
+});
+
+service!(node_server::Node {
+    node_stage_volume: NodeStageVolumeRequest,
+    node_unstage_volume: NodeUnstageVolumeRequest,
+    node_publish_volume: NodePublishVolumeRequest,
+    node_unpublish_volume: NodeUnpublishVolumeRequest,
+    node_expand_volume: NodeExpandVolumeRequest,
+    node_get_capabilities: NodeGetCapabilitiesRequest,
+    node_get_info: NodeGetInfoRequest,
+});
+
+/// Serves until the guard is dropped.
+pub(super) fn listen(socket: &Path, state: Arc<State>) -> Result<DropGuard> {
+    let (listener, stop) = (UnixListener::bind(socket)?, CancellationToken::new());
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        while let Some(Ok((stream, _))) = stop.run_until_cancelled(listener.accept()).await {
+            let state = state.clone();
+            let service = service_fn(move |request| route(state.clone(), request));
+            let connection = http2::Builder::new(TokioExecutor::new())
+                .max_concurrent_streams(None)
+                .serve_connection(TokioIo::new(stream), service);
+            tokio::spawn(stop.clone().run_until_cancelled_owned(connection));
+        }
+    });
+    Ok(guard)
+}
+
+async fn route(
+    state: Arc<State>,
+    request: http::Request<Incoming>,
+) -> Result<http::Response<tonic::body::Body>, std::convert::Infallible> {
+    match request.uri().path().split('/').nth(1) {
+        Some("csi.v1.Controller") => controller_server::ControllerServer::from_arc(state).oneshot(request).await,
+        Some("csi.v1.Node") => node_server::NodeServer::from_arc(state).oneshot(request).await,
+        _ => identity_server::IdentityServer::from_arc(state).oneshot(request).await,
+    }
+}

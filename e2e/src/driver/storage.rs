@@ -1,0 +1,111 @@
+//! The driver's settings and books, and its identity service.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use outrigger_proto::csi::{self, plugin_capability};
+pub use outrigger_proto::csi::{
+    controller_service_capability::rpc::Type as ControllerRpc, node_service_capability::rpc::Type as NodeRpc,
+    plugin_capability::service::Type as PluginService,
+};
+use tonic::Status;
+
+use super::Call;
+
+pub struct Storage {
+    pub name: String,
+    pub is_ready: bool,
+    pub services: BTreeSet<PluginService>,
+    pub controller: BTreeSet<ControllerRpc>,
+    pub node: BTreeSet<NodeRpc>,
+    pub node_id: String,
+    pub node_topology: BTreeMap<String, String>,
+    pub expands_on_node: bool,
+    pub free_bytes: i64,
+    /// From a volume's name to its ID.
+    pub id_of: fn(&str) -> String,
+    /// By ID.
+    pub volumes: BTreeMap<String, Volume>,
+    root: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Volume {
+    pub bytes: i64,
+    pub published_on: BTreeSet<String>,
+    pub(super) folder: PathBuf,
+}
+
+impl Storage {
+    pub(super) fn new(name: &str, root: &Path) -> Self {
+        Self {
+            name: name.into(),
+            is_ready: true,
+            services: [PluginService::ControllerService].into(),
+            controller: [
+                ControllerRpc::CreateDeleteVolume,
+                ControllerRpc::PublishUnpublishVolume,
+                ControllerRpc::ExpandVolume,
+            ]
+            .into(),
+            node: [NodeRpc::ExpandVolume].into(),
+            node_id: "id-node".into(),
+            node_topology: BTreeMap::new(),
+            expands_on_node: false,
+            free_bytes: 1 << 40,
+            id_of: |name| format!("id-{name}"),
+            volumes: BTreeMap::new(),
+            root: root.into(),
+        }
+    }
+
+    /// Makes a volume, unless it exists.
+    pub fn add(&mut self, id: &str, bytes: i64) -> std::io::Result<&mut Volume> {
+        let folder = self.root.join(id.replace('/', "_"));
+        std::fs::create_dir_all(&folder)?;
+        Ok(self.volumes.entry(id.into()).or_insert(Volume { bytes, folder, ..Volume::default() }))
+    }
+
+    /// How many volumes there are on disk.
+    pub fn folders(&self) -> usize {
+        std::fs::read_dir(&self.root).map_or(0, Iterator::count)
+    }
+
+    /// An in-tree PV keeps only part of an ID, so a volume also answers to any ID that has its claim's UID.
+    pub(super) fn resolve(&self, id: &str) -> Option<String> {
+        let uid = |id: &str| Some(id.split_once("pvc-")?.1.get(..36)?.to_owned());
+        let exact = self.volumes.contains_key(id).then(|| id.to_owned());
+        exact.or_else(|| {
+            uid(id).and_then(|wanted| self.volumes.keys().find(|known| uid(known).as_ref() == Some(&wanted)).cloned())
+        })
+    }
+
+    pub(super) fn volume(&mut self, id: &str) -> Result<&mut Volume, Status> {
+        self.resolve(id)
+            .and_then(|id| self.volumes.get_mut(&id))
+            .ok_or_else(|| Status::not_found(format!("no volume {id}")))
+    }
+}
+
+impl Call for csi::GetPluginInfoRequest {
+    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
+        Ok(csi::GetPluginInfoResponse { name: storage.name.clone(), vendor_version: "1".into(), ..Default::default() })
+    }
+}
+
+impl Call for csi::GetPluginCapabilitiesRequest {
+    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
+        let services = storage.services.iter().map(|kind| plugin_capability::Service { r#type: (*kind).into() });
+        let capabilities =
+            services.map(|service| csi::PluginCapability { r#type: Some(plugin_capability::Type::Service(service)) });
+        Ok(csi::GetPluginCapabilitiesResponse { capabilities: capabilities.collect() })
+    }
+}
+
+impl Call for csi::ProbeRequest {
+    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
+        Ok(csi::ProbeResponse { ready: Some(storage.is_ready) })
+    }
+}

@@ -1,0 +1,142 @@
+//! Stands between a sidecar and the real API server, to hold back its watches or fail its requests.
+
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Instant};
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::{net::TcpListener, sync::watch};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+pub enum Verdict {
+    Pass,
+    /// Answers with this status, and for 429 with `Retry-After: 2`.
+    Refuse(u16),
+    /// Never answers.
+    Swallow,
+}
+
+type Judge = Box<dyn FnMut(&str) -> Verdict + Send>;
+type Body = UnsyncBoxBody<Bytes, kube::Error>;
+
+struct State {
+    upstream: kube::Client,
+    judge: Mutex<Judge>,
+    /// The resource whose watch events are held back.
+    held: watch::Sender<Option<&'static str>>,
+    connections: Mutex<CancellationToken>,
+    seen: Mutex<Vec<(Instant, String)>>,
+}
+
+pub struct Proxy {
+    pub kubeconfig: PathBuf,
+    state: Arc<State>,
+    _listener: AbortOnDropHandle<()>,
+}
+
+impl Proxy {
+    /// `direct` is the sidecar's own kubeconfig, whose credentials the proxy uses.
+    pub async fn start(direct: &std::path::Path) -> Result<Self> {
+        let listener = TcpListener::bind(("127.0.0.1", crate::process::free_port()?)).await?;
+        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(direct)?)?;
+        config["clusters"][0]["cluster"] = json!({"server": format!("http://{}", listener.local_addr()?)});
+        let kubeconfig = direct.with_extension(listener.local_addr()?.port().to_string());
+        std::fs::write(&kubeconfig, config.to_string())?;
+        let state = Arc::new(State {
+            upstream: crate::cluster::connect(direct).await?,
+            judge: Mutex::new(Box::new(|_| Verdict::Pass)),
+            held: watch::Sender::new(None),
+            connections: Mutex::default(),
+            seen: Mutex::default(),
+        });
+        Ok(Self { kubeconfig, _listener: AbortOnDropHandle::new(tokio::spawn(state.clone().accept(listener))), state })
+    }
+
+    /// `judge` gets each request as `METHOD /path?query`.
+    pub fn judge(&self, judge: impl FnMut(&str) -> Verdict + Send + 'static) {
+        *self.state.judge.lock() = Box::new(judge);
+    }
+
+    /// Holds back the events of the watches whose path has `resource`, until this is called with none.
+    pub fn hold_watches(&self, resource: Option<&'static str>) {
+        self.state.held.send_replace(resource);
+    }
+
+    pub fn cut_connections(&self) {
+        std::mem::take(&mut *self.state.connections.lock()).cancel();
+    }
+
+    /// When each request that has all of `parts` arrived.
+    pub fn seen(&self, parts: &[&str]) -> Vec<Instant> {
+        self.state
+            .seen
+            .lock()
+            .iter()
+            .filter(|(_, line)| parts.iter().all(|part| line.contains(part)))
+            .map(|(at, _)| *at)
+            .collect()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut_connections();
+    }
+}
+
+impl State {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        while let Ok((stream, _)) = listener.accept().await {
+            let _ = stream.set_nodelay(true);
+            let state = self.clone();
+            let service = service_fn(move |request| state.clone().answer(request));
+            let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+            tokio::spawn(self.connections.lock().clone().run_until_cancelled_owned(connection));
+        }
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
+        let line = format!("{} {}", request.method(), request.uri());
+        self.seen.lock().push((Instant::now(), line.clone()));
+        let verdict = (self.judge.lock())(&line);
+        match verdict {
+            Verdict::Pass => self.forward(request, line).await,
+            Verdict::Swallow => std::future::pending().await,
+            Verdict::Refuse(code) => {
+                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "refused by the proxy"});
+                let mut response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
+                if code == 429 {
+                    response = response.header(header::RETRY_AFTER, 2);
+                }
+                Ok(response
+                    .body(Full::from(status.to_string()).map_err(|never: Infallible| match never {}).boxed_unsync())?)
+            }
+        }
+    }
+
+    async fn forward(&self, request: Request<Incoming>, line: String) -> Result<Response<Body>> {
+        let (mut head, body) = request.into_parts();
+        head.headers.remove(header::HOST);
+        let response = self.upstream.send(Request::from_parts(head, body.collect().await?.to_bytes().into())).await?;
+        let (held, line) = (self.held.subscribe(), Arc::new(line));
+        let delay = move |frame| {
+            let (mut held, line) = (held.clone(), line.clone());
+            async move {
+                drop(
+                    held.wait_for(|held| {
+                        !(line.contains("watch=true") && held.is_some_and(|resource| line.contains(resource)))
+                    })
+                    .await,
+                );
+                frame
+            }
+        };
+        Ok(response.map(|body| StreamBody::new(BodyStream::new(body).then(delay)).boxed_unsync()))
+    }
+}
