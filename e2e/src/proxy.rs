@@ -1,17 +1,25 @@
 //! Stands between a sidecar and the real API server, to hold back its watches or fail its requests.
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Instant};
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use http::{Request, Response, header};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::{
+    net::TcpListener,
+    sync::{Notify, watch},
+};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 pub enum Verdict {
@@ -30,6 +38,8 @@ struct State {
     judge: Mutex<Judge>,
     /// The resource whose watch events are held back.
     held: watch::Sender<Option<&'static str>>,
+    one_may_pass: Notify,
+    delay: Mutex<Duration>,
     connections: Mutex<CancellationToken>,
     seen: Mutex<Vec<(Instant, String)>>,
 }
@@ -52,6 +62,8 @@ impl Proxy {
             upstream: crate::cluster::connect(direct).await?,
             judge: Mutex::new(Box::new(|_| Verdict::Pass)),
             held: watch::Sender::new(None),
+            one_may_pass: Notify::new(),
+            delay: Mutex::default(),
             connections: Mutex::default(),
             seen: Mutex::default(),
         });
@@ -63,9 +75,18 @@ impl Proxy {
         *self.state.judge.lock() = Box::new(judge);
     }
 
-    /// Holds back the events of the watches whose path has `resource`, until this is called with none.
+    /// Holds back the events of the watches on `resource`, until this is called with none.
     pub fn hold_watches(&self, resource: Option<&'static str>) {
         self.state.held.send_replace(resource);
+    }
+
+    pub fn let_one_chunk_pass(&self) {
+        self.state.one_may_pass.notify_one();
+    }
+
+    /// Makes each event of every watch late.
+    pub fn delay_watches(&self, delay: Duration) {
+        *self.state.delay.lock() = delay;
     }
 
     pub fn cut_connections(&self) {
@@ -120,23 +141,26 @@ impl State {
         }
     }
 
-    async fn forward(&self, request: Request<Incoming>, line: String) -> Result<Response<Body>> {
+    async fn forward(self: Arc<Self>, request: Request<Incoming>, line: String) -> Result<Response<Body>> {
         let (mut head, body) = request.into_parts();
         head.headers.remove(header::HOST);
         let response = self.upstream.send(Request::from_parts(head, body.collect().await?.to_bytes().into())).await?;
-        let (held, line) = (self.held.subscribe(), Arc::new(line));
-        let delay = move |frame| {
-            let (mut held, line) = (held.clone(), line.clone());
-            async move {
-                drop(
-                    held.wait_for(|held| {
-                        !(line.contains("watch=true") && held.is_some_and(|resource| line.contains(resource)))
-                    })
-                    .await,
-                );
-                frame
-            }
-        };
+        let line = Arc::new(line);
+        let delay = move |frame| self.clone().detain(line.clone(), Instant::now()).map(|()| frame);
         Ok(response.map(|body| StreamBody::new(BodyStream::new(body).then(delay)).boxed_unsync()))
+    }
+
+    async fn detain(self: Arc<Self>, line: Arc<String>, arrived: Instant) {
+        if !line.contains("watch=true") {
+            return;
+        }
+        let due = arrived + *self.delay.lock();
+        tokio::time::sleep_until(due.into()).await;
+        let mut held = self.held.subscribe();
+        tokio::select! {
+            biased;
+            () = held.wait_for(|held| held.is_none_or(|resource| !line.contains(&format!("/{resource}?")))).map(drop) => {}
+            () = self.one_may_pass.notified() => {}
+        }
     }
 }

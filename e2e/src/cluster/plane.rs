@@ -78,7 +78,7 @@ impl Plane {
             "--audit-policy-file=audit-policy.json",
             "--audit-log-path=audit.jsonl",
             "--audit-log-maxsize=4000",
-            "--feature-gates=MutableCSINodeAllocatableCount=true",
+            "--feature-gates=MutableCSINodeAllocatableCount=true,CrossNamespaceVolumeDataSource=true",
         ]);
         let api_server = Process::spawn(&mut server, &log("kube-apiserver"))?;
 

@@ -103,7 +103,7 @@ impl Driver {
     }
 
     /// Plays `acts` one for each call, and then serves.
-    pub fn play<R: Call>(&self, acts: impl IntoIterator<Item = Act<R>, IntoIter: Send + 'static>) {
+    pub fn play<R: Call>(&self, acts: Vec<Act<R>>) {
         let mut acts = acts.into_iter();
         self.script(move |_| acts.next().unwrap_or(Act::Serve));
     }

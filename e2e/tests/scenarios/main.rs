@@ -1,1 +1,67 @@
-fn main() {}
+//! Black-box scenarios: real Kubernetes, real gRPC, and the sidecars as processes.
+//!
+//! With `OUTRIGGER_BINARIES` naming a folder of upstream's binaries, the same scenarios run against those, and the
+//! ones listed under `differs` are skipped.
+
+#![allow(clippy::unwrap_used, clippy::panic, clippy::wildcard_imports, reason = "this is test code")]
+
+/// Lists a module's scenarios: where upstream does the same, and where we differ on purpose.
+macro_rules! scenarios {
+    ($($list:ident: [$($name:ident $(@ $setting:ident)?),* $(,)?],)*) => {
+        pub const ALL: &[crate::runner::Scenario] = &[$($(crate::runner::Scenario {
+            module: module_path!(),
+            name: stringify!($name),
+            differs: scenarios!(@$list),
+            setting: scenarios!(@setting $($setting)?),
+            run: |world| Box::pin($name(world)),
+        },)*)*];
+    };
+    (@same) => { false };
+    (@differs) => { true };
+    (@setting) => { crate::runner::Setting::Shared };
+    (@setting $setting:ident) => { crate::runner::Setting::$setting };
+}
+
+mod attaching;
+mod capacity;
+mod deleting;
+mod election;
+mod expanding;
+mod journal;
+mod liveness;
+mod migration;
+mod modifying;
+mod node;
+mod observing;
+mod prelude;
+mod provisioning;
+mod registrar;
+mod resilience;
+mod roles;
+mod runner;
+mod sources;
+mod starting;
+mod topology;
+
+fn main() -> anyhow::Result<std::process::ExitCode> {
+    runner::run(&[
+        node::ALL,
+        election::ALL,
+        resilience::ALL,
+        journal::ALL,
+        capacity::ALL,
+        roles::ALL,
+        starting::ALL,
+        provisioning::ALL,
+        topology::ALL,
+        sources::ALL,
+        deleting::ALL,
+        attaching::ALL,
+        expanding::ALL,
+        modifying::ALL,
+        migration::ALL,
+        observing::ALL,
+        registrar::ALL,
+        liveness::ALL,
+    ])
+}

@@ -1,0 +1,170 @@
+//! CSIStorageCapacity objects.
+
+use outrigger_proto::csi::GetCapacityRequest;
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [there_is_one_object_for_each_class_in_each_segment, objects_are_adopted_and_get_their_owner, a_node_publishes_its_own_segment],
+    differs: [a_new_node_goes_before_the_refresh_of_two_thousand @ Heavy],
+}
+
+const KIND: &str = "CSIStorageCapacity";
+const LATE: &str = "WaitForFirstConsumer";
+
+async fn start(w: &World, flags: &str) -> Result<Sidecar> {
+    let launch = w
+        .launch(Provisioner)
+        .await?
+        .flags("--enable-capacity --capacity-ownerref-level=-1 --kube-api-capacity-qps=1000");
+    launch.flags(flags).env("NAMESPACE", &w.name).env("POD_NAME", "pod").env("NODE_NAME", "n1").start().await
+}
+
+/// Waits until the objects are exactly these, each as `class zone capacity`.
+async fn until_published(w: &World, expected: &[&str]) -> Result<Vec<Value>> {
+    let describe = |object: &Value| {
+        let zone = object["nodeTopology"]["matchLabels"]
+            .as_object()
+            .and_then(|labels| labels.values().next())
+            .map_or("-", text);
+        format!(
+            "{} {zone} {}",
+            text(&object["storageClassName"]).trim_start_matches(&w.own("")),
+            text(&object["capacity"])
+        )
+    };
+    let matches = |all: &[Value]| {
+        all.len() == expected.len()
+            && expected.iter().all(|wanted| all.iter().any(|object| describe(object) == *wanted))
+    };
+    w.api.until_listed(KIND, &format!("{expected:?}"), matches).await
+}
+
+async fn there_is_one_object_for_each_class_in_each_segment(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    let [_, first] = w.node("n1", &key, "a").await?;
+    w.node("n2", &key, "b").await?;
+    w.node("n3", &key, "b").await?;
+    let class = w.class(json!({"volumeBindingMode": LATE, "parameters": {"csi.storage.k8s.io/fstype": "xfs"}})).await?;
+    w.named_class("immediate", json!({})).await?;
+    let provisioner = start(w, "--capacity-poll-interval=1h").await?;
+    let objects = until_published(w, &["class a 1Ti", "class b 1Ti"]).await?;
+    let labels = json!({"csi.storage.k8s.io/drivername": w.driver_name(), "csi.storage.k8s.io/managed-by": "external-provisioner"});
+    let meta = &objects[0]["metadata"];
+    assert_eq!(
+        [&meta["labels"], &meta["generateName"], &meta["ownerReferences"]],
+        [&labels, &json!("csisc-"), &Value::Null]
+    );
+    assert_eq!(
+        shown(&w.driver.call::<GetCapacityRequest>(1).await?)["parameters"],
+        json!({"csi.storage.k8s.io/fstype": "xfs"})
+    );
+    for (gauge, value) in [("desired_goal", 2), ("desired_current", 2), ("obsolete", 0)] {
+        provisioner.until_metric(&format!("csistoragecapacities_{gauge}"), &[], value).await?;
+    }
+
+    a_while().await;
+    w.driver.storage().free_bytes = 0;
+    w.bound(&w.claim("data", on_node(w, "n2")).await?).await?;
+    let objects = until_published(w, &["class a 1Ti", "class b 0"]).await?;
+    for object in &objects {
+        w.api.object(KIND, text(&object["metadata"]["name"])).delete().await?;
+    }
+    until_published(w, &["class a 0", "class b 0"]).await?;
+    first.delete().await?;
+    w.node("n4", &key, "c").await?;
+    until_published(w, &["class b 0", "class c 0"]).await?;
+    class.delete().await?;
+    until_published(w, &[]).await.map(drop)
+}
+
+async fn objects_are_adopted_and_get_their_owner(w: &mut World) -> Result<()> {
+    w.api.create("Node", &w.own("n1"), json!({})).await?;
+    w.csi_node("n1", &[]).await?;
+    let class = w.class(json!({})).await?;
+    let owned_by = |kind, uid: &str| json!([{"apiVersion": "apps/v1", "kind": kind, "name": "driver", "uid": uid, "controller": true}]);
+    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
+    let set = json!({"metadata": {"ownerReferences": owned_by("Deployment", "top")}, "spec": {"selector": {"matchLabels": {"a": "b"}}, "template": template}});
+    let set = w.api.create("ReplicaSet", "driver", set).await?;
+    w.pod(
+        "pod",
+        json!({"emptyDir": {}}),
+        &[],
+        json!({"metadata": {"ownerReferences": owned_by("ReplicaSet", &set.uid().await?)}}),
+    )
+    .await?;
+    let labels = json!({"csi.storage.k8s.io/drivername": w.driver_name(), "csi.storage.k8s.io/managed-by": "external-provisioner"});
+    for (name, class) in [("old", &*class.name), ("twin", &class.name), ("stray", "absent")] {
+        w.api
+            .create(
+                KIND,
+                name,
+                json!({"metadata": {"labels": labels}, "storageClassName": class, "nodeTopology": {}, "capacity": "1"}),
+            )
+            .await?;
+    }
+    w.driver.script::<GetCapacityRequest>(|_| {
+        Act::<GetCapacityRequest>::Alter(|reply| reply.maximum_volume_size = Some(GIB))
+    });
+
+    let provisioner =
+        start(w, "--capacity-for-immediate-binding --capacity-ownerref-level=2 --capacity-poll-interval=200ms").await?;
+    let object = until_published(w, &["class - 1Ti"]).await?.remove(0);
+    assert!(["old", "twin"].contains(&text(&object["metadata"]["name"])));
+    assert_eq!(
+        (&object["metadata"]["ownerReferences"], &object["maximumVolumeSize"]),
+        (&owned_by("Deployment", "top"), &json!("1Gi"))
+    );
+    w.driver.storage().free_bytes = GIB;
+    until_published(w, &["class - 1Gi"]).await?;
+    provisioner.kill();
+
+    let launch = w.launch(Provisioner).await?.flags("--enable-capacity --capacity-ownerref-level=1");
+    w.pod("loose", json!({"emptyDir": {}}), &[], json!({})).await?;
+    assert_eq!(launch.env("NAMESPACE", &w.name).env("POD_NAME", "loose").spawn()?.exit_code().await?, Some(255));
+    Ok(())
+}
+
+async fn a_node_publishes_its_own_segment(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.driver.storage().node_topology = [(key, "here".into())].into();
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    let _provisioner = start(w, "--node-deployment").await?;
+    let objects = until_published(w, &["class here 1Ti"]).await?;
+    assert_eq!(objects[0]["metadata"]["labels"]["csi.storage.k8s.io/managed-by"], "external-provisioner-n1");
+    Ok(())
+}
+
+async fn a_new_node_goes_before_the_refresh_of_two_thousand(w: &mut World) -> Result<()> {
+    const NODES: u32 = 2000;
+    let key = w.enable_topology();
+    many(NODES as usize, async |number| w.node(&format!("n{number}"), &key, &format!("z{number}")).await).await?;
+    for class in ["class", "second"] {
+        w.named_class(class, json!({"volumeBindingMode": LATE})).await?;
+    }
+    let provisioner = start(w, "--capacity-threads=16 --capacity-poll-interval=1h").await?;
+    provisioner.until_metric("csistoragecapacities_desired_current", &[], 2 * NODES).await?;
+    provisioner.kill();
+
+    // At this pace, refreshing the old objects takes many times the scenario's deadline.
+    w.driver.script::<GetCapacityRequest>(|_| Act::Delay(Duration::from_millis(250)));
+    let provisioner = start(w, "").await?;
+    w.driver.call::<GetCapacityRequest>(w.driver.count::<GetCapacityRequest>() + 2).await?;
+    w.node("new", &key, "new").await?;
+    provisioner.until_metric("csistoragecapacities_desired_current", &[], 2 * NODES + 2).await?;
+
+    // The journal holds a request that names every node.
+    w.driver.script::<Create>(|_| Act::LoseReply);
+    let claim = w.claim("data", on_node(w, "new")).await?;
+    let first = w.driver.call::<Create>(1).await?;
+    provisioner.kill();
+    w.api.object("Node", &w.own("n7")).delete().await?;
+    w.driver.release();
+    let _provisioner = w.start(Provisioner, "").await?;
+    w.bound(&claim).await?;
+    assert!(
+        first.accessibility_requirements.as_ref().unwrap().requisite.len() == 2001
+            && w.driver.call::<Create>(2).await? == first
+    );
+    Ok(())
+}

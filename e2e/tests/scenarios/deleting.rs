@@ -1,0 +1,119 @@
+//! Released volumes, and the finalizer that keeps their PVs until they are gone.
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [
+        the_finalizer_follows_the_reclaim_policy,
+        a_pv_deleted_before_its_claim_still_has_its_volume_deleted,
+        a_static_pv_takes_its_secret_from_the_class_and_does_without_a_missing_one,
+        a_failed_delete_is_reported_and_retried,
+        another_drivers_pv_is_left_alone,
+    ],
+    differs: [a_delete_starts_when_the_last_attachment_goes, a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept],
+}
+
+async fn provisioned(w: &World) -> Result<(Object, Object)> {
+    w.class(json!({})).await?;
+    let claim = w.claim("data", json!({})).await?;
+    Ok((claim.clone(), w.bound(&claim).await?))
+}
+
+async fn the_finalizer_follows_the_reclaim_policy(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, "").await?;
+    let (claim, volume) = provisioned(w).await?;
+    for policy in ["Retain", "Delete", "Retain"] {
+        volume.patch(reclaim(policy)).await?;
+        volume.until(policy, |volume| holds(volume, PROVISIONER_FINALIZER) == (policy == "Delete")).await?;
+    }
+    claim.delete().await?;
+    volume.until_field("/status/phase", "Released").await?;
+    volume.delete_and_wait().await?;
+    assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders()), (0, 1));
+    Ok(())
+}
+
+async fn a_pv_deleted_before_its_claim_still_has_its_volume_deleted(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, "").await?;
+    let (claim, volume) = provisioned(w).await?;
+    volume.delete().await?;
+    a_while().await;
+    assert_eq!(w.driver.storage().folders(), 1);
+    claim.delete().await?;
+    volume.until_gone().await?;
+    assert_eq!(w.driver.storage().folders(), 0);
+    wait::until("the metric", || {
+        provisioner.metric("controller_persistentvolume_delete_total", &[&w.own("class")]) >= Some(1.)
+    })
+    .await
+}
+
+async fn a_static_pv_takes_its_secret_from_the_class_and_does_without_a_missing_one(w: &mut World) -> Result<()> {
+    w.secret("with", "two").await?;
+    w.class(json!({"parameters": secret_parameters(w, "provisioner-secret", "${pvc.name}")})).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    for (name, secrets) in [("with", secret_data("two")), ("without", [].into())] {
+        let (claim, volume) = w.bound_claim(name, reclaim("Delete")).await?;
+        volume.until("the finalizer", |volume| holds(volume, PROVISIONER_FINALIZER)).await?;
+        claim.delete().await?;
+        volume.until_gone().await?;
+        assert_eq!(w.driver.calls::<Delete>().pop(), Some(Delete { volume_id: format!("id-{name}"), secrets }));
+    }
+    Ok(())
+}
+
+async fn a_failed_delete_is_reported_and_retried(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let (claim, volume) = provisioned(w).await?;
+    w.driver.script::<Delete>(|_| Act::fail(Code::NotFound));
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", "rpc error: code = NotFound").await?;
+    w.driver.call::<Delete>(3).await?;
+    assert!(volume.read().await?["metadata"]["deletionTimestamp"].is_null());
+    assert!(provisioner.metric("controller_persistentvolume_delete_failed_total", &[]) >= Some(2.));
+    w.driver.release();
+    volume.until_gone().await
+}
+
+async fn another_drivers_pv_is_left_alone(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, "").await?;
+    let special = json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": "other.example.test"}}});
+    let (claim, volume) = w.bound_claim("data", merged(special, reclaim("Delete"))).await?;
+    claim.delete().await?;
+    volume.until_field("/status/phase", "Released").await?;
+    a_while().await;
+    assert!(w.driver.count::<Delete>() == 0 && !holds(&volume.read().await?, PROVISIONER_FINALIZER));
+    Ok(())
+}
+
+async fn a_delete_starts_when_the_last_attachment_goes(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    let (claim, volume) = provisioned(w).await?;
+    let attachments = [w.attachment("a", &volume, "n1").await?, w.attachment("b", &volume, "n2").await?];
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", "still attached").await?;
+    for attachment in attachments {
+        a_while().await;
+        assert_eq!(w.driver.count::<Delete>(), 0);
+        attachment.delete().await?;
+    }
+    volume.until_gone().await?;
+    let warnings = volume.events("VolumeFailedDelete").await?;
+    assert_eq!((warnings.len(), &warnings[0]["count"], w.driver.count::<Delete>()), (1, &json!(1), 1));
+    Ok(())
+}
+
+async fn a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    let (claim, volume) = provisioned(w).await?;
+    let attachment = w.attachment("a", &volume, "n").await?;
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", "still attached").await?;
+    proxy.hold_watches(Some("persistentvolumes"));
+    volume.patch(reclaim("Retain")).await?;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    attachment.delete().await?;
+    volume.until("the finalizer to go", |volume| !holds(volume, PROVISIONER_FINALIZER)).await?;
+    assert_eq!(w.driver.count::<Delete>(), 0);
+    Ok(())
+}

@@ -1,0 +1,237 @@
+//! Claims that ask for more room.
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [
+        a_volume_grows_and_the_claim_says_so,
+        a_node_step_is_left_to_the_kubelet,
+        a_node_only_driver_is_not_called,
+        without_recovery_only_conditions_are_used,
+        an_infeasible_size_is_held_and_a_smaller_one_recovers,
+        an_unfinished_target_is_driven_to_its_end_first,
+        a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
+    ],
+    differs: [
+        expansion_resumes_when_the_pod_goes,
+        a_lagging_watch_repeats_no_call_and_skips_no_pause,
+        a_failed_status_write_needs_no_second_call,
+        a_short_answer_is_an_error_and_shrinks_nothing,
+        pods_are_not_watched_until_a_volume_is_in_use,
+    ],
+}
+
+const STAGE: &str = "/status/allocatedResourceStatuses/storage";
+const CAPACITY: &str = "/status/capacity/storage";
+const EARLIER_SIZE: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
+
+/// Gives a claim that has just asked for `size`, and its PV.
+async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> {
+    if w.api.object("StorageClass", &w.own("class")).get().await?.is_none() {
+        w.class(json!({})).await?;
+    }
+    let (claim, volume) = w.bound_claim(name, json!({})).await?;
+    claim.patch(sized(size)).await?;
+    Ok((claim, volume))
+}
+
+fn asked(w: &World) -> Vec<i64> {
+    let mut sizes: Vec<_> =
+        w.driver.calls::<Expand>().iter().map(|request| request.capacity_range.unwrap().required_bytes / GIB).collect();
+    sizes.dedup();
+    sizes
+}
+
+async fn a_volume_grows_and_the_claim_says_so(w: &mut World) -> Result<()> {
+    w.secret("login", "nine").await?;
+    let _resizer = w.start(Resizer, "").await?;
+    w.class(json!({})).await?;
+    w.driver.script::<Expand>(|_| Act::<Expand>::Alter(|reply| reply.capacity_bytes = 2 * GIB));
+    let csi = json!({"fsType": "xfs", "controllerExpandSecretRef": {"name": "login", "namespace": w.name}});
+    let (claim, volume) = w.bound_claim("data", json!({"spec": {"csi": csi}})).await?;
+    let foreign = json!({"type": "Foreign", "status": "True", "lastProbeTime": null, "lastTransitionTime": null});
+    claim.patch_status(json!({"conditions": [foreign]})).await?;
+    claim.patch(sized("1.5Gi")).await?;
+
+    let stored = claim.until_field(CAPACITY, "2Gi").await?;
+    let status = json!({
+        "phase": "Bound", "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "2Gi"}, "allocatedResources": {"storage": "1536Mi"},
+        "conditions": [foreign],
+    });
+    assert_eq!(stored["status"], status);
+    assert_eq!(stored["metadata"]["annotations"]["volume.kubernetes.io/node-expansion-not-required"], "true");
+    assert_eq!(volume.read().await?["spec"]["capacity"]["storage"], "2Gi");
+    let request = w.driver.call::<Expand>(1).await?;
+    let expected = json!({
+        "volume_id": "id-data", "capacity_range": {"required_bytes": 3 * GIB / 2}, "secrets": "***stripped***",
+        "volume_capability": {"access_mode": {"mode": "SINGLE_NODE_WRITER"}, "mount": {"fs_type": "xfs"}},
+    });
+    assert_eq!((shown(&request), request.secrets), (expected, secret_data("nine")));
+    claim.event("Resizing", "").await?;
+    assert_eq!(
+        claim.event("VolumeResizeSuccessful", "").await?["source"]["component"],
+        format!("external-resizer {}", w.driver_name())
+    );
+    Ok(())
+}
+
+async fn a_node_step_is_left_to_the_kubelet(w: &mut World) -> Result<()> {
+    w.driver.storage().expands_on_node = true;
+    let _resizer = w.start(Resizer, "--feature-gates=AnnotateFsResize=true").await?;
+    let (claim, volume) = growing(w, "data", "2Gi").await?;
+    let stored = claim.until_field(STAGE, "NodeResizePending").await?;
+    assert_eq!(
+        (conditions(&stored), &stored["status"]["capacity"]["storage"]),
+        (vec!["FileSystemResizePending", "Resizing"], &json!("1Gi"))
+    );
+    assert_eq!(volume.read().await?["metadata"]["annotations"][EARLIER_SIZE], "1Gi");
+    claim.event("FileSystemResizeRequired", "").await?;
+
+    claim
+        .patch_status(json!({"capacity": {"storage": "2Gi"}, "conditions": null, "allocatedResourceStatuses": null}))
+        .await?;
+    volume
+        .until("the annotation to go", |volume| volume["metadata"]["annotations"][EARLIER_SIZE].is_null())
+        .await
+        .map(drop)
+}
+
+async fn a_node_only_driver_is_not_called(w: &mut World) -> Result<()> {
+    w.driver.storage().controller.remove(&ControllerRpc::ExpandVolume);
+    let _resizer = w.start(Resizer, "").await?;
+    let (claim, volume) = growing(w, "data", "2Gi").await?;
+    claim.until_field(STAGE, "NodeResizePending").await?;
+    assert_eq!((&volume.read().await?["spec"]["capacity"]["storage"], w.driver.count::<Expand>()), (&json!("2Gi"), 0));
+    Ok(())
+}
+
+async fn without_recovery_only_conditions_are_used(w: &mut World) -> Result<()> {
+    w.driver.storage().expands_on_node = true;
+    let _resizer =
+        w.start(Resizer, "--feature-gates=RecoverVolumeExpansionFailure=false --retry-interval-start=50ms").await?;
+    w.driver.play::<Expand>(vec![Act::fail(Code::OutOfRange)]);
+    let (claim, _) = growing(w, "data", "2Gi").await?;
+    let stored = claim.until("the node step", |claim| conditions(claim) == ["FileSystemResizePending"]).await?;
+    assert!(stored["status"]["allocatedResources"].is_null() && stored.pointer(STAGE).is_none());
+    claim.event("VolumeResizeFailed", "OutOfRange").await.map(drop)
+}
+
+async fn an_infeasible_size_is_held_and_a_smaller_one_recovers(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, "--retry-interval-start=50ms").await?;
+    w.driver.script(|request: &Expand| {
+        if request.capacity_range.unwrap().required_bytes > 5 * GIB { Act::fail(Code::OutOfRange) } else { Act::Serve }
+    });
+    let (claim, _) = growing(w, "data", "9Gi").await?;
+    let stored = claim.until_field(STAGE, "ControllerResizeInfeasible").await?;
+    assert_eq!(conditions(&stored), ["ControllerResizeError", "Resizing"]);
+    assert!(
+        stored["status"]["conditions"].to_string().contains("rpc error: code = OutOfRange desc = scripted failure\"")
+    );
+    a_while().await;
+    assert!(w.driver.count::<Expand>() <= 3);
+    claim.patch(sized("2Gi")).await?;
+    let stored = claim.until_field(CAPACITY, "2Gi").await?;
+    assert_eq!((conditions(&stored), &stored["status"]["allocatedResources"]["storage"]), (vec![], &json!("2Gi")));
+    Ok(())
+}
+
+async fn an_unfinished_target_is_driven_to_its_end_first(w: &mut World) -> Result<()> {
+    let resizer = w.start(Resizer, "").await?;
+    w.driver.script::<Expand>(|_| Act::LoseReply);
+    let (claim, _) = growing(w, "data", "2Gi").await?;
+    w.driver.call::<Expand>(1).await?;
+    resizer.kill();
+    claim.patch(sized("3Gi")).await?;
+    w.driver.release();
+    let _resizer = w.start(Resizer, "").await?;
+    claim.until_field(CAPACITY, "3Gi").await?;
+    assert!(asked(w) == [2, 3] && w.driver.count::<Expand>() >= 3);
+    Ok(())
+}
+
+/// Gives the claim, and the pod for whose sake the driver has refused it.
+async fn refused_as_in_use(w: &World) -> Result<(Object, Object)> {
+    let pod = w.pod("user", json!({"persistentVolumeClaim": {"claimName": "data"}}), &[], json!({})).await?;
+    w.driver.script::<Expand>(|_| Act::fail(Code::FailedPrecondition));
+    let (claim, _) = growing(w, "data", "2Gi").await?;
+    claim.event("VolumeResizeFailed", "FailedPrecondition").await?;
+    w.driver.release();
+    Ok((claim, pod))
+}
+
+async fn a_volume_in_use_is_not_tried_again_while_a_pod_has_it(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, "--retry-interval-start=1s --retry-interval-max=1s").await?;
+    let (claim, pod) = refused_as_in_use(w).await?;
+    a_while().await;
+    a_while().await;
+    assert_eq!(claim.read().await?["status"]["capacity"]["storage"], "1Gi");
+    pod.patch_status(json!({"phase": "Succeeded"})).await?;
+    claim.until_field(CAPACITY, "2Gi").await.map(drop)
+}
+
+async fn expansion_resumes_when_the_pod_goes(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, NO_RETRIES).await?;
+    let (claim, pod) = refused_as_in_use(w).await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Expand>(), 1);
+    pod.delete().await?;
+    claim.until_field(CAPACITY, "2Gi").await.map(drop)
+}
+
+async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Result<()> {
+    let (_resizer, proxy) = w.start_behind_proxy(Resizer, NO_RETRIES).await?;
+    proxy.delay_watches(Duration::from_millis(200));
+    w.driver
+        .script(|request: &Expand| if request.volume_id == "id-bad" { Act::fail(Code::Internal) } else { Act::Serve });
+    growing(w, "bad", "2Gi").await?.0.event("VolumeResizeFailed", "Internal").await?;
+    growing(w, "good", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Expand>(), 2);
+    Ok(())
+}
+
+async fn a_failed_status_write_needs_no_second_call(w: &mut World) -> Result<()> {
+    let (_resizer, proxy) = w.start_behind_proxy(Resizer, QUICK_RETRIES).await?;
+    w.driver.play::<Expand>(vec![Act::<Expand>::Alter(|reply| reply.node_expansion_required = true)]);
+    let mut writes = 0;
+    proxy.judge(move |line| {
+        writes += usize::from(line.contains("/status"));
+        if line.contains("/status") && (2..=4).contains(&writes) { Verdict::Refuse(500) } else { Verdict::Pass }
+    });
+    let (claim, _) = growing(w, "data", "2Gi").await?;
+    let stored = claim.until_field(STAGE, "NodeResizePending").await?;
+    assert_eq!((&stored["status"]["capacity"]["storage"], w.driver.count::<Expand>()), (&json!("1Gi"), 1));
+    Ok(())
+}
+
+async fn a_short_answer_is_an_error_and_shrinks_nothing(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, QUICK_RETRIES).await?;
+    w.driver.play::<Expand>(vec![
+        Act::<Expand>::Alter(|reply| reply.capacity_bytes = 0),
+        Act::<Expand>::Alter(|reply| reply.capacity_bytes = 512),
+        Act::Hold,
+    ]);
+    let (claim, volume) = growing(w, "data", "2Gi").await?;
+    claim.event("VolumeResizeFailed", "size of 0 bytes, less than").await?;
+    claim.event("VolumeResizeFailed", "size of 512 bytes, less than").await?;
+    w.driver.call::<Expand>(3).await?;
+    assert_eq!(volume.read().await?["spec"]["capacity"]["storage"], "1Gi");
+    w.driver.release();
+    claim.until_field(CAPACITY, "2Gi").await.map(drop)
+}
+
+async fn pods_are_not_watched_until_a_volume_is_in_use(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, "").await?;
+    growing(w, "plain", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await?;
+    assert_eq!(requests(w, "list", "pods"), 0);
+    refused_as_in_use(w).await?;
+    wait::until("a look at the pods", || requests(w, "list", "pods") == 1).await?;
+    let audit = w.plane.audit(&w.name)?;
+    assert!(
+        audit
+            .iter()
+            .filter(|it| it["objectRef"]["resource"] == "pods")
+            .all(|it| it["objectRef"]["namespace"] == w.name)
+    );
+    Ok(())
+}

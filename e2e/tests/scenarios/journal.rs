@@ -1,0 +1,473 @@
+//! No volume is leaked, and none that may be in use is deleted, whenever the provisioner dies.
+
+use outrigger_e2e::proxy::Proxy;
+
+use crate::{prelude::*, topology::start_on_node};
+
+scenarios! {
+    differs: [
+        a_lost_reply_and_a_crash_leak_nothing,
+        nor_when_the_class_is_gone_too,
+        nor_when_admission_refused_the_pv,
+        nor_when_the_pv_can_never_be_valid,
+        nor_when_the_claim_binds_to_another_pv,
+        nor_when_a_refusal_follows_the_lost_reply,
+        nor_when_the_clean_up_of_a_rejected_volume_failed,
+        nor_when_an_old_copy_of_the_claim_arrives_late,
+        nor_when_two_nodes_race_for_one_name,
+        nor_when_two_provisioners_overlap,
+        the_first_request_is_repeated_whatever_has_changed,
+        a_mended_class_is_used_after_an_unclear_answer,
+        a_retained_volume_is_never_deleted,
+        nor_one_whose_policy_changed_while_the_provisioner_was_down,
+        nor_one_that_someone_imported_meanwhile,
+        a_stale_entry_yields_a_retained_pv_and_a_warning,
+        a_forged_entry_gets_no_secret_and_no_volume,
+        a_volume_whose_secret_is_gone_is_reported_by_name,
+        a_claim_can_go_at_once_when_the_provisioner_never_returns,
+        provisioning_works_without_permission_on_leases,
+        provisioning_works_when_the_journal_fails_or_is_off,
+        the_journal_stays_bounded_while_the_driver_fails_thousands @ Heavy,
+    ],
+}
+
+const ENTRY: &str = "entry.journal.outrigger/";
+const ACTIVE: &str = "csi_sidecar_journal_active";
+
+fn entries(leases: &[Value]) -> Vec<(&String, &Value)> {
+    leases
+        .iter()
+        .filter_map(|lease| lease["metadata"]["annotations"].as_object())
+        .flatten()
+        .filter(|(key, _)| key.starts_with(ENTRY))
+        .collect()
+}
+
+async fn until_clear(w: &World) -> Result<()> {
+    w.api.until_listed("Lease", "the journal to be empty", |leases| entries(leases).is_empty()).await.map(drop)
+}
+
+async fn nothing_remains(w: &World, volume: &Object) -> Result<()> {
+    w.driver.until_holding(0).await?;
+    volume.until_gone().await?;
+    until_clear(w).await
+}
+
+/// The driver makes the claim's volume, its reply is lost, and the provisioner is killed. Gives the claim and its PV.
+async fn crash_in_mid_create(w: &World, claim: Value) -> Result<(Object, Object)> {
+    let (provisioner, held) = (w.start(Provisioner, "").await?, w.driver.storage().folders());
+    w.driver.script::<Create>(|_| Act::LoseReply);
+    let claim = w.claim("data", claim).await?;
+    w.driver.until_holding(held + 1).await?;
+    provisioner.kill();
+    w.driver.release();
+    Ok((claim.clone(), w.future_volume(&claim).await?))
+}
+
+/// The same, and then the claim is deleted. Gives its PV.
+async fn orphan(w: &World, class: Value) -> Result<(Object, Object)> {
+    let class = w.class(class).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    claim.delete_and_wait().await?;
+    Ok((class, volume))
+}
+
+async fn the_lease(w: &World) -> Result<(Object, Value)> {
+    let lease = w.api.list("Lease").await?.pop().unwrap();
+    Ok((w.api.object("Lease", text(&lease["metadata"]["name"])), lease))
+}
+
+async fn a_lost_reply_and_a_crash_leak_nothing(w: &mut World) -> Result<()> {
+    let (_, volume) = orphan(w, json!({})).await?;
+    let provisioner = w.start(Provisioner, "").await?;
+    nothing_remains(w, &volume).await?;
+    provisioner.until_metric("csi_sidecar_journal_unsettled_entries", &[], 0).await?;
+    provisioner.until_metric(ACTIVE, &[], 1).await
+}
+
+async fn nor_when_the_class_is_gone_too(w: &mut World) -> Result<()> {
+    w.secret("login", "three").await?;
+    let (class, volume) = orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
+    class.delete().await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    nothing_remains(w, &volume).await?;
+    assert_eq!(w.driver.call::<Delete>(1).await?.secrets, secret_data("three"));
+    Ok(())
+}
+
+async fn nor_when_admission_refused_the_pv(w: &mut World) -> Result<()> {
+    let class = w.class(json!({})).await?;
+    let rule =
+        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["persistentvolumes"]});
+    let test = json!({"expression": format!("object.spec.?storageClassName.orValue('') != '{}'", class.name), "reason": "Forbidden", "message": "not today"});
+    w.api
+        .create(
+            "ValidatingAdmissionPolicy",
+            &w.name,
+            json!({"spec": {"matchConstraints": {"resourceRules": [rule]}, "validations": [test]}}),
+        )
+        .await?;
+    let binding = w
+        .api
+        .create(
+            "ValidatingAdmissionPolicyBinding",
+            &w.name,
+            json!({"spec": {"policyName": w.name, "validationActions": ["Deny"]}}),
+        )
+        .await?;
+    let spec = json!({"storageClassName": class.name, "capacity": {"storage": 1}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/x"}});
+    let (trial, path) = (
+        json!({"metadata": {"name": "trial"}, "spec": spec}),
+        format!("{}?dryRun=All", w.api.collection("PersistentVolume")),
+    );
+    wait::find("the policy", async || Ok(w.api.call(http::Method::POST, &path, Some(&trial)).await.err())).await?;
+
+    let provisioner = w.start(Provisioner, "").await?;
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&claim).await?;
+    wait::until("several tries", || requests(w, "create", "persistentvolumes") > 3).await?;
+    assert_eq!(w.driver.count::<Create>(), 1);
+    provisioner.kill();
+    claim.delete_and_wait().await?;
+    binding.delete().await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn nor_when_the_pv_can_never_be_valid(w: &mut World) -> Result<()> {
+    w.enable_topology();
+    let _provisioner = w.start(Provisioner, "--immediate-topology=false --retry-interval-max=200ms").await?;
+    w.class(json!({})).await?;
+    w.driver.script::<Create>(|_| {
+        Act::<Create>::Alter(|reply| {
+            let segments = [("not a label".into(), "x".into())].into();
+            reply.volume.as_mut().unwrap().accessible_topology = vec![outrigger_proto::csi::Topology { segments }];
+        })
+    });
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&claim).await?;
+    claim.event("ProvisioningFailed", "not a label").await?;
+    claim.delete().await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn nor_when_the_claim_binds_to_another_pv(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let class = w.class(json!({})).await?;
+    w.driver.script::<Create>(|_| Act::ServeThenFail(Code::DeadlineExceeded));
+    let claim = w.claim("data", json!({})).await?;
+    w.driver.until_holding(1).await?;
+    let other = w.volume("other", json!({"spec": {"storageClassName": class.name}})).await?;
+    assert_eq!(w.bound(&claim).await?.name, other.name);
+    w.driver.release();
+    w.driver.until_holding(1).await?;
+    assert!(w.driver.storage().volumes.contains_key("id-other"));
+    w.future_volume(&claim).await?.until_gone().await?;
+    until_clear(w).await
+}
+
+async fn nor_when_a_refusal_follows_the_lost_reply(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    w.driver.play::<Create>(vec![
+        Act::fail(Code::InvalidArgument),
+        Act::fail(Code::Unauthenticated),
+        Act::fail(Code::Internal),
+    ]);
+    let _provisioner = w.start(Provisioner, "--retry-interval-start=50ms").await?;
+    claim.event("ProvisioningFailed", "InvalidArgument").await?;
+    claim.delete().await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn nor_when_the_clean_up_of_a_rejected_volume_failed(w: &mut World) -> Result<()> {
+    let too_small = |_: &Create| Act::<Create>::Alter(|reply| reply.volume.as_mut().unwrap().capacity_bytes = 1);
+    let provisioner = w.start(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    w.driver.script(too_small);
+    w.driver.script::<Delete>(|_| Act::fail(Code::Internal));
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&claim).await?;
+    w.driver.call::<Delete>(5).await?;
+    provisioner.kill();
+    claim.delete_and_wait().await?;
+    w.driver.script::<Delete>(|_| Act::Serve);
+    let _provisioner = w.start(Provisioner, "").await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn nor_when_an_old_copy_of_the_claim_arrives_late(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    w.driver.play::<Create>(vec![Act::Hold]);
+    let claim = w.claim("data", json!({})).await?;
+    w.driver.call::<Create>(1).await?;
+    proxy.hold_watches(Some("persistentvolumeclaims"));
+    claim.patch(json!({"metadata": {"labels": {"still": "unbound"}}})).await?;
+    w.driver.release();
+    let volume = w.bound(&claim).await?;
+    claim.delete().await?;
+    nothing_remains(w, &volume).await?;
+    let show_more = async || {
+        proxy.let_one_chunk_pass();
+        a_while().await;
+        Ok((w.driver.count::<Create>() == 2).then_some(()))
+    };
+    wait::find("the old copy to be served", show_more).await?;
+    w.driver.call::<Delete>(2).await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn nor_when_two_nodes_race_for_one_name(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.class(json!({"volumeBindingMode": "WaitForFirstConsumer"})).await?;
+    let become_node = |zone: &str, id_of| {
+        let mut storage = w.driver.storage();
+        (storage.node_topology, storage.id_of) = ([(key.clone(), zone.into())].into(), id_of);
+    };
+    become_node("a", |name| format!("a-{}", name.len()));
+    let loser = start_on_node(w, "a", "").await?;
+    w.driver.play::<Create>(vec![Act::LoseReply]);
+    let claim = w.claim("data", on_node(w, "a")).await?;
+    w.driver.until_holding(1).await?;
+    loser.kill();
+
+    become_node("b", |name| format!("b-{}", name.len()));
+    claim.patch(on_node(w, "b")).await?;
+    let _winner = start_on_node(w, "b", "").await?;
+    let volume = w.bound(&claim).await?;
+    become_node("a", |name| format!("a-{}", name.len()));
+    let _loser = start_on_node(w, "a", "").await?;
+    w.driver.until_holding(1).await?;
+    until_clear(w).await?;
+    assert!(w.driver.storage().volumes.contains_key(text(&volume.read().await?["spec"]["csi"]["volumeHandle"])));
+    Ok(())
+}
+
+async fn nor_when_two_provisioners_overlap(w: &mut World) -> Result<()> {
+    let _both = [w.start(Provisioner, QUICK_RETRIES).await?, w.start(Provisioner, QUICK_RETRIES).await?];
+    w.class(json!({})).await?;
+    let claims = many(20, async |number| w.claim(&format!("c{number}"), json!({})).await).await?;
+    let volumes = many(20, async |number| w.bound(&claims[number]).await).await?;
+    until_clear(w).await?;
+    assert_eq!((w.driver.storage().folders(), w.driver.count::<Delete>()), (20, 0));
+    many(20, async |number| claims[number].delete().await).await?;
+    many(20, async |number| nothing_remains(w, &volumes[number]).await).await.map(drop)
+}
+
+async fn the_first_request_is_repeated_whatever_has_changed(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    let node = w.node("n1", &key, "a").await?;
+    let class = w.class(json!({"volumeBindingMode": "WaitForFirstConsumer", "parameters": {"tier": "old"}})).await?;
+    let (claim, volume) = crash_in_mid_create(w, on_node(w, "n1")).await?;
+    for object in node.into_iter().chain([class]) {
+        object.delete().await?;
+    }
+    w.node("n2", &key, "b").await?;
+    w.class(json!({"volumeBindingMode": "WaitForFirstConsumer", "parameters": {"tier": "new"}})).await?;
+    let _provisioner = w.start(Provisioner, "--volume-name-prefix=renamed --extra-create-metadata").await?;
+    assert_eq!(w.bound(&claim).await?.name, volume.name);
+    until_clear(w).await?;
+    assert_eq!(w.driver.calls::<Create>(), vec![w.driver.call(1).await?; 2]);
+    Ok(())
+}
+
+async fn a_mended_class_is_used_after_an_unclear_answer(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    w.driver
+        .script(|request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Internal) });
+    let class = w.class(json!({"parameters": {"wrong": "yes"}})).await?;
+    let claim = w.claim("data", json!({})).await?;
+    claim.event("ProvisioningFailed", "Internal").await?;
+    class.delete().await?;
+    w.class(json!({})).await?;
+    w.bound(&claim).await.map(drop)
+}
+
+/// Kills the provisioner after it has written the PV and before it has cleared the entry. Then the volume is used,
+/// `meanwhile` happens to the PV, and claim and PV are deleted.
+async fn crash_after_the_pv(w: &World, policy: &str, meanwhile: Value) -> Result<()> {
+    w.class(json!({"reclaimPolicy": policy})).await?;
+    let (provisioner, proxy): (_, Proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    proxy.judge(
+        |line| if line.contains("/leases/") && !line.starts_with("GET") { Verdict::Swallow } else { Verdict::Pass },
+    );
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.bound(&claim).await?;
+    a_while().await;
+    provisioner.kill();
+    assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
+    volume.patch(meanwhile).await?;
+    claim.delete_and_wait().await?;
+    volume.delete().await?;
+
+    let _provisioner = w.start(Provisioner, "").await?;
+    volume.until_gone().await?;
+    until_clear(w).await?;
+    a_while().await;
+    assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>(), volume.get().await?), (1, 0, None));
+    Ok(())
+}
+
+async fn a_retained_volume_is_never_deleted(w: &mut World) -> Result<()> {
+    crash_after_the_pv(w, "Retain", json!({})).await
+}
+
+async fn nor_one_whose_policy_changed_while_the_provisioner_was_down(w: &mut World) -> Result<()> {
+    crash_after_the_pv(w, "Delete", reclaim("Retain")).await
+}
+
+async fn nor_one_that_someone_imported_meanwhile(w: &mut World) -> Result<()> {
+    let (_, volume) = orphan(w, json!({})).await?;
+    w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    until_clear(w).await?;
+    a_while().await;
+    assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders(), volume.get().await?), (0, 1, None));
+    Ok(())
+}
+
+async fn a_stale_entry_yields_a_retained_pv_and_a_warning(w: &mut World) -> Result<()> {
+    let (_, volume) = orphan(w, json!({})).await?;
+    let (waiting, _) = crash_with_orphan_pending(w).await?;
+    the_lease(w).await?.0.patch(json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}})).await?;
+    // The first successor renews the Lease and dies too, and the entries stay stale.
+    w.driver.script::<Create>(|_| Act::Hold);
+    let (successor, calls) = (w.start(Provisioner, "").await?, w.driver.count::<Create>());
+    w.driver.call::<Create>(calls + 1).await?;
+    successor.kill();
+    w.driver.release();
+
+    let _provisioner = w.start(Provisioner, "").await?;
+    volume.until_field("/spec/persistentVolumeReclaimPolicy", "Retain").await?;
+    assert_eq!(volume.event("UnfinishedVolume", "Retain").await?["type"], "Warning");
+    assert_eq!(w.bound(&waiting).await?.read().await?["spec"]["persistentVolumeReclaimPolicy"], "Delete");
+    until_clear(w).await?;
+    assert_eq!(w.driver.count::<Delete>(), 0);
+    Ok(())
+}
+
+/// Adds the entry of a claim that still waits, without settling the one that is there.
+async fn crash_with_orphan_pending(w: &World) -> Result<(Object, Object)> {
+    w.driver.script::<Create>(|_| Act::LoseReply);
+    let provisioner = w.start(Provisioner, "").await?;
+    let claim = w.claim("waiting", json!({})).await?;
+    w.driver.until_holding(2).await?;
+    provisioner.kill();
+    Ok((claim.clone(), w.future_volume(&claim).await?))
+}
+
+async fn a_forged_entry_gets_no_secret_and_no_volume(w: &mut World) -> Result<()> {
+    w.secret("own", "four").await?;
+    w.secret("theirs", "five").await?;
+    w.driver.storage().add("id-their-database", GIB)?;
+    orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "own")})).await?;
+    let (lease, stored) = the_lease(w).await?;
+    let genuine: Value = serde_json::from_str(text(entries(std::slice::from_ref(&stored))[0].1))?;
+    let forge = |digit: u8, change: Value| {
+        let uid = format!("0000000{digit}-0000-0000-0000-000000000000");
+        let intent = merged(json!({"name": format!("pvc-{uid}"), "claim": {"uid": uid}}), change);
+        json!({format!("{ENTRY}{uid}"): merged(genuine.clone(), json!({"intent": intent})).to_string()})
+    };
+    let theirs = json!({"provisioner": {"name": "theirs"}});
+    let forgeries = [
+        forge(1, json!({"secrets": theirs})),
+        forge(2, json!({"secrets": theirs, "class": "absent"})),
+        forge(3, json!({"class": "absent", "parameters": {"server": "mine"}})),
+        forge(4, json!({"name": "their-database"})),
+        json!({format!("{ENTRY}junk"): "{]"}),
+    ];
+    lease.patch(json!({"metadata": {"annotations": forgeries.into_iter().reduce(merged)}})).await?;
+
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[], 3).await?;
+    w.api.object("PersistentVolume", "their-database").event("UnfinishedVolume", "does not derive").await?;
+    w.driver.until_holding(1).await?;
+    provisioner.until_logged("the entry junk").await?;
+    assert_eq!(w.driver.calls::<Create>(), vec![w.driver.call(1).await?; 2]);
+    assert!(w.driver.count::<Delete>() == 1 && w.driver.storage().volumes.contains_key("id-their-database"));
+    Ok(())
+}
+
+async fn a_volume_whose_secret_is_gone_is_reported_by_name(w: &mut World) -> Result<()> {
+    let secret = w.secret("login", "six").await?;
+    let (_, volume) = orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
+    secret.delete().await?;
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[&volume.name], 1).await?;
+    volume.event("UnfinishedVolume", "login not found").await?;
+    w.secret("login", "six").await?;
+    nothing_remains(w, &volume).await?;
+    provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[], 0).await
+}
+
+async fn a_claim_can_go_at_once_when_the_provisioner_never_returns(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, _) = crash_in_mid_create(w, json!({})).await?;
+    assert_eq!(claim.read().await?["metadata"]["finalizers"], json!(["kubernetes.io/pvc-protection"]));
+    claim.delete_and_wait().await
+}
+
+async fn provisioning_works_without_permission_on_leases(w: &mut World) -> Result<()> {
+    w.restrict(Provisioner, |resource, _| resource == "leases").await?;
+    let provisioner = w.start(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.bound(&claim).await?;
+    claim.delete().await?;
+    nothing_remains(w, &volume).await?;
+    provisioner.until_metric(ACTIVE, &[], 0).await?;
+    let log = provisioner.log();
+    let warnings: Vec<_> = log.lines().filter(|line| line.starts_with('W')).collect();
+    assert!(warnings.len() == 1 && warnings[0].contains("the journal is off"), "{warnings:?}");
+
+    w.grant(Provisioner, "leases.coordination.k8s.io", "get list watch create update delete").await?;
+    provisioner.until_metric(ACTIVE, &[], 1).await
+}
+
+async fn provisioning_works_when_the_journal_fails_or_is_off(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (failing, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    proxy.judge(|line| {
+        if line.contains("/leases") && !line.starts_with("GET") { Verdict::Refuse(500) } else { Verdict::Pass }
+    });
+    w.bound(&w.claim("a", json!({})).await?).await?;
+    failing.until_metric(ACTIVE, &[], 0).await?;
+    failing.kill();
+
+    let lists = requests(w, "list", "leases");
+    let off = w.start(Provisioner, "--journal=false").await?;
+    w.bound(&w.claim("b", json!({})).await?).await?;
+    off.until_metric(ACTIVE, &[], 0).await?;
+    assert_eq!((requests(w, "list", "leases"), requests(w, "create", "leases")), (lists, 0));
+    Ok(())
+}
+
+async fn the_journal_stays_bounded_while_the_driver_fails_thousands(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, "--retry-interval-start=1m").await?;
+    w.driver
+        .script(|request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Internal) });
+    w.class(json!({})).await?;
+    let broken = w.named_class("broken", json!({"parameters": {"wrong": "yes"}})).await?;
+    let doomed = json!({"metadata": {"annotations": {"volume.kubernetes.io/storage-provisioner": w.driver_name()}}, "spec": {"storageClassName": broken.name}});
+    let claims = many(2000, async |number| w.claim(&format!("c{number}"), doomed.clone()).await).await?;
+    let names =
+        || w.driver.calls::<Create>().into_iter().map(|request| request.name).collect::<std::collections::HashSet<_>>();
+    wait::until("a call for each claim", || names().len() == claims.len()).await?;
+    many(claims.len(), async |number| claims[number].purge().await).await?;
+    provisioner.until_logged("The journal is full").await?;
+    assert_eq!(entries(&w.api.list("Lease").await?).len(), 512);
+
+    // Another namespace is still protected, and this one is still served.
+    let other = w.api.within(&w.api.create("Namespace", "other", json!({})).await?.name);
+    let spec = w.claim("good", json!({})).await?.read().await?["spec"].take();
+    w.bound(&w.api.object("PersistentVolumeClaim", "good")).await?;
+    other
+        .create(
+            "PersistentVolumeClaim",
+            "c",
+            json!({"spec": merged(spec, json!({"volumeName": null, "storageClassName": broken.name}))}),
+        )
+        .await?;
+    w.api.until_listed("Lease", "the other namespace's entry", |leases| entries(leases).len() == 513).await.map(drop)
+}

@@ -1,0 +1,124 @@
+//! Claims that name another VolumeAttributesClass.
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [
+        a_volume_takes_the_class_with_its_secret_and_metadata,
+        an_infeasible_class_is_held_and_can_be_withdrawn,
+        an_unfinished_change_is_driven_to_its_end_first,
+    ],
+    differs: [
+        modification_starts_when_the_class_appears,
+        size_and_class_change_together_without_a_pause,
+        a_driver_needs_no_node_service_to_be_modified,
+    ],
+}
+
+const CURRENT: &str = "/status/currentVolumeAttributesClassName";
+const STAGE: &str = "/status/modifyVolumeStatus/status";
+
+async fn start(w: &World, flags: &str) -> Result<Sidecar> {
+    enable(w, &[ControllerRpc::ModifyVolume]);
+    w.class(json!({})).await?;
+    for name in ["fast", "slow"] {
+        w.attributes_class(name, json!({"speed": name})).await?;
+    }
+    w.start(Resizer, flags).await
+}
+
+fn naming(w: &World, class: &str) -> Value {
+    json!({"spec": {"volumeAttributesClassName": w.own(class)}})
+}
+
+async fn a_volume_takes_the_class_with_its_secret_and_metadata(w: &mut World) -> Result<()> {
+    w.secret("modify", "ten").await?;
+    w.secret("expand", "eleven").await?;
+    let _resizer = start(w, "--extra-modify-metadata").await?;
+    let fallback = json!({"spec": {"csi": {"controllerExpandSecretRef": {"name": "expand", "namespace": w.name}}}});
+    let own = json!({"volume.kubernetes.io/controller-modify-secret-name": "modify", "volume.kubernetes.io/controller-modify-secret-namespace": w.name});
+    for (name, annotations, secret) in [("a", own, "ten"), ("b", json!({}), "eleven")] {
+        let (claim, volume) =
+            w.bound_claim(name, merged(fallback.clone(), json!({"metadata": {"annotations": annotations}}))).await?;
+        claim.patch(naming(w, "fast")).await?;
+        let stored = claim.until_field(CURRENT, w.own("fast")).await?;
+        assert!(conditions(&stored).is_empty() && stored.pointer(STAGE).is_none());
+        assert_eq!(volume.read().await?["spec"]["volumeAttributesClassName"], w.own("fast"));
+        let request = w.driver.calls::<Modify>().pop().unwrap();
+        let parameters = json!({"speed": "fast", "csi.storage.k8s.io/pv/name": volume.name, "csi.storage.k8s.io/pvc/name": name, "csi.storage.k8s.io/pvc/namespace": w.name});
+        assert_eq!((json!(request.mutable_parameters), request.secrets), (parameters, secret_data(secret)));
+        claim.event("VolumeModify", "").await?;
+        claim.event("VolumeModifySuccessful", "").await?;
+    }
+    Ok(())
+}
+
+async fn an_infeasible_class_is_held_and_can_be_withdrawn(w: &mut World) -> Result<()> {
+    let _resizer = start(w, "--retry-interval-start=50ms").await?;
+    w.driver.script::<Modify>(|_| Act::fail(Code::InvalidArgument));
+    let (claim, _) = w.bound_claim("data", json!({})).await?;
+    claim.patch(naming(w, "fast")).await?;
+    let stored = claim.until_field(STAGE, "Infeasible").await?;
+    let error =
+        stored["status"]["conditions"].as_array().unwrap().iter().find(|it| it["type"] == "ModifyVolumeError").unwrap();
+    assert_eq!(
+        [&error["reason"], &error["message"], &error["status"]],
+        ["InvalidArgument", "scripted failure", "True"]
+    );
+    claim.event("VolumeModifyFailed", "").await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Modify>(), 1);
+
+    claim.patch(json!({"spec": {"volumeAttributesClassName": null}})).await?;
+    claim.event("VolumeModifyCanceled", "").await?;
+    let stored = claim.until("the cancellation", |claim| conditions(claim) == ["ModifyVolumeError"]).await?;
+    assert_eq!(stored.pointer(STAGE).unwrap(), "Infeasible");
+    Ok(())
+}
+
+async fn an_unfinished_change_is_driven_to_its_end_first(w: &mut World) -> Result<()> {
+    let _resizer = start(w, QUICK_RETRIES).await?;
+    w.driver.script::<Modify>(|_| Act::fail(Code::Unavailable));
+    let (claim, _) = w.bound_claim("data", json!({})).await?;
+    claim.patch(naming(w, "fast")).await?;
+    claim.event("VolumeModifyFailed", "").await?;
+    claim.patch(naming(w, "slow")).await?;
+    a_while().await;
+    assert!(w.driver.calls::<Modify>().iter().all(|request| request.mutable_parameters["speed"] == "fast"));
+    w.driver.release();
+    claim.until_field(CURRENT, w.own("slow")).await.map(drop)
+}
+
+async fn modification_starts_when_the_class_appears(w: &mut World) -> Result<()> {
+    let _resizer = start(w, NO_RETRIES).await?;
+    let (claim, _) = w.bound_claim("data", json!({})).await?;
+    claim.patch(naming(w, "later")).await?;
+    claim.until_field(STAGE, "Pending").await?;
+    claim.event("VolumeModifyFailed", "later").await?;
+    w.attributes_class("later", json!({"speed": "later"})).await?;
+    claim.until_field(CURRENT, w.own("later")).await.map(drop)
+}
+
+async fn size_and_class_change_together_without_a_pause(w: &mut World) -> Result<()> {
+    let _resizer = start(w, NO_RETRIES).await?;
+    let change = async |number| {
+        let (claim, volume) = w.bound_claim(&format!("c{number}"), json!({})).await?;
+        claim.patch(merged(naming(w, "fast"), sized("2Gi"))).await?;
+        claim.until_field(CURRENT, w.own("fast")).await?;
+        let stored = claim.until_field("/status/capacity/storage", "2Gi").await?;
+        assert!(conditions(&stored).is_empty() && volume.read().await?["spec"]["capacity"]["storage"] == "2Gi");
+        Ok(())
+    };
+    many(5, change).await?;
+    assert_eq!((w.driver.count::<Modify>(), w.driver.count::<Expand>()), (5, 5));
+    Ok(())
+}
+
+async fn a_driver_needs_no_node_service_to_be_modified(w: &mut World) -> Result<()> {
+    w.driver.storage().controller.remove(&ControllerRpc::ExpandVolume);
+    w.driver.script::<outrigger_proto::csi::NodeGetCapabilitiesRequest>(|_| Act::fail(Code::Unimplemented));
+    let _resizer = start(w, "").await?;
+    let (claim, _) = w.bound_claim("data", json!({})).await?;
+    claim.patch(naming(w, "fast")).await?;
+    claim.until_field(CURRENT, w.own("fast")).await.map(drop)
+}

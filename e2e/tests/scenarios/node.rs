@@ -1,0 +1,80 @@
+//! With a real kubelet.
+
+use std::{os::unix::fs::MetadataExt, path::Path};
+
+use outrigger_e2e::{
+    cluster::node::{KUBELET_FOLDER, NAME},
+    life_cycle::{self, Narrator},
+};
+use outrigger_proto::csi::NodeGetInfoRequest;
+
+use crate::{prelude::*, runner::NODE};
+
+scenarios! {
+    same: [a_volume_lives_its_whole_life_in_pods @ Node],
+    differs: [the_registration_survives_whatever_happens_around_it @ Node],
+}
+
+async fn a_volume_lives_its_whole_life_in_pods(w: &mut World) -> Result<()> {
+    life_cycle::on_node(w, &mut Narrator::new(|_, _| {})).await.map(drop)
+}
+
+/// One scenario, because each node takes long to start.
+async fn the_registration_survives_whatever_happens_around_it(w: &mut World) -> Result<()> {
+    const ACCEPTED: &str = "The kubelet has registered the driver";
+    let node = NODE.get().unwrap();
+    let registry = Path::new(KUBELET_FOLDER).join("plugins_registry");
+    let socket = registry.join(format!("{}-reg.sock", w.driver_name()));
+    let launch = w.program("csi-node-driver-registrar").path("--plugin-registration-path", &registry);
+    let launch = launch.path("--kubelet-registration-path", &w.driver.socket);
+    let csi_node = w.api.object("CSINode", NAME);
+    let accepted = async |registrar: &Sidecar, times| {
+        wait::until(ACCEPTED, || registrar.log().matches(ACCEPTED).count() >= times).await
+    };
+    let inode = || socket.metadata().map(|file| file.ino()).ok();
+
+    // The kubelet has not called yet.
+    node.stop_kubelet();
+    let old = launch.start().await?;
+    assert_eq!([old.get("/healthz")?, old.get("/readyz")?], [(200, "ok".into()), (503, "not registered".into())]);
+    old.until_metric("csi_sidecar_registered", &[], 0).await?;
+    node.start_kubelet()?;
+    old.until_status("/readyz", 200).await?;
+    old.until_metric("csi_sidecar_registered", &[], 1).await?;
+
+    // A rolling update.
+    let new = launch.start().await?;
+    accepted(&new, 1).await?;
+    let owned = inode();
+    a_while().await;
+    assert_eq!(old.terminate().await?, Some(0));
+    a_while().await;
+    assert_eq!((inode(), new.log().contains("socket again")), (owned, false));
+    assert_eq!(csi_node.read().await?["spec"]["drivers"][0]["nodeID"], "id-node");
+
+    // Someone removes the socket; then the kubelet restarts.
+    std::fs::remove_file(&socket)?;
+    accepted(&new, 2).await?;
+    node.stop_kubelet();
+    node.start_kubelet()?;
+    accepted(&new, 3).await?;
+    csi_node.until_field("/spec/drivers/0/nodeID", "id-node").await?;
+
+    // The driver restarts as it was, and then with another ID that it shows only once it is ready.
+    let (owned, asked) = (inode(), w.driver.count::<NodeGetInfoRequest>());
+    w.driver.listen()?;
+    w.driver.call::<NodeGetInfoRequest>(asked + 1).await?;
+    w.driver.storage().is_ready = false;
+    w.driver.storage().node_id = "id-new".into();
+    w.driver.listen()?;
+    a_while().await;
+    assert_eq!(inode(), owned);
+    w.driver.storage().is_ready = true;
+    csi_node.until_field("/spec/drivers/0/nodeID", "id-new").await?;
+
+    // The kubelet refuses.
+    w.driver.script::<NodeGetInfoRequest>(|_| Act::Fail(Code::Internal, "the metadata service is down".into()));
+    std::fs::remove_file(&socket)?;
+    assert_eq!(new.exit_code().await?, Some(1));
+    new.until_logged("the metadata service is down").await
+}

@@ -1,0 +1,200 @@
+//! Volumes that are filled from a snapshot, from another claim, or by a populator.
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [
+        a_snapshot_is_held_while_it_is_restored,
+        a_restore_into_another_mode_needs_leave,
+        a_clone_source_is_held_until_it_is_deleted,
+        a_populators_claim_is_left_alone,
+        another_namespace_needs_the_gate_and_a_grant,
+    ],
+    differs: [
+        a_snapshot_is_held_for_the_last_of_its_restores @ Alone,
+        a_source_waits_for_the_unfinished_volume_of_a_deleted_claim @ Alone,
+        the_sweep_frees_snapshots_even_if_their_api_comes_later @ Alone,
+    ],
+}
+
+const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
+const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+
+/// Gives the snapshot and its content.
+async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    for kind in ["VolumeSnapshot", "VolumeSnapshotContent"] {
+        w.api.define(kind).await?;
+    }
+    let status = json!({"boundVolumeSnapshotContentName": w.own("content"), "readyToUse": true, "restoreSize": "1Gi"});
+    let snapshot = w
+        .api
+        .within(namespace)
+        .create("VolumeSnapshot", "snap", json!({"spec": {"newer": "field"}, "status": status}))
+        .await?;
+    let reference = json!({"namespace": namespace, "name": "snap", "uid": snapshot.uid().await?});
+    let spec = json!({"driver": w.driver_name(), "volumeSnapshotRef": reference, "sourceVolumeMode": "Filesystem"});
+    let content = w
+        .api
+        .create(
+            "VolumeSnapshotContent",
+            &w.own("content"),
+            json!({"spec": spec, "status": {"snapshotHandle": "id-snap"}}),
+        )
+        .await?;
+    Ok([snapshot, content])
+}
+
+fn from_snapshot() -> Value {
+    json!({"spec": {"dataSource": {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"}}})
+}
+
+fn from_claim(name: &str) -> Value {
+    json!({"spec": {"dataSource": {"kind": "PersistentVolumeClaim", "name": name}}})
+}
+
+async fn a_snapshot_is_held_while_it_is_restored(w: &mut World) -> Result<()> {
+    let [snapshot, _] = snapshot(w, &w.name).await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    let small = w.claim("small", merged(from_snapshot(), sized("1Mi"))).await?;
+    small.event("ProvisioningFailed", "size").await?;
+    small.delete_and_wait().await?;
+
+    w.driver.play::<Create>(vec![
+        Act::<Create>::Alter(|reply| reply.volume.as_mut().unwrap().content_source = None),
+        Act::Hold,
+    ]);
+    let claim = w.claim("data", from_snapshot()).await?;
+    assert_eq!(
+        shown(&w.driver.call::<Create>(2).await?)["volume_content_source"],
+        json!({"snapshot": {"snapshot_id": "id-snap"}})
+    );
+    assert!(holds(&snapshot.read().await?, SNAPSHOT_FINALIZER) && w.driver.count::<Delete>() == 1);
+    w.driver.release();
+    w.bound(&claim).await?;
+    snapshot.until("the finalizer to go", |snapshot| !holds(snapshot, SNAPSHOT_FINALIZER)).await.map(drop)
+}
+
+async fn a_restore_into_another_mode_needs_leave(w: &mut World) -> Result<()> {
+    let [_, content] = snapshot(w, &w.name).await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    let claim = w.claim("data", merged(from_snapshot(), json!({"spec": {"volumeMode": "Block"}}))).await?;
+    claim.event("ProvisioningFailed", "allow-volume-mode-change").await?;
+    content
+        .patch(
+            json!({"metadata": {"annotations": {"snapshot.storage.kubernetes.io/allow-volume-mode-change": "true"}}}),
+        )
+        .await?;
+    w.bound(&claim).await.map(drop)
+}
+
+async fn a_clone_source_is_held_until_it_is_deleted(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CloneVolume]);
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    let (source, _) = w.bound_claim("source", json!({})).await?;
+    w.bound(&w.claim("first", from_claim("source")).await?).await?;
+    assert_eq!(
+        shown(&w.driver.call::<Create>(1).await?)["volume_content_source"],
+        json!({"volume": {"volume_id": "id-source"}})
+    );
+    assert!(holds(&source.read().await?, CLONE_FINALIZER));
+
+    w.driver.script::<Create>(|_| Act::Hold);
+    let before = w.driver.count::<Create>();
+    let second = w.claim("second", from_claim("source")).await?;
+    w.driver.call::<Create>(before + 1).await?;
+    source.delete().await?;
+    a_while().await;
+    assert!(holds(&source.read().await?, CLONE_FINALIZER));
+    w.driver.release();
+    w.bound(&second).await?;
+    source.until_gone().await
+}
+
+async fn a_populators_claim_is_left_alone(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    let claim = w
+        .claim("data", json!({"spec": {"dataSourceRef": {"apiGroup": "example.test", "kind": "Image", "name": "x"}}}))
+        .await?;
+    assert_eq!(claim.event("Provisioning", "populat").await?["source"]["component"], "external-provisioner");
+    a_while().await;
+    assert!(w.driver.count::<Create>() == 0 && claim.events("ProvisioningFailed").await?.is_empty());
+    Ok(())
+}
+
+async fn another_namespace_needs_the_gate_and_a_grant(w: &mut World) -> Result<()> {
+    let there = w.api.create("Namespace", &w.own("there"), json!({})).await?.name;
+    snapshot(w, &there).await?;
+    w.api.define("ReferenceGrant").await?;
+    w.grant(Provisioner, "referencegrants.gateway.networking.k8s.io", "get list watch").await?;
+    let without_gate = w.start(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    let reference = merged(from_snapshot()["spec"]["dataSource"].take(), json!({"namespace": there}));
+    let claim = w.claim("data", json!({"spec": {"dataSourceRef": reference}})).await?;
+    claim.event("ProvisioningFailed", "CrossNamespaceVolumeDataSource").await?;
+    without_gate.kill();
+
+    let _provisioner =
+        w.start(Provisioner, "--feature-gates=CrossNamespaceVolumeDataSource=true --retry-interval-max=1s").await?;
+    claim.event("ProvisioningFailed", "ReferenceGrant").await?;
+    let from = json!([{"group": "", "kind": "PersistentVolumeClaim", "namespace": w.name}]);
+    let to = json!([{"group": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot"}]);
+    w.api.within(&there).create("ReferenceGrant", "grant", json!({"spec": {"from": from, "to": to}})).await?;
+    w.bound(&claim).await.map(drop)
+}
+
+async fn a_snapshot_is_held_for_the_last_of_its_restores(w: &mut World) -> Result<()> {
+    let [snapshot, _] = snapshot(w, &w.name).await?;
+    let _provisioner = w.start(Provisioner, "--timeout=5m").await?;
+    w.class(json!({})).await?;
+    w.driver.play::<Create>(vec![Act::Hold]);
+    w.claim("slow", from_snapshot()).await?;
+    w.driver.call::<Create>(1).await?;
+    w.bound(&w.claim("quick", from_snapshot()).await?).await?;
+    a_while().await;
+    assert!(holds(&snapshot.read().await?, SNAPSHOT_FINALIZER));
+    w.driver.release();
+    let freed = snapshot.until("the finalizer to go", |snapshot| !holds(snapshot, SNAPSHOT_FINALIZER)).await?;
+    assert_eq!(freed["spec"]["newer"], "field");
+    Ok(())
+}
+
+async fn a_source_waits_for_the_unfinished_volume_of_a_deleted_claim(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CloneVolume]);
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    let (source, _) = w.bound_claim("source", json!({})).await?;
+    w.driver.script::<Create>(|_| Act::ServeThenFail(Code::Unavailable));
+    let clone = w.claim("clone", from_claim("source")).await?;
+    w.driver.until_holding(2).await?;
+    provisioner.kill();
+    source.delete().await?;
+    clone.delete_and_wait().await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    a_while().await;
+    assert!(holds(&source.read().await?, CLONE_FINALIZER));
+    w.driver.release();
+    w.driver.until_holding(1).await?;
+    source.until_gone().await
+}
+
+async fn the_sweep_frees_snapshots_even_if_their_api_comes_later(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    let provisioner = w.start(Provisioner, "--snapshot-orphan-sweep-interval=200ms -v2").await?;
+    provisioner.until_logged("Skipping the sweep").await?;
+    let [needed, _] = snapshot(w, &w.name).await?;
+    // No class, so this is another driver's pending claim as far as the provisioner can tell.
+    w.claim("pending", from_snapshot()).await?;
+    a_while().await;
+    let held = json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}});
+    needed.patch(held.clone()).await?;
+    let left = w.api.create("VolumeSnapshot", "left", held).await?;
+    w.api.create("VolumeSnapshot", "broken", json!({"status": {"readyToUse": "perhaps"}})).await?;
+    left.until_field("/metadata/finalizers", Value::Null).await?;
+    assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
+    Ok(())
+}

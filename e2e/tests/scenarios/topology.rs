@@ -1,0 +1,195 @@
+//! Where volumes are asked for, and which node provisions them.
+
+use outrigger_proto::csi::{GetCapacityRequest, Topology};
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [
+        each_mode_sends_its_own_lists,
+        the_gate_turns_topology_off,
+        a_full_or_unknown_node_is_given_back_to_the_scheduler,
+        retries_repeat_the_topology_after_the_node_has_gone,
+        a_node_serves_only_its_own_claims_and_volumes,
+        nodes_with_room_compete_for_an_immediate_claim,
+    ],
+    differs: [a_claim_starts_when_its_nodes_driver_registers, a_node_competes_without_topology_and_for_a_beta_class_annotation],
+}
+
+const LATE: &str = "WaitForFirstConsumer";
+
+/// The requisite and the preferred zones of the last request.
+fn zones(w: &World) -> [String; 2] {
+    let places = w.driver.calls::<Create>().pop().unwrap().accessibility_requirements.unwrap_or_default();
+    [places.requisite, places.preferred]
+        .map(|list| list.into_iter().flat_map(|it: Topology| it.segments.into_values()).collect())
+}
+
+async fn three_zones(w: &World) -> Result<String> {
+    let key = w.enable_topology();
+    for (node, zone) in [("n1", "c"), ("n2", "a"), ("n3", "b"), ("n4", "b")] {
+        w.node(node, &key, zone).await?;
+    }
+    Ok(key)
+}
+
+async fn each_mode_sends_its_own_lists(w: &mut World) -> Result<()> {
+    let key = three_zones(w).await?;
+    let allowed = json!([{"matchLabelExpressions": [{"key": key, "values": ["z", "b"]}]}]);
+    let cases = [
+        ("", Value::Null, "data-web-0", None, ["abc", "abc"]),
+        ("", Value::Null, "logs-web-1", None, ["abc", "bca"]),
+        ("", Value::Null, "myclaim", None, ["abc", "cab"]),
+        ("", allowed.clone(), "a-web-0", None, ["bz", "zb"]),
+        ("", Value::Null, "p", Some("n1"), ["abc", "cab"]),
+        ("", allowed.clone(), "q", Some("n3"), ["bz", "bz"]),
+        ("--strict-topology", allowed, "r", Some("n3"), ["b", "b"]),
+        ("--immediate-topology=false", Value::Null, "s", None, ["", ""]),
+    ];
+    for (flags, allowed, name, node, expected) in cases {
+        let class =
+            w.named_class(name, json!({"allowedTopologies": allowed, "volumeBindingMode": node.map(|_| LATE)})).await?;
+        let _provisioner = w.start(Provisioner, flags).await?;
+        let claim =
+            merged(node.map_or(json!({}), |node| on_node(w, node)), json!({"spec": {"storageClassName": class.name}}));
+        let volume = w.bound(&w.claim(name, claim).await?).await?.read().await?;
+        assert_eq!(zones(w), expected, "{name}");
+        let term = |zone: char| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": [zone]}]}]}});
+        assert_eq!(volume["spec"]["nodeAffinity"], json!(expected[1].chars().next().map(term)));
+    }
+    Ok(())
+}
+
+async fn the_gate_turns_topology_off(w: &mut World) -> Result<()> {
+    three_zones(w).await?;
+    let _provisioner = w.start(Provisioner, "--feature-gates=Topology=false").await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("data", json!({})).await?).await?;
+    assert_eq!((zones(w), requests(w, "list", "nodes")), ([String::new(), String::new()], 0));
+    Ok(())
+}
+
+async fn a_full_or_unknown_node_is_given_back_to_the_scheduler(w: &mut World) -> Result<()> {
+    let key = three_zones(w).await?;
+    w.api.create("Node", &w.own("bare"), json!({"metadata": {"labels": {key: "a"}}})).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    w.driver.script::<Create>(|_| Act::fail(Code::ResourceExhausted));
+    for node in ["n1", "ghost", "bare"] {
+        let claim = w.claim(node, on_node(w, node)).await?;
+        claim
+            .until("the node to be unselected", |claim| claim["metadata"]["annotations"][SELECTED_NODE].is_null())
+            .await?;
+        claim.event("ProvisioningFailed", "").await?;
+    }
+    assert_eq!(w.driver.count::<Create>(), 1);
+
+    w.driver.script::<Create>(|_| Act::fail(Code::Internal));
+    let claim = w.claim("kept", on_node(w, "n1")).await?;
+    w.driver.call::<Create>(3).await?;
+    assert_eq!(claim.read().await?["metadata"]["annotations"][SELECTED_NODE], w.own("n1"));
+    Ok(())
+}
+
+async fn retries_repeat_the_topology_after_the_node_has_gone(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    let node = w.node("n1", &key, "a").await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    w.driver.script::<Create>(|_| Act::fail(Code::Aborted));
+    let claim = w.claim("data", on_node(w, "n1")).await?;
+    let first = w.driver.call::<Create>(1).await?;
+    w.node("n2", &key, "b").await?;
+    for object in node {
+        object.delete().await?;
+    }
+    a_while().await;
+    w.driver.release();
+    w.bound(&claim).await?;
+    assert!(w.driver.calls::<Create>().iter().all(|request| *request == first));
+    Ok(())
+}
+
+async fn a_claim_starts_when_its_nodes_driver_registers(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    w.api.create("Node", &w.own("n1"), json!({"metadata": {"labels": {&key: "a"}}})).await?;
+    a_while().await;
+    let claim = w.claim("data", on_node(w, "n1")).await?;
+    claim.event("ProvisioningFailed", "has no CSINode").await?;
+    let empty = w.api.create("CSINode", &w.own("n1"), json!({"spec": {"drivers": []}})).await?;
+    claim.event("ProvisioningFailed", "lists the driver").await?;
+    empty
+        .patch(json!({"spec": {"drivers": [{"name": w.driver_name(), "nodeID": "n", "topologyKeys": [key]}]}}))
+        .await?;
+    w.bound(&claim).await.map(drop)
+}
+
+pub async fn start_on_node(w: &World, node: &str, flags: &str) -> Result<Sidecar> {
+    w.launch(Provisioner).await?.flags("--node-deployment").flags(flags).env("NODE_NAME", &w.own(node)).start().await
+}
+
+async fn a_node_serves_only_its_own_claims_and_volumes(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.driver.storage().node_topology = [(key.clone(), "here".into())].into();
+    let _provisioner = start_on_node(w, "here", "--strict-topology").await?;
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    let theirs = w.claim("theirs", on_node(w, "there")).await?;
+    let affinity = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": ["there"]}]}]}});
+    let special = json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": w.driver_name()}}, "spec": {"nodeAffinity": affinity}});
+    let (far_claim, far_volume) = w.bound_claim("far", merged(special, reclaim("Delete"))).await?;
+    far_volume.until("the finalizer", |volume| holds(volume, PROVISIONER_FINALIZER)).await?;
+    far_claim.delete().await?;
+    far_volume.until_field("/status/phase", "Released").await?;
+
+    let ours = w.claim("ours", on_node(w, "here")).await?;
+    let volume = w.bound(&ours).await?;
+    let identity =
+        volume.read().await?["spec"]["csi"]["volumeAttributes"]["storage.kubernetes.io/csiProvisionerIdentity"].take();
+    assert!(text(&identity).ends_with(&w.own("here")) && zones(w) == ["here", "here"]);
+    ours.delete().await?;
+    volume.until_gone().await?;
+    assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>(), requests(w, "list", "nodes")), (1, 1, 0));
+    assert_eq!(theirs.read().await?["status"]["phase"], "Pending");
+    Ok(())
+}
+
+async fn nodes_with_room_compete_for_an_immediate_claim(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.driver.storage().node_topology = [(key.clone(), "here".into())].into();
+    w.driver.storage().free_bytes = 2 * GIB;
+    let _provisioner = start_on_node(w, "here", "--node-deployment-base-delay=100ms").await?;
+    w.class(json!({})).await?;
+    let elsewhere = w
+        .named_class(
+            "elsewhere",
+            json!({"allowedTopologies": [{"matchLabelExpressions": [{"key": key, "values": ["there"]}]}]}),
+        )
+        .await?;
+    let left = [
+        w.claim("large", sized("3Gi")).await?,
+        w.claim("far", json!({"spec": {"storageClassName": elsewhere.name}})).await?,
+    ];
+    let question = shown(&w.driver.call::<GetCapacityRequest>(1).await?);
+    assert_eq!(
+        (&question["accessible_topology"]["segments"][&key], question["volume_capabilities"].is_array()),
+        (&json!("here"), true)
+    );
+
+    let claim = w.claim("small", json!({})).await?;
+    w.bound(&claim).await?;
+    assert_eq!(claim.read().await?["metadata"]["annotations"][SELECTED_NODE], w.own("here"));
+    for claim in left {
+        assert!(claim.read().await?["metadata"]["annotations"][SELECTED_NODE].is_null());
+    }
+    Ok(())
+}
+
+async fn a_node_competes_without_topology_and_for_a_beta_class_annotation(w: &mut World) -> Result<()> {
+    let _provisioner = start_on_node(w, "here", "--node-deployment-base-delay=100ms").await?;
+    let class = w.class(json!({})).await?;
+    let special = json!({"metadata": {"annotations": {"volume.beta.kubernetes.io/storage-class": class.name}}, "spec": {"storageClassName": null}});
+    assert_eq!(w.bound(&w.claim("data", special).await?).await?.read().await?["spec"]["storageClassName"], class.name);
+    Ok(())
+}
