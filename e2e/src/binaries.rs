@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 /// Names a folder of sidecars to test instead of this checkout's.
 const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 
+const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
+
 #[derive(Clone)]
 pub struct Binaries {
     sidecars: PathBuf,
@@ -48,6 +50,11 @@ impl Binaries {
 
     pub fn own(&self, name: &str) -> PathBuf {
         self.own.join(name)
+    }
+
+    /// Upstream's binaries, to run beside those under test.
+    pub fn upstreams(&self) -> Option<Self> {
+        Some(Self { sidecars: std::path::absolute(env::var_os(UPSTREAM_VARIABLE)?).ok()?, own: self.own.clone() })
     }
 
     pub fn are_upstreams(&self) -> Result<bool> {

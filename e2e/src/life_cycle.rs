@@ -2,7 +2,7 @@
 
 use std::{
     env, fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -18,8 +18,9 @@ use crate::{
     world::World,
 };
 
-/// Names kubernetes-csi's `hostpathplugin`, to run the life cycle against a driver that is not ours.
-pub const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
+/// Runs the life cycle against a driver that is not ours: kubernetes-csi's `hostpathplugin`, then the programs that
+/// it calls (`mount` and `umount`), separated as in `PATH`.
+const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
 const POD: &str = "driver";
 const GREETING: &str = "written by the first pod";
 
@@ -226,11 +227,15 @@ async fn deploy(world: &World) -> Result<Object> {
     api.create("Pod", POD, json!({"spec": spec})).await
 }
 
+pub(crate) fn hostpath_programs() -> Vec<PathBuf> {
+    env::var_os(DRIVER_VARIABLE).iter().flat_map(env::split_paths).collect()
+}
+
 fn driver_command(name: &str) -> Result<Value> {
-    let Some(program) = env::var_os(DRIVER_VARIABLE) else {
+    let Some(program) = hostpath_programs().into_iter().next() else {
         return Ok(json!(["/test-driver", name, "/csi/csi.sock", "/storage"]));
     };
-    let program = format!("/{}", Path::new(&program).file_name().context("no file name")?.display());
+    let program = format!("/{}", program.file_name().context("no file name")?.display());
     Ok(json!([
         program,
         format!("--drivername={name}"),

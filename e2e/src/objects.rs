@@ -51,7 +51,10 @@ impl World {
     /// A volume in the storage with the ID `id-NAME`, and a PV for it that no provisioner made.
     pub async fn volume(&self, name: &str, special: Value) -> Result<Object> {
         let spec = json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": self.driver_name(), "volumeHandle": format!("id-{name}")}});
-        let volume = merged(json!({"spec": spec}), special);
+        let mut volume = merged(json!({"spec": spec}), special);
+        if ["awsElasticBlockStore", "rbd"].iter().any(|source| volume["spec"][source].is_object()) {
+            volume["spec"]["csi"].take();
+        }
         if let Some(handle) = volume["spec"]["csi"]["volumeHandle"].as_str() {
             self.driver.storage().add(handle, 1 << 30)?;
         }

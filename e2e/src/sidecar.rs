@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
+    binaries::Binaries,
     process::{self, Process},
     wait,
 };
@@ -47,6 +48,12 @@ impl Launch {
     #[must_use]
     pub fn on_host(self, host: &str) -> Self {
         Self { host: Some(host.into()), ..self }
+    }
+
+    /// Takes the program of the same name from other binaries.
+    #[must_use]
+    pub fn instead(self, binaries: &Binaries) -> Self {
+        Self { program: binaries.sidecar(&self.program.file_name().unwrap_or_default().to_string_lossy()), ..self }
     }
 
     /// Starts it without waiting, for when it may well exit.

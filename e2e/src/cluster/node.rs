@@ -87,10 +87,7 @@ impl Node {
             .into_iter()
             .chain(["test-driver", "workload"].map(|name| binaries.own(name)));
         let archive = folder.join("image.tar");
-        image::write(
-            &programs.chain(env::var_os(crate::life_cycle::DRIVER_VARIABLE).map(Into::into)).collect::<Vec<_>>(),
-            &archive,
-        )?;
+        image::write(&programs.chain(crate::life_cycle::hostpath_programs()).collect::<Vec<_>>(), &archive)?;
         wait::find("containerd", async || {
             runtime.ensure_running().map(|()| Path::new(RUNTIME_SOCKET).exists().then_some(()))
         })

@@ -31,7 +31,8 @@ pub struct Plane {
     pub admin_kubeconfig: PathBuf,
     url: String,
     api_server: Mutex<(Command, Process)>,
-    _others: [Process; 2],
+    manager: Process,
+    _etcd: Process,
 }
 
 impl Plane {
@@ -104,14 +105,7 @@ impl Plane {
         let manager = Process::spawn(&mut manager, &log("kube-controller-manager"))?;
         let account = api.object("ServiceAccount", "default");
         wait::find("the controller manager", async || manager.ensure_running().and(account.get().await)).await?;
-        Ok(Self {
-            api,
-            folder,
-            admin_kubeconfig,
-            url,
-            api_server: (server, api_server).into(),
-            _others: [etcd, manager],
-        })
+        Ok(Self { api, folder, admin_kubeconfig, url, api_server: (server, api_server).into(), manager, _etcd: etcd })
     }
 
     pub fn kubeconfig(&self, user: Value) -> Value {
@@ -126,6 +120,10 @@ impl Plane {
         }
         wait::find("the API server", async || Ok(self.api.call(Method::GET, "/readyz", None).await.ok().map(drop)))
             .await
+    }
+
+    pub fn stop_controllers(&self) {
+        self.manager.kill();
     }
 
     pub fn api_server_id(&self) -> u32 {

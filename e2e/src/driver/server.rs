@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use anyhow::Result;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-#[expect(clippy::wildcard_imports, reason = "every message is named below")]
+#[allow(clippy::wildcard_imports, reason = "every message is named below")]
 use outrigger_proto::csi::*;
 use tokio::net::UnixListener;
 use tokio_util::sync::{CancellationToken, DropGuard};

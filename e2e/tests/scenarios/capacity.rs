@@ -5,8 +5,8 @@ use outrigger_proto::csi::GetCapacityRequest;
 use crate::prelude::*;
 
 scenarios! {
-    same: [there_is_one_object_for_each_class_in_each_segment, objects_are_adopted_and_get_their_owner, a_node_publishes_its_own_segment],
-    differs: [a_new_node_goes_before_the_refresh_of_two_thousand @ Heavy],
+    same: [there_is_one_object_for_each_class_in_each_segment, a_node_publishes_its_own_segment],
+    differs: [objects_are_adopted_and_get_their_owner, a_new_node_goes_before_the_refresh_of_two_thousand @ Heavy],
 }
 
 const KIND: &str = "CSIStorageCapacity";

@@ -211,10 +211,11 @@ async fn nor_when_an_old_copy_of_the_claim_arrives_late(w: &mut World) -> Result
     let show_more = async || {
         proxy.let_one_chunk_pass();
         a_while().await;
-        Ok((w.driver.count::<Create>() == 2).then_some(()))
+        Ok((requests(w, "get", "persistentvolumeclaims") > 0).then_some(()))
     };
-    wait::find("the old copy to be served", show_more).await?;
-    w.driver.call::<Delete>(2).await?;
+    wait::find("the old copy to be checked", show_more).await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Create>(), 1);
     nothing_remains(w, &volume).await
 }
 
@@ -240,7 +241,8 @@ async fn nor_when_two_nodes_race_for_one_name(w: &mut World) -> Result<()> {
     let _loser = start_on_node(w, "a", "").await?;
     w.driver.until_holding(1).await?;
     until_clear(w).await?;
-    assert!(w.driver.storage().volumes.contains_key(text(&volume.read().await?["spec"]["csi"]["volumeHandle"])));
+    let stored = volume.read().await?;
+    assert!(w.driver.storage().volumes.contains_key(text(&stored["spec"]["csi"]["volumeHandle"])));
     Ok(())
 }
 
@@ -323,7 +325,7 @@ async fn nor_one_that_someone_imported_meanwhile(w: &mut World) -> Result<()> {
     let _provisioner = w.start(Provisioner, "").await?;
     until_clear(w).await?;
     a_while().await;
-    assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders(), volume.get().await?), (0, 1, None));
+    assert_eq!((volume.get().await?, w.driver.count::<Delete>(), w.driver.storage().folders()), (None, 0, 1));
     Ok(())
 }
 

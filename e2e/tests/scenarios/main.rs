@@ -33,6 +33,7 @@ mod migration;
 mod modifying;
 mod node;
 mod observing;
+mod preflight;
 mod prelude;
 mod provisioning;
 mod registrar;
@@ -60,6 +61,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         expanding::ALL,
         modifying::ALL,
         migration::ALL,
+        preflight::ALL,
         observing::ALL,
         registrar::ALL,
         liveness::ALL,

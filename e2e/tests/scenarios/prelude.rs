@@ -10,7 +10,7 @@ pub use outrigger_e2e::{
     driver::{Act, ControllerRpc},
     process::Signal,
     proxy::Verdict,
-    roles::Role::{self, Attacher, Provisioner, Resizer},
+    roles::Role::{Attacher, Provisioner, Resizer},
     sidecar::Sidecar,
     wait::{self, a_while},
     world::World,

@@ -1,1 +1,149 @@
-scenarios! {}
+//! The API server and the driver come and go, and the sidecars stay.
+
+use outrigger_proto::csi::ControllerGetCapabilitiesRequest;
+
+use crate::prelude::*;
+
+scenarios! {
+    same: [a_rotated_token_fails_no_request, an_expired_watch_misses_nothing],
+    differs: [
+        a_restart_of_the_api_server_misses_nothing @ Alone,
+        work_resumes_when_the_driver_returns_with_other_capabilities,
+        another_driver_on_the_socket_ends_the_sidecar,
+        too_many_requests_slow_the_work_and_not_the_lease,
+        a_given_rate_is_obeyed,
+    ],
+}
+
+async fn a_rotated_token_fails_no_request(w: &mut World) -> Result<()> {
+    let (token_file, kubeconfig) = (w.folder.join("token"), w.kubeconfig(Provisioner).await?);
+    let rotate = async |name: &str| {
+        let anchor = w.api.create("Secret", name, json!({})).await?;
+        let token = w
+            .token(Provisioner, json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Secret", "name": name}}))
+            .await?;
+        std::fs::write(&token_file, token)?;
+        anyhow::Ok(anchor)
+    };
+    let old = rotate("old").await?;
+    std::fs::write(kubeconfig, w.plane.kubeconfig(json!({"tokenFile": token_file})).to_string())?;
+    let provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("before", json!({})).await?).await?;
+
+    // Clients read the file again within a minute, and the API server remembers a token for ten seconds.
+    rotate("new").await?;
+    tokio::time::sleep(Duration::from_secs(55)).await;
+    old.delete().await?;
+    tokio::time::sleep(Duration::from_secs(12)).await;
+    w.bound(&w.claim("after", json!({})).await?).await?;
+    assert!(
+        !provisioner.log().contains("Unauthorized")
+            && provisioner.metric("csi_sidecar_api_requests_total", &["code=\"401\""]).is_none()
+    );
+    Ok(())
+}
+
+async fn an_expired_watch_misses_nothing(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    w.class(json!({})).await?;
+    let old = w.claim("old", json!({})).await?;
+    let volume = w.bound(&old).await?;
+    proxy.judge(|line| if line.contains("watch=true") { Verdict::Refuse(410) } else { Verdict::Pass });
+    proxy.cut_connections();
+    old.delete().await?;
+    w.bound(&w.claim("new", json!({})).await?).await?;
+    volume.until_gone().await
+}
+
+async fn a_restart_of_the_api_server_misses_nothing(w: &mut World) -> Result<()> {
+    // A starting API server refuses everything for a moment.
+    w.expects_refusals = true;
+    let brisk = "--leader-election --leader-election-lease-duration=3s --leader-election-renew-deadline=2s --leader-election-retry-period=1s";
+    let sidecars = [w.start(Provisioner, brisk).await?, w.start(Attacher, "").await?];
+    w.class(json!({})).await?;
+    w.csi_node("n", &[]).await?;
+    w.driver.play::<Create>(vec![Act::Hold]);
+    let before = w.claim("before", json!({})).await?;
+    w.driver.call::<Create>(1).await?;
+    let ((), restarted) = tokio::join!(
+        async {
+            a_while().await;
+            w.driver.release();
+        },
+        w.plane.restart_api_server()
+    );
+    restarted?;
+    let after = w.claim("after", json!({})).await?;
+    for claim in [before, after] {
+        w.attachment(&claim.name, &w.bound(&claim).await?, "n").await?.until_field("/status/attached", true).await?;
+    }
+    assert_eq!(w.driver.storage().folders(), 2);
+    sidecars.iter().try_for_each(|sidecar| sidecar.ensure_running())
+}
+
+async fn work_resumes_when_the_driver_returns_with_other_capabilities(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, &format!("{NO_RETRIES} --timeout=10m")).await?;
+    w.class(json!({})).await?;
+    for (name, gains, mode) in [
+        ("same", None, "SINGLE_NODE_WRITER"),
+        ("changed", Some(ControllerRpc::SingleNodeMultiWriter), "SINGLE_NODE_MULTI_WRITER"),
+    ] {
+        w.driver.play::<Create>(vec![Act::LoseReply]);
+        let (calls, asked) = (w.driver.count::<Create>(), w.driver.count::<ControllerGetCapabilitiesRequest>());
+        let claim = w.claim(name, json!({})).await?;
+        w.driver.call::<Create>(calls + 1).await?;
+        w.driver.stop();
+        provisioner.until_metric("csi_sidecar_driver_connected", &[], 0).await?;
+        enable(w, gains.as_slice());
+        w.driver.listen()?;
+        w.bound(&claim).await?;
+        w.bound(&w.claim(&format!("{name}-later"), json!({})).await?).await?;
+        assert_eq!(
+            shown(&w.driver.calls::<Create>().pop().unwrap())["volume_capabilities"][0]["access_mode"]["mode"],
+            mode
+        );
+        assert_eq!(w.driver.count::<ControllerGetCapabilitiesRequest>(), asked + 1);
+    }
+    provisioner.until_metric("csi_sidecar_driver_connected", &[], 1).await
+}
+
+async fn another_driver_on_the_socket_ends_the_sidecar(w: &mut World) -> Result<()> {
+    let resizer = w.start(Resizer, "").await?;
+    w.driver.storage().name = "other.outrigger.test".into();
+    w.driver.listen()?;
+    assert_eq!(resizer.exit_code().await?, Some(1));
+    resizer.until_logged("other.outrigger.test").await
+}
+
+async fn too_many_requests_slow_the_work_and_not_the_lease(w: &mut World) -> Result<()> {
+    let (provisioner, proxy) = w
+        .start_behind_proxy(
+            Provisioner,
+            &format!("{NO_RETRIES} --leader-election --leader-election-retry-period=500ms"),
+        )
+        .await?;
+    w.class(json!({})).await?;
+    proxy.judge(
+        |line| if line.starts_with("POST /api/v1/persistentvolumes") { Verdict::Refuse(429) } else { Verdict::Pass },
+    );
+    let claim = w.claim("data", json!({})).await?;
+    let tries = || proxy.seen(&["POST /api/v1/persistentvolumes"]);
+    wait::until("three tries", || tries().len() >= 3).await?;
+    proxy.judge(|_| Verdict::Pass);
+    w.bound(&claim).await?;
+    let (tries, renewals) = (tries(), proxy.seen(&["PUT", "/leases/"]));
+    assert!(tries.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(2)));
+    assert!(renewals.iter().filter(|at| (tries[0]..tries[2]).contains(at)).count() > 2);
+    assert!(provisioner.metric("csi_sidecar_api_throttled_seconds_sum", &[]) > Some(3.));
+    provisioner.until_metric("leader_election_master_status", &[], 1).await
+}
+
+async fn a_given_rate_is_obeyed(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "--kube-api-qps=4 --kube-api-burst=1").await?;
+    w.class(json!({})).await?;
+    let started = std::time::Instant::now();
+    many(9, async |number| w.bound(&w.claim(&format!("c{number}"), json!({})).await?).await).await?;
+    assert!(*proxy.seen(&["POST /api/v1/persistentvolumes"]).last().unwrap() - started >= Duration::from_secs(2));
+    Ok(())
+}

@@ -31,6 +31,8 @@ pub enum Setting {
     Shared,
     /// The same, with several replicas.
     Replicas,
+    /// The same, and one of them is upstream's.
+    WithUpstream,
     /// A control plane of its own.
     Alone,
     /// The same, and the machine too, because it makes a heavy load.
@@ -87,9 +89,12 @@ impl Stage {
         if self.is_upstream && scenario.differs && !self.runs_skipped {
             return Ok(Completion::ignored_with("differs from upstream on purpose"));
         }
+        if scenario.setting == Setting::WithUpstream && self.binaries.upstreams().is_none() {
+            return Ok(Completion::ignored_with("OUTRIGGER_UPSTREAM names no folder of upstream's binaries"));
+        }
         let obstacle = match scenario.setting {
             Setting::Node if !node::is_inside() => node::check().err(),
-            Setting::Replicas => sidecar::can_name_hosts().err(),
+            Setting::Replicas | Setting::WithUpstream => sidecar::can_name_hosts().err(),
             _ => None,
         };
         if let Some(obstacle) = obstacle {
@@ -109,7 +114,9 @@ impl Stage {
     async fn play_here(&self, scenario: &Scenario) -> Result<()> {
         let own_plane = async || Plane::on_loopback().await.map(Arc::new);
         let plane = match scenario.setting {
-            Setting::Shared | Setting::Replicas => self.plane.get_or_try_init(own_plane).await?.clone(),
+            Setting::Shared | Setting::Replicas | Setting::WithUpstream => {
+                self.plane.get_or_try_init(own_plane).await?.clone()
+            }
             Setting::Alone | Setting::Heavy => own_plane().await?,
             Setting::Node => {
                 let node = Node::start(&self.binaries).await?;

@@ -21,7 +21,7 @@ const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapsh
 const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 
 /// Gives the snapshot and its content.
-async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
+pub async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
     enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
     for kind in ["VolumeSnapshot", "VolumeSnapshotContent"] {
         w.api.define(kind).await?;
@@ -45,7 +45,7 @@ async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
     Ok([snapshot, content])
 }
 
-fn from_snapshot() -> Value {
+pub fn from_snapshot() -> Value {
     json!({"spec": {"dataSource": {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"}}})
 }
 
@@ -140,7 +140,7 @@ async fn another_namespace_needs_the_gate_and_a_grant(w: &mut World) -> Result<(
 
     let _provisioner =
         w.start(Provisioner, "--feature-gates=CrossNamespaceVolumeDataSource=true --retry-interval-max=1s").await?;
-    claim.event("ProvisioningFailed", "ReferenceGrant").await?;
+    claim.event("ProvisioningFailed", &there).await?;
     let from = json!([{"group": "", "kind": "PersistentVolumeClaim", "namespace": w.name}]);
     let to = json!([{"group": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot"}]);
     w.api.within(&there).create("ReferenceGrant", "grant", json!({"spec": {"from": from, "to": to}})).await?;

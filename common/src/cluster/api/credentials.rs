@@ -18,7 +18,10 @@ impl Credentials {
         let master = self.master.as_deref().map(|url| server_url(url).with_context(|| format!("bad --master={url}")));
         match (&self.kubeconfig, master.transpose()?) {
             (Some(path), master) => {
-                let mut config = self.read(path).await.with_context(|| format!("cannot use the kubeconfig {path}"))?;
+                let mut config = self
+                    .select(Kubeconfig::read_from(path))
+                    .await
+                    .with_context(|| format!("cannot use the kubeconfig {path}"))?;
                 config.cluster_url = master.unwrap_or(config.cluster_url);
                 Ok(config)
             }
@@ -27,8 +30,18 @@ impl Credentials {
         }
     }
 
-    async fn read(&self, path: &str) -> anyhow::Result<Config> {
-        let mut file = Kubeconfig::read_from(path).map_err(|error| match error {
+    /// Without a path, looks where kubectl does: in `$KUBECONFIG`, in the home folder, and last at the pod's account.
+    pub async fn load_as_kubectl(&self) -> anyhow::Result<Config> {
+        let at_home = std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+        let is_named = std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+        if self.kubeconfig.is_none() && (is_named || at_home) {
+            return self.select(Kubeconfig::read()).await.context("cannot use the default kubeconfig");
+        }
+        self.load().await
+    }
+
+    async fn select(&self, file: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<Config> {
+        let mut file = file.map_err(|error| match error {
             // The parser goes on to quote the file, tokens included.
             KubeconfigError::Parse(_) => anyhow!("{}", error.to_string().lines().next().unwrap_or_default()),
             other => other.into(),

@@ -74,10 +74,14 @@ impl Flags {
         Some(self.get(name, String::new(), help)).filter(|text| !text.is_empty())
     }
 
-    /// Defines a flag that upstream has and that changes nothing here. Giving it draws a warning.
+    /// Defines a flag that upstream has and that changes nothing here. Those given for one reason share a warning.
     pub fn without_effect<T: Value>(&mut self, name: &'static str, default: T, because: &str) -> T {
         if self.was_given(name) {
-            self.warn(format!("--{name} has no effect: {because}"));
+            let ending = format!(" has no effect: {because}");
+            match self.warnings.iter_mut().find(|warning| warning.ends_with(&ending)) {
+                Some(same_reason) => *same_reason = format!("--{name}, like {same_reason}"),
+                None => self.warn(format!("--{name}{ending}")),
+            }
         }
         self.get(name, default, &format!("No effect: {because}."))
     }

@@ -91,14 +91,14 @@ fn attaching_protects_both_objects_first_and_a_local_failure_leaves_the_attachme
         (
             |w| {
                 w.attachment["metadata"] =
-                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-1"}})
+                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-1"}});
             },
             "ProtectVolume Publish@i-1 RecordAttached",
         ),
         (
             |w| {
                 w.attachment["metadata"] =
-                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-0"}})
+                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-0"}});
             },
             "ProtectVolume ProtectAttachment Publish@i-1 RecordAttached",
         ),

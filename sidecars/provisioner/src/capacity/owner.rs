@@ -17,7 +17,7 @@ pub async fn find(api: &Api, namespace: &str, pod: &str, level: i32) -> anyhow::
     loop {
         match climb(&api, namespace, pod, level).await {
             Err(error) if error.is::<ApiError>() => {
-                tracing::debug!(err = %error, "Cannot find the capacity objects' owner yet")
+                tracing::debug!(err = %error, "Cannot find the capacity objects' owner yet");
             }
             outcome => {
                 return outcome

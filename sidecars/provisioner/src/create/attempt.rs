@@ -58,8 +58,15 @@ impl Pass<'_> {
         let known_name = before.as_ref().map(|found| Ok(found.entry.intent.name.clone()));
         let name = known_name.unwrap_or_else(|| creator.settings.naming.name(&claim.metadata.uid))?;
         match shared.volumes.get(&name) {
-            Some(volume) if volume.is_for(&claim.metadata.uid) => return Ok(Outcome::Wait(RESYNC)),
+            Some(volume) if volume.is_for(&claim.metadata.uid) => {
+                self.memory.has_had_volume = true;
+                return Ok(Outcome::Wait(RESYNC));
+            }
             Some(_) => return Err(anyhow!("the PV {name} exists already, and is not this claim's").into()),
+            // Asking again could bring back a volume that was retained, under a policy that deletes it.
+            None if self.memory.has_had_volume && self.demand(&name).await?.0 != Demand::Here => {
+                return Ok(Outcome::Idle);
+            }
             None => {}
         }
         let order = Order {
@@ -118,6 +125,7 @@ impl Pass<'_> {
         let (aftermath, setback) = match shared.term.driver.call(intent.origin(), request).await {
             Ok(reply) => match reply.volume.filter(|volume| !volume.volume_id.is_empty()) {
                 Some(volume) => {
+                    self.memory.has_had_volume = true;
                     let made = Made::new(&intent, volume, trim, &creator.author, before.is_some());
                     return self.finish(made, demand).await;
                 }
@@ -208,7 +216,7 @@ impl Pass<'_> {
         let Some((claim, node)) = self.claim.as_deref().and_then(|claim| Some((claim, scheduled_node(claim)?))) else {
             return Outcome::Retry;
         };
-        self.memory = super::Memory::default();
+        self.memory.csi_node_missed = None;
         let unselect = |annotations: &mut serde_json::Map<_, _>| {
             annotations.remove(SELECTED_NODE).is_some_and(|selected| selected == node)
         };

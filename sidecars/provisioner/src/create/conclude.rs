@@ -5,9 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use outrigger_common::{
     cluster::{Key, Object, api::ApiError, events::Subject, queue::Outcome, secrets::Secret},
-    driver::Origin,
+    driver::{Code, Origin},
     migration,
     storage::Volume,
+    text,
 };
 use outrigger_proto::csi::{self, DeleteVolumeRequest};
 
@@ -45,7 +46,7 @@ impl Creator {
     pub(super) async fn save_again(self: Arc<Self>, key: Key) -> Outcome {
         let Some(made) = self.unsaved.lock().get(&key).cloned() else { return Outcome::Idle };
         let pass = self.pass(&key);
-        let concluded = async { pass.conclude(&made, pass.demand(&made.intent).await?.0).await };
+        let concluded = async { pass.conclude(&made, pass.demand(&made.intent.name).await?.0).await };
         match concluded.await {
             Ok(closing) => {
                 self.unsaved.lock().remove(&key);
@@ -74,7 +75,7 @@ impl Pass<'_> {
             }
             (Err(error), Some(rejection)) => Err(error.context(rejection.clone()).into()),
             (Err(error), None) => {
-                tracing::warn!(err = %error, "Cannot write the PV; trying again");
+                tracing::warn!(err = text::with_causes(&*error), "The PV is not written yet; trying again");
                 self.count_success();
                 self.creator.unsaved.lock().insert(self.key.clone(), Made { is_recovered: true, ..made });
                 self.creator.unsaved_queue.wake(self.key);
@@ -128,7 +129,7 @@ impl Pass<'_> {
     async fn look_around(&self, made: &Made, findings: &mut Findings) -> anyhow::Result<()> {
         let (shared, scope) = (self.shared, &self.shared.scope);
         if findings.is_stale {
-            findings.demand = self.demand(&made.intent).await?.0;
+            findings.demand = self.demand(&made.intent.name).await?.0;
         }
         let identities =
             [Some(migration::handle_identity(scope.plugin, &made.handle)), scope.identity(made.volume.clone())];
@@ -172,8 +173,7 @@ impl Pass<'_> {
         let mut tries = 1..DISCARD_TRIES;
         loop {
             match term.driver.call(origin, request.clone()).await {
-                Err(error)
-                    if error.code != outrigger_common::driver::Code::DEADLINE_EXCEEDED && tries.next().is_some() => {}
+                Err(error) if error.code != Code::DEADLINE_EXCEEDED && tries.next().is_some() => {}
                 outcome => {
                     return outcome
                         .map(drop)
@@ -202,7 +202,7 @@ impl Pass<'_> {
                 "it may have been in use, so its PV has the policy Retain; delete it if it is not needed",
             ),
             Closing::Leave => {
-                self.alert(intent, &format!("it gets no PV, and is left as {handle}, because it may be in use"))
+                self.alert(intent, &format!("it gets no PV, and is left as {handle}, because it may be in use"));
             }
             Closing::Discard => tracing::info!(volume = intent.name, handle, "Deleted a volume that no PV can use"),
             Closing::Refuse => {}

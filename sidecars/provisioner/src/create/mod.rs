@@ -58,6 +58,8 @@ struct Memory {
     held: Option<(Instant, String)>,
     /// When the selected node was first found to have no CSINode.
     csi_node_missed: Option<Instant>,
+    /// The claim has had a volume, so a copy of it that still waits may be from a lagging watch.
+    has_had_volume: bool,
     turn: Option<Instant>,
     turns_taken: u32,
 }

@@ -15,7 +15,7 @@ use super::{
     trust::{self, Objection, Vetted},
 };
 use crate::{
-    intent::{Intent, source::Named},
+    intent::{Intent, source::Named, split_work_key},
     journal::{self, Entry, Found},
 };
 
@@ -24,7 +24,7 @@ impl Pass<'_> {
         let Self { creator, shared, .. } = *self;
         let intent = found.entry.intent.clone();
         let volume = self.namesake(&intent).await?;
-        let (demand, live) = self.demand(&intent).await?;
+        let (demand, live) = self.demand(&intent.name).await?;
         self.claim.take_if(|_| demand != Demand::Here);
         let opening =
             plan::open(&found, volume.is_some_and(|volume| shared.scope.is_here(&volume)), demand, Timestamp::now());
@@ -126,11 +126,11 @@ impl Pass<'_> {
     }
 
     /// Reads the claim from the API server, and gives it too if it still waits.
-    pub(super) async fn demand(&self, intent: &Intent) -> anyhow::Result<(Demand, Option<Claim>)> {
-        let claim: Option<Claim> =
-            self.shared.term.api.get(&intent.claim.key()).await.context("cannot read the claim")?;
-        Ok(match claim.filter(|claim| claim.metadata.uid == intent.claim.uid) {
-            Some(claim) if claim.spec.volume_name == intent.name => (Demand::Served, None),
+    pub(super) async fn demand(&self, volume: &str) -> anyhow::Result<(Demand, Option<Claim>)> {
+        let (key, uid) = split_work_key(self.key);
+        let claim: Option<Claim> = self.shared.term.api.get(&key).await.context("cannot read the claim")?;
+        Ok(match claim.filter(|claim| claim.metadata.uid == uid) {
+            Some(claim) if claim.spec.volume_name == volume => (Demand::Served, None),
             Some(claim) if claim.spec.volume_name.is_empty() => {
                 let is_here = self.shared.scope.claim(claim.clone()).is_some_and(|record| record.waiting.is_some());
                 (if is_here { Demand::Here } else { Demand::Elsewhere }, Some(claim))

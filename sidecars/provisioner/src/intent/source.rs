@@ -298,7 +298,7 @@ mod tests {
             (
                 |s, _| {
                     (s["metadata"]["deletionTimestamp"], s["metadata"]["finalizers"]) =
-                        (json!(DELETED), json!([SourceKind::Snapshot.finalizer()]))
+                        (json!(DELETED), json!([SourceKind::Snapshot.finalizer()]));
                 },
                 "ID",
             ),
@@ -312,7 +312,7 @@ mod tests {
             (
                 |_, c| {
                     (c["spec"]["sourceVolumeMode"], c["metadata"]["annotations"][MODE_CHANGE_ANNOTATION]) =
-                        (json!("Block"), json!("T"))
+                        (json!("Block"), json!("T"));
                 },
                 "ID",
             ),

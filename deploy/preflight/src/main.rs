@@ -1,0 +1,80 @@
+//! Tells whether a cluster is ready for CSI migration. It only reads.
+
+mod assess;
+mod report;
+mod survey;
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::{Context, anyhow, ensure};
+use outrigger_common::{
+    cluster::api::{Api, Credentials, Selection},
+    process::{
+        self, Fatal, Program,
+        flags::{Flags, StrayWord},
+    },
+};
+
+use crate::{
+    report::{Report, Verdict},
+    survey::{LISTS, Survey},
+};
+
+const PROGRAM: Program = Program {
+    name: "csi-preflight",
+    about: "Tells whether a cluster's in-tree volumes will work once they are migrated to CSI.\n\
+        Exits 0 if they will, 1 if they will not, and 2 if it cannot tell.",
+    stray_word: StrayWord::IsSkipped,
+};
+
+struct Options {
+    credentials: Credentials,
+    output: String,
+}
+
+impl Options {
+    fn read(flags: &mut Flags) -> Self {
+        flags.group("Checking");
+        let credentials = Credentials {
+            kubeconfig: flags
+                .text("kubeconfig", "Path of a kubeconfig. Else $KUBECONFIG, ~/.kube/config or the pod's account."),
+            context: flags.text("context", "The kubeconfig's context to use."),
+            master: None,
+        };
+        let (long, short) =
+            (flags.get("output", "table".to_owned(), "table or json."), flags.text("o", "Short for --output."));
+        Self { credentials, output: short.unwrap_or(long) }
+    }
+}
+
+async fn check(options: &Options) -> anyhow::Result<Report> {
+    ensure!(
+        ["table", "json"].contains(&options.output.as_str()),
+        "the output must be table or json, not {:?}",
+        options.output
+    );
+    let api = Api::connect(&options.credentials.load_as_kubectl().await?, PROGRAM.name, None)?
+        .if_forbidden("the check is incomplete");
+    let mut survey = Survey::default();
+    for list in LISTS {
+        if let Err(error) = api.list(list.kind, &Selection::default(), |json| survey.take(&list, json)).await {
+            survey.missed(list.kind, &error);
+        }
+    }
+    let report = assess::assess(survey, jiff::Timestamp::now());
+    let text = if options.output == "json" { serde_json::to_string_pretty(&report)? } else { report.to_string() };
+    writeln!(std::io::stdout(), "{text}").context("cannot write the report")?;
+    Ok(report)
+}
+
+fn main() -> ExitCode {
+    process::run(&PROGRAM, Options::read, async |options, shutdown| {
+        let checked =
+            shutdown.run_until_cancelled(check(&options)).await.unwrap_or_else(|| Err(anyhow!("interrupted")));
+        match checked.map_err(|error| Fatal::with_code(2, error))?.verdict {
+            Verdict::Ready => Ok(()),
+            Verdict::NotReady => Err(Fatal::with_code(1, anyhow!("the cluster is not ready"))),
+            Verdict::Unknown => Err(Fatal::with_code(2, anyhow!("the check is incomplete"))),
+        }
+    })
+}
