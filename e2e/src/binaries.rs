@@ -8,6 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use crate::process;
+
 /// Names a folder of sidecars to test instead of this checkout's.
 const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 
@@ -31,17 +33,31 @@ impl Binaries {
     /// Cargo builds only the package that it runs. `also` should name the running target, so that nothing is built twice.
     pub fn build(also: &[&str]) -> Result<Self> {
         let binaries = Self::locate()?;
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--workspace", "--bins"]).args(also);
-        // Build scripts that read these would run again.
-        for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
-            cargo.env_remove(name);
-        }
-        ensure!(
-            cargo.args(binaries.own.ends_with("release").then_some("--release")).status()?.success(),
-            "the build failed"
-        );
+        build(
+            cargo()
+                .args(["--workspace", "--bins"])
+                .args(also)
+                .args(binaries.own.ends_with("release").then_some("--release")),
+        )?;
         Ok(binaries)
+    }
+
+    /// Builds the sidecars as they are shipped: optimised and static.
+    pub fn build_to_ship() -> Result<Self> {
+        let binaries = Self::locate()?;
+        if env::var_os(FOLDER_VARIABLE).is_some() {
+            return Ok(binaries);
+        }
+        // Naming the target keeps the flag away from build scripts and macros, which cannot be static.
+        let target = process::output(Command::new("rustc").args(["--print", "host-tuple"]))?;
+        let others = ["outrigger-e2e", "pipe-relay", "csi-preflight"].map(|package| format!("--exclude={package}"));
+        build(
+            cargo()
+                .args(["--release", "--workspace", "--target", target.trim()])
+                .args(others)
+                .env("RUSTFLAGS", "-C target-feature=+crt-static"),
+        )?;
+        Ok(Self { sidecars: binaries.own.with_file_name(target.trim()).join("release"), ..binaries })
     }
 
     pub fn sidecar(&self, name: &str) -> PathBuf {
@@ -65,6 +81,21 @@ impl Binaries {
             .with_context(|| format!("cannot run {}", program.display()))?;
         Ok(!String::from_utf8_lossy(&help.stderr).contains("--journal"))
     }
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).arg("build");
+    // Build scripts that read these would run again.
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
+        cargo.env_remove(name);
+    }
+    cargo
+}
+
+fn build(cargo: &mut Command) -> Result<()> {
+    ensure!(cargo.status()?.success(), "the build failed");
+    Ok(())
 }
 
 fn describes_package(variable: &str) -> bool {

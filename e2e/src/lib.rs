@@ -10,5 +10,6 @@ pub mod process;
 pub mod proxy;
 pub mod roles;
 pub mod sidecar;
+pub mod soak;
 pub mod wait;
 pub mod world;

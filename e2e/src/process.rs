@@ -146,3 +146,10 @@ pub fn tail(log_file: &Path) -> String {
         lines[lines.len().saturating_sub(25)..].join("\n")
     )
 }
+
+/// User and system time so far, in steps of 10 ms.
+pub fn cpu_seconds(process_id: u32) -> Result<f64> {
+    let stat = fs::read_to_string(format!("/proc/{process_id}/stat"))?;
+    let ticks = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
+    Ok(ticks.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.)
+}

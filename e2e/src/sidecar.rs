@@ -56,10 +56,18 @@ impl Launch {
         Self { program: binaries.sidecar(&self.program.file_name().unwrap_or_default().to_string_lossy()), ..self }
     }
 
+    /// Runs a Windows build under Wine instead, with its state in `prefix`.
+    #[must_use]
+    pub fn under_wine(self, builds: &Path, prefix: &Path) -> Self {
+        let program = builds.join(self.program.file_name().unwrap_or_default()).with_extension("exe");
+        Self { program, ..self }.env("WINEPREFIX", &prefix.to_string_lossy()).env("WINEDEBUG", "-all")
+    }
+
     /// Starts it without waiting, for when it may well exit.
     pub fn spawn(&self) -> Result<Sidecar> {
         let (port, name) = (process::free_port()?, self.program.file_name().unwrap_or_default().display());
         let mut command = self.host.as_deref().map_or_else(|| Command::new("env"), with_host_name);
+        command.args(self.program.extension().map(|_| "wine"));
         command.arg(&self.program).arg(format!("--http-endpoint=127.0.0.1:{port}")).args(&self.arguments);
         command.env_remove("KUBECONFIG").envs(self.environment.iter().cloned());
         Ok(Sidecar { process: Process::spawn(&mut command, &self.folder.join(format!("{name}-{port}.log")))?, port })
@@ -124,11 +132,11 @@ impl Sidecar {
         reached.with_context(|| format!("it is {:?}", self.metric(name, parts)))
     }
 
-    /// A line of `/proc/PID/status`, such as `VmRSS`, in KiB.
-    pub fn memory(&self, field: &str) -> Result<u32> {
+    /// A line of `/proc/PID/status`, such as `VmRSS`, in MiB.
+    pub fn mebibytes(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
         let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse()?)
+        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? / 1024.)
     }
 }
 

@@ -78,7 +78,7 @@ impl Term {
                         () = queue.dispatch(&mut running, &pass), if connected => {}
                     }
                     // What failed for want of the driver need not sit out its back-off.
-                    queue.wake_parked();
+                    queue.wake_all();
                 }
             };
             tokio::select! {

@@ -58,7 +58,13 @@ impl Plane {
         let [etcd_url, peer_url] =
             [process::free_port()?, process::free_port()?].map(|port| format!("http://127.0.0.1:{port}"));
         let mut etcd = program("etcd")?;
-        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--listen-peer-urls", &peer_url]);
+        etcd.args([
+            "--data-dir=etcd",
+            "--unsafe-no-fsync",
+            "--quota-backend-bytes=8000000000",
+            "--listen-peer-urls",
+            &peer_url,
+        ]);
         let etcd = Process::spawn(
             etcd.args(["--listen-client-urls", &etcd_url, "--advertise-client-urls", &etcd_url]),
             &log("etcd"),

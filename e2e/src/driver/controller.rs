@@ -38,6 +38,7 @@ impl Call for csi::CreateVolumeRequest {
 impl Call for csi::DeleteVolumeRequest {
     fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
         if let Some(volume) = storage.resolve(&self.volume_id).and_then(|id| storage.volumes.remove(&id)) {
+            storage.deleted_while_published.extend((!volume.published_on.is_empty()).then_some(self.volume_id));
             std::fs::remove_dir_all(volume.folder)?;
         }
         Ok(csi::DeleteVolumeResponse {})

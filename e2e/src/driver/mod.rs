@@ -10,7 +10,7 @@ use std::{
     collections::HashMap,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Result;
@@ -50,10 +50,13 @@ pub trait Call: Rpc {
     fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status>;
 }
 
+/// A call's path, when it came, the caller's process ID, and the request.
+type Received = (&'static str, SystemTime, u32, Vec<u8>);
+
 struct State {
     storage: Mutex<Storage>,
     scripts: Mutex<HashMap<&'static str, Box<dyn Any + Send>>>,
-    received: Mutex<Vec<(&'static str, Instant, Vec<u8>)>>,
+    received: Mutex<Vec<Received>>,
     /// The calls in flight, and the most that there have been.
     load: Mutex<(usize, usize)>,
     releases: watch::Sender<()>,
@@ -124,16 +127,13 @@ impl Driver {
             .collect()
     }
 
-    pub fn call_times<R: Call>(&self) -> Vec<Instant> {
-        self.state.received.lock().iter().filter(|(path, ..)| *path == R::PATH).map(|(_, at, _)| *at).collect()
+    /// Each call's path, when it came, and the caller's process ID.
+    pub fn callers(&self) -> Vec<(&'static str, SystemTime, u32)> {
+        self.state.received.lock().iter().map(|(path, at, caller, _)| (*path, *at, *caller)).collect()
     }
 
     pub fn count<R: Call>(&self) -> usize {
-        self.call_times::<R>().len()
-    }
-
-    pub fn count_all(&self) -> usize {
-        self.state.received.lock().len()
+        self.state.received.lock().iter().filter(|(path, ..)| *path == R::PATH).count()
     }
 
     /// Waits for the call of this number, from 1, and gives it.
@@ -160,7 +160,7 @@ impl Drop for InFlight<'_> {
 }
 
 impl State {
-    async fn answer<R: Call>(&self, request: R) -> Result<R::Reply, Status> {
+    async fn answer<R: Call>(&self, request: R, caller: u32) -> Result<R::Reply, Status> {
         let mut releases = self.releases.subscribe();
         let act = self
             .scripts
@@ -168,7 +168,7 @@ impl State {
             .get_mut(R::PATH)
             .and_then(|script| script.downcast_mut::<Script<R>>())
             .map(|script| script(&request));
-        self.received.lock().push((R::PATH, Instant::now(), request.encode_to_vec()));
+        self.received.lock().push((R::PATH, SystemTime::now(), caller, request.encode_to_vec()));
         let _in_flight = {
             let (now, most) = &mut *self.load.lock();
             *now += 1;

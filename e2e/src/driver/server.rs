@@ -19,7 +19,8 @@ macro_rules! service {
         #[tonic::async_trait]
         impl $service for State {$(
             async fn $method(&self, request: Request<$request>) -> Result<Response<<$request as outrigger_proto::Rpc>::Reply>, Status> {
-                self.answer(request.into_inner()).await.map(Response::new)
+                let caller = request.extensions().get().copied().unwrap_or_default();
+                self.answer(request.into_inner(), caller).await.map(Response::new)
             }
         )*}
     };
@@ -60,7 +61,11 @@ pub(super) fn listen(socket: &Path, state: Arc<State>) -> Result<DropGuard> {
     tokio::spawn(async move {
         while let Some(Ok((stream, _))) = stop.run_until_cancelled(listener.accept()).await {
             let state = state.clone();
-            let service = service_fn(move |request| route(state.clone(), request));
+            let caller = stream.peer_cred().ok().and_then(|peer| u32::try_from(peer.pid()?).ok()).unwrap_or_default();
+            let service = service_fn(move |mut request: http::Request<_>| {
+                request.extensions_mut().insert(caller);
+                route(state.clone(), request)
+            });
             let connection = http2::Builder::new(TokioExecutor::new())
                 .max_concurrent_streams(None)
                 .serve_connection(TokioIo::new(stream), service);

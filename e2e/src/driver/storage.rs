@@ -28,6 +28,7 @@ pub struct Storage {
     pub id_of: fn(&str) -> String,
     /// By ID.
     pub volumes: BTreeMap<String, Volume>,
+    pub deleted_while_published: Vec<String>,
     root: PathBuf,
 }
 
@@ -57,6 +58,7 @@ impl Storage {
             free_bytes: 1 << 40,
             id_of: |name| format!("id-{name}"),
             volumes: BTreeMap::new(),
+            deleted_while_published: Vec::new(),
             root: root.into(),
         }
     }

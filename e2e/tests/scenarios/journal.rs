@@ -21,6 +21,8 @@ scenarios! {
         a_retained_volume_is_never_deleted,
         nor_one_whose_policy_changed_while_the_provisioner_was_down,
         nor_one_that_someone_imported_meanwhile,
+        nor_one_imported_while_its_recovered_pv_awaits_deletion,
+        nor_one_that_was_imported_while_its_claim_waited,
         a_stale_entry_yields_a_retained_pv_and_a_warning,
         a_forged_entry_gets_no_secret_and_no_volume,
         a_volume_whose_secret_is_gone_is_reported_by_name,
@@ -321,12 +323,39 @@ async fn nor_one_whose_policy_changed_while_the_provisioner_was_down(w: &mut Wor
 
 async fn nor_one_that_someone_imported_meanwhile(w: &mut World) -> Result<()> {
     let (_, volume) = orphan(w, json!({})).await?;
-    w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await?;
+    import(w, &volume).await?;
     let _provisioner = w.start(Provisioner, "").await?;
     until_clear(w).await?;
     a_while().await;
     assert_eq!((volume.get().await?, w.driver.count::<Delete>(), w.driver.storage().folders()), (None, 0, 1));
     Ok(())
+}
+
+async fn import(w: &World, volume: &Object) -> Result<Object> {
+    w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await
+}
+
+async fn nor_one_imported_while_its_recovered_pv_awaits_deletion(w: &mut World) -> Result<()> {
+    let (_, volume) = orphan(w, json!({})).await?;
+    w.driver.play::<Delete>(vec![Act::fail(Code::Internal)]);
+    let provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    w.driver.call::<Delete>(1).await?;
+    provisioner.kill();
+    import(w, &volume).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    volume.event("VolumeFailedDelete", "names the same volume").await?;
+    assert_eq!(w.driver.storage().folders(), 1);
+    Ok(())
+}
+
+async fn nor_one_that_was_imported_while_its_claim_waited(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    let imported = import(w, &volume).await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    claim.event("ProvisioningFailed", "another PV names the volume").await?;
+    imported.delete_and_wait().await?;
+    volume.until_field("/spec/persistentVolumeReclaimPolicy", "Retain").await.map(drop)
 }
 
 async fn a_stale_entry_yields_a_retained_pv_and_a_warning(w: &mut World) -> Result<()> {

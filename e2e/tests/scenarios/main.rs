@@ -40,15 +40,18 @@ mod registrar;
 mod resilience;
 mod roles;
 mod runner;
+mod soaking;
 mod sources;
 mod starting;
 mod topology;
+mod windows;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     runner::run(&[
         node::ALL,
         election::ALL,
         resilience::ALL,
+        windows::ALL,
         journal::ALL,
         capacity::ALL,
         roles::ALL,
@@ -65,5 +68,6 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         observing::ALL,
         registrar::ALL,
         liveness::ALL,
+        soaking::ALL,
     ])
 }

@@ -73,7 +73,9 @@ async fn an_infeasible_class_is_held_and_can_be_withdrawn(w: &mut World) -> Resu
     claim.event("VolumeModifyCanceled", "").await?;
     let stored = claim.until("the cancellation", |claim| conditions(claim) == ["ModifyVolumeError"]).await?;
     assert_eq!(stored.pointer(STAGE).unwrap(), "Infeasible");
-    Ok(())
+    w.driver.release();
+    claim.patch(naming(w, "fast")).await?;
+    claim.until_field(CURRENT, w.own("fast")).await.map(drop)
 }
 
 async fn an_unfinished_change_is_driven_to_its_end_first(w: &mut World) -> Result<()> {

@@ -4,7 +4,6 @@ pub use std::time::Duration;
 use std::{collections::BTreeMap, fmt::Debug};
 
 pub use anyhow::Result;
-use futures_util::{StreamExt, TryStreamExt, stream};
 pub use outrigger_e2e::{
     api::{Object, has, merged, text},
     driver::{Act, ControllerRpc},
@@ -12,7 +11,7 @@ pub use outrigger_e2e::{
     proxy::Verdict,
     roles::Role::{Attacher, Provisioner, Resizer},
     sidecar::Sidecar,
-    wait::{self, a_while},
+    wait::{self, a_while, many},
     world::World,
 };
 pub use outrigger_proto::csi::{
@@ -72,11 +71,6 @@ pub fn conditions(claim: &Value) -> Vec<&str> {
 
 pub fn enable(w: &World, capabilities: &[ControllerRpc]) {
     w.driver.storage().controller.extend(capabilities);
-}
-
-/// Runs `make` for each number below `count`, several at a time.
-pub async fn many<T>(count: usize, make: impl AsyncFn(usize) -> Result<T>) -> Result<Vec<T>> {
-    stream::iter(0..count).map(|number| make(number)).buffered(16).try_collect().await
 }
 
 /// The sidecars' requests that the audit log shows for one verb on one resource.

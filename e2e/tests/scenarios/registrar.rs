@@ -102,7 +102,7 @@ async fn it_answers_whatever_the_authority(w: &mut World) -> Result<()> {
     for authority in authorities.repeat(2) {
         assert_eq!(client.call(authority, &InfoRequest {})?, expected);
     }
-    assert_eq!((socket.metadata()?.permissions().mode() & 0o777, w.driver.count_all()), (0o700, 1));
+    assert_eq!(socket.metadata()?.permissions().mode() & 0o777, 0o700);
     Ok(())
 }
 
@@ -157,7 +157,7 @@ async fn it_serves_metrics_and_outlives_garbage(w: &mut World) -> Result<()> {
     }
     Client::connect(&socket)?.call("", &InfoRequest {})?;
     for family in ["csi_sidecar_duration_seconds_count", "csi_sidecar_operations_seconds_count"] {
-        registrar.until_metric(family, &[], 1).await?;
+        registrar.until_metric(family, &["GetPluginInfo"], 1).await?;
     }
     Ok(())
 }

@@ -5,8 +5,9 @@ use outrigger_proto::csi::ControllerGetCapabilitiesRequest;
 use crate::prelude::*;
 
 scenarios! {
-    same: [a_rotated_token_fails_no_request, an_expired_watch_misses_nothing],
+    same: [an_expired_watch_misses_nothing],
     differs: [
+        a_rotated_token_fails_no_request,
         a_restart_of_the_api_server_misses_nothing @ Alone,
         work_resumes_when_the_driver_returns_with_other_capabilities,
         another_driver_on_the_socket_ends_the_sidecar,
@@ -31,9 +32,9 @@ async fn a_rotated_token_fails_no_request(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     w.bound(&w.claim("before", json!({})).await?).await?;
 
-    // Clients read the file again within a minute, and the API server remembers a token for ten seconds.
+    // The API server remembers a token for ten seconds.
     rotate("new").await?;
-    tokio::time::sleep(Duration::from_secs(55)).await;
+    a_while().await;
     old.delete().await?;
     tokio::time::sleep(Duration::from_secs(12)).await;
     w.bound(&w.claim("after", json!({})).await?).await?;

@@ -33,6 +33,8 @@ pub enum Setting {
     Replicas,
     /// The same, and one of them is upstream's.
     WithUpstream,
+    /// The same, with Windows builds under Wine.
+    Wine,
     /// A control plane of its own.
     Alone,
     /// The same, and the machine too, because it makes a heavy load.
@@ -95,6 +97,7 @@ impl Stage {
         let obstacle = match scenario.setting {
             Setting::Node if !node::is_inside() => node::check().err(),
             Setting::Replicas | Setting::WithUpstream => sidecar::can_name_hosts().err(),
+            Setting::Wine => crate::windows::builds().err(),
             _ => None,
         };
         if let Some(obstacle) = obstacle {
@@ -114,7 +117,7 @@ impl Stage {
     async fn play_here(&self, scenario: &Scenario) -> Result<()> {
         let own_plane = async || Plane::on_loopback().await.map(Arc::new);
         let plane = match scenario.setting {
-            Setting::Shared | Setting::Replicas | Setting::WithUpstream => {
+            Setting::Shared | Setting::Replicas | Setting::WithUpstream | Setting::Wine => {
                 self.plane.get_or_try_init(own_plane).await?.clone()
             }
             Setting::Alone | Setting::Heavy => own_plane().await?,

@@ -13,6 +13,7 @@ scenarios! {
     differs: [
         a_snapshot_is_held_for_the_last_of_its_restores @ Alone,
         a_source_waits_for_the_unfinished_volume_of_a_deleted_claim @ Alone,
+        a_source_does_not_wait_for_a_volume_that_cannot_be_reached @ Alone,
         the_sweep_frees_snapshots_even_if_their_api_comes_later @ Alone,
     ],
 }
@@ -179,6 +180,21 @@ async fn a_source_waits_for_the_unfinished_volume_of_a_deleted_claim(w: &mut Wor
     assert!(holds(&source.read().await?, CLONE_FINALIZER));
     w.driver.release();
     w.driver.until_holding(1).await?;
+    source.until_gone().await
+}
+
+async fn a_source_does_not_wait_for_a_volume_that_cannot_be_reached(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CloneVolume]);
+    let secret = w.secret("login", "x").await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
+    let (source, _) = w.bound_claim("source", json!({})).await?;
+    w.driver.script::<Create>(|_| Act::fail(Code::Unavailable));
+    let clone = w.claim("clone", from_claim("source")).await?;
+    w.driver.call::<Create>(1).await?;
+    for object in [&source, &clone, &secret] {
+        object.delete().await?;
+    }
     source.until_gone().await
 }
 

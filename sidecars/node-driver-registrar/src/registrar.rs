@@ -15,7 +15,7 @@ use outrigger_common::{
 };
 use outrigger_proto::{csi, registration::InfoRequest};
 use tokio::{
-    sync::{Notify, watch},
+    sync::Notify,
     task::JoinSet,
     time::{MissedTickBehavior, interval, sleep},
 };
@@ -59,7 +59,7 @@ pub async fn run(options: &Options, endpoint: &str, shutdown: Shutdown) -> anyho
     tokio::select! {
         () = shutdown.cancelled() => {}
         error = serve(&mut socket, &service, &outdated) => return Err(error),
-        error = follow_driver(&dialer, connection, &name, service.verdict(), &outdated) => return Err(error),
+        error = follow_driver(&dialer, connection, &name, &outdated) => return Err(error),
     }
     socket.remove().with_context(|| format!("cannot remove {path}"))
 }
@@ -89,6 +89,7 @@ async fn serve(socket: &mut Socket, service: &Service, outdated: &Notify) -> any
         };
         match renewed {
             Ok(true) => {
+                last_error = None;
                 tracing::info!("Made the registration socket again");
                 service.decide(Verdict::Awaited);
             }
@@ -102,31 +103,34 @@ async fn serve(socket: &mut Socket, service: &Service, outdated: &Notify) -> any
 }
 
 /// The kubelet asks for the node's ID and topology only at registration. Returns if another driver takes the socket.
-async fn follow_driver(
-    dialer: &Dialer,
-    first: Connection,
-    name: &str,
-    mut verdict: watch::Receiver<Verdict>,
-    outdated: &Notify,
-) -> anyhow::Error {
+async fn follow_driver(dialer: &Dialer, first: Connection, name: &str, outdated: &Notify) -> anyhow::Error {
     gauge!("csi_sidecar_driver_connected").set(1);
-    drop(verdict.wait_for(|verdict| *verdict == Verdict::Registered).await);
-    let (mut connection, mut registered_as, mut pause) = (Some(first), None, CHECK_INTERVAL);
+    // As the kubelet does, this first look does not wait for the driver to be ready.
+    let mut known = describe_node(&first).await.ok();
+    let mut connection = known.is_some().then_some(first);
+    let mut pause = CHECK_INTERVAL;
     loop {
-        match describe(dialer, connection.take()).await {
-            Ok((_, found, _)) if found != name => {
+        if let Some(connection) = connection.take() {
+            connection.closed().await;
+            gauge!("csi_sidecar_driver_connected").set(0);
+            pause = CHECK_INTERVAL;
+        }
+        let meet_again = async {
+            let connection = dialer.wait(None).await?;
+            connection.wait_until_ready().await?;
+            gauge!("csi_sidecar_driver_connected").set(1);
+            anyhow::Ok((connection.driver_name().await?, describe_node(&connection).await?, connection))
+        };
+        match meet_again.await {
+            Ok((found, ..)) if found != name => {
                 return anyhow!("the socket now belongs to the driver {found:?}, not {name:?}");
             }
-            Ok((connection, _, node)) => {
-                gauge!("csi_sidecar_driver_connected").set(1);
-                let now = (node.node_id, node.accessible_topology.unwrap_or_default());
-                if registered_as.replace(now.clone()).is_some_and(|before| before != now) {
-                    tracing::info!(node_id = now.0, "The driver's node ID or topology changed; registering it again");
+            Ok((_, node, current)) => {
+                if known.replace(node.clone()).is_some_and(|before| before != node) {
+                    tracing::info!(node_id = node.0, "The driver's node ID or topology changed; registering it again");
                     outdated.notify_one();
                 }
-                connection.closed().await;
-                gauge!("csi_sidecar_driver_connected").set(0);
-                pause = CHECK_INTERVAL;
+                connection = Some(current);
             }
             Err(error) => {
                 tracing::debug!(err = text::with_causes(&*error), "The CSI driver does not describe its node yet");
@@ -137,20 +141,11 @@ async fn follow_driver(
     }
 }
 
-async fn describe(
-    dialer: &Dialer,
-    connection: Option<Connection>,
-) -> anyhow::Result<(Connection, String, csi::NodeGetInfoResponse)> {
+async fn describe_node(driver: &Connection) -> anyhow::Result<(String, csi::Topology)> {
     // A cloud driver asks its metadata service, which the 1 s meant for GetPluginInfo may not cover.
-    const NODE_INFO_TIMEOUT: Duration = Duration::from_secs(30);
-    let connection = match connection {
-        Some(connection) => connection,
-        None => dialer.wait(None).await?,
-    };
-    connection.wait_until_ready().await?;
-    let name = connection.driver_name().await?;
-    let node = connection.with_timeout(NODE_INFO_TIMEOUT).call(csi::NodeGetInfoRequest {}).await?;
-    Ok((connection, name, node))
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    let node = driver.with_timeout(TIMEOUT).call(csi::NodeGetInfoRequest {}).await?;
+    Ok((node.node_id, node.accessible_topology.unwrap_or_default()))
 }
 
 async fn health(own: Dialer, path: String, name: String) -> Health {

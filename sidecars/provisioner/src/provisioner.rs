@@ -13,7 +13,6 @@ use anyhow::ensure;
 use outrigger_common::{
     cluster::{
         Key, Object,
-        queue::Trigger,
         store::{Change, Store},
     },
     controller::Term,
@@ -47,7 +46,7 @@ pub struct Shared {
     pub classes: Arc<Store<Arc<StorageClass>>>,
     pub nodes: Arc<Nodes>,
     pub journal: Arc<Journal>,
-    /// The PVs that recovery wrote. Before one's volume is deleted, no other PV may name it.
+    /// The PVs that recovery may have written. Before one's volume is deleted, no other PV may name it.
     pub recovered: Mutex<HashSet<Key>>,
     publisher: Option<Arc<Publisher>>,
     can_patch_volumes: AtomicBool,
@@ -69,6 +68,14 @@ impl Shared {
     pub fn settle_entry(&self, found: &Found) {
         self.journal.clear(found);
         let _ = self.settled.send(found.entry.intent.clone());
+    }
+
+    /// A volume that cannot be reached must not hold its source, and with it a namespace, for ever.
+    pub fn set_stuck(&self, intent: &Arc<Intent>, is_stuck: bool) {
+        self.journal.set_stuck(&intent.name, is_stuck);
+        if is_stuck {
+            let _ = self.settled.send(intent.clone());
+        }
     }
 
     /// For the segments of `affinity`, or else for `class`.
@@ -107,7 +114,7 @@ pub async fn start(term: &Term, sidecar: &Sidecar, profile: &Profile) -> anyhow:
         let (nodes, queue) = (nodes.clone(), this.creator.queue.clone());
         term.spawn(async move {
             tokio::join!(nodes.labels.ready(), nodes.keys.ready());
-            queue.wake_parked();
+            queue.wake_all();
         });
     }
     tokio::join!(claims.ready(), volumes.ready(), classes.ready());
@@ -222,7 +229,7 @@ impl Provisioner {
     }
 
     fn class_changed(&self, change: &Change<Arc<StorageClass>>) {
-        self.trigger_claims(&term::class(change.key.as_str()), Trigger::Wake);
+        self.waiting(&term::class(change.key.as_str())).for_each(|key| self.creator.queue.wake(&key));
         self.shared.publisher.iter().for_each(|publisher| publisher.class_changed(&change.key));
     }
 
@@ -237,8 +244,9 @@ impl Provisioner {
     }
 
     fn node_changed(&self, name: &Key) {
-        self.trigger_claims(&term::node(name.as_str()), Trigger::Nudge);
-        self.trigger_claims(&term::node(""), Trigger::Nudge);
+        for term in [name.as_str(), ""].map(term::node) {
+            self.waiting(&term).for_each(|key| self.creator.node_changed(&key));
+        }
         self.shared.publisher.iter().for_each(|publisher| publisher.node_changed(name));
     }
 
@@ -259,11 +267,9 @@ impl Provisioner {
         self.releasers.iter().for_each(|releaser| releaser.consider(kind, source));
     }
 
-    fn trigger_claims(&self, term: &Key, trigger: Trigger) {
-        for key in self.shared.claims.lookup(term) {
-            if let Some(claim) = self.shared.claims.get(key.as_str()).and_then(|record| record.waiting) {
-                self.creator.queue.trigger(&work_key(&key, &claim.metadata.uid), trigger, None);
-            }
-        }
+    /// The work keys of the waiting claims that are filed under `term`.
+    fn waiting(&self, term: &Key) -> impl Iterator<Item = Key> {
+        let work = |key: Key| Some(work_key(&key, &self.shared.claims.get(key.as_str())?.waiting?.metadata.uid));
+        self.shared.claims.lookup(term).into_iter().filter_map(work)
     }
 }

@@ -114,7 +114,7 @@ impl Scope {
 
     pub fn claim(&self, claim: Claim) -> Option<ClaimRecord> {
         let meta = &claim.metadata;
-        let is_pending = matches!(claim.status.phase.as_str(), "" | "Pending");
+        let is_pending = claim.spec.volume_name.is_empty();
         let source = Named::by(&claim).filter(|_| is_pending).and_then(|named| Some((named.kind()?, named.key())));
         let is_held = meta.is_deleting() && meta.has_finalizer(SourceKind::Clone.finalizer());
 
@@ -124,7 +124,7 @@ impl Scope {
             .local
             .as_ref()
             .is_none_or(|local| scheduled_node(&claim).map_or(self.competes, |node| node == local.name));
-        let waits = claim.spec.volume_name.is_empty() && self.is_our_name(provisioner) && names_driver && is_here;
+        let waits = is_pending && self.is_our_name(provisioner) && names_driver && is_here;
         (waits || is_held || source.is_some()).then(|| ClaimRecord {
             waiting: waits.then(|| claim.into()),
             source,

@@ -12,7 +12,7 @@ use outrigger_common::{
         Key, Kind, Meta,
         api::Selection,
         queue::Queue,
-        store::{Access, Change, Store},
+        store::{Change, Store},
     },
     controller::Term,
     object,
@@ -73,8 +73,11 @@ impl Users {
         if namespaces.get(claim.namespace()).is_some_and(|namespace| namespace.claims.contains(claim)) {
             return;
         }
-        let (mut claims, unchecked) =
-            namespaces.remove(claim.namespace()).map(|old| (old.claims, old.unchecked)).unwrap_or_default();
+        let carry_over = |old: Namespace| {
+            old.unchecked.lock().extend(old.claims.iter().filter(|claim| old.pods.has_any(claim)).cloned());
+            (old.claims, old.unchecked)
+        };
+        let (mut claims, unchecked) = namespaces.remove(claim.namespace()).map(carry_over).unwrap_or_default();
         claims.insert(claim.clone());
         unchecked.lock().insert(claim.clone());
         namespaces.insert(claim.namespace().into(), self.watch(claim.namespace(), claims, unchecked));
@@ -90,9 +93,12 @@ impl Users {
         }
     }
 
-    /// A pod that uses a followed claim.
-    pub fn any(&self, claim: &Key) -> Option<Key> {
-        self.namespaces.lock().get(claim.namespace())?.pods.lookup(claim).pop()
+    /// Whether a pod uses a followed claim, or may do so for all that is known yet.
+    pub fn has_any(&self, claim: &Key) -> bool {
+        let is_used = |it: &Namespace| {
+            it.claims.contains(claim) && (it.pods.has_any(claim) || it.unchecked.lock().contains(claim))
+        };
+        self.namespaces.lock().get(claim.namespace()).is_some_and(is_used)
     }
 
     fn watch(&self, namespace: &str, claims: BTreeSet<Key>, unchecked: Arc<Mutex<BTreeSet<Key>>>) -> Namespace {
@@ -125,9 +131,8 @@ impl Users {
                 pods.follow(&api, move |change: &Change<Vec<Key>>| change.old.iter().flatten().for_each(&on_change));
             // The last pod may have gone between the driver's refusal and the list.
             let first_look = async {
-                if pods.settled().await == Access::Ready {
-                    std::mem::take(&mut *unchecked.lock()).iter().for_each(wake_if_free);
-                }
+                pods.settled().await;
+                std::mem::take(&mut *unchecked.lock()).iter().for_each(wake_if_free);
                 ended.await
             };
             tokio::select! {

@@ -5,6 +5,7 @@ mod error;
 mod pacer;
 mod permissions;
 mod request;
+mod token_file;
 mod transport;
 
 use std::{sync::Arc, time::Duration};

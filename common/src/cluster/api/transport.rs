@@ -21,6 +21,8 @@ use hyper_util::{
 use kube::{Config, client::ConfigExt};
 use tower::{BoxError, Service, ServiceBuilder};
 
+use super::token_file::TokenFile;
+
 /// A silent connection is dropped after twice this.
 const PING_INTERVAL: Duration = Duration::from_secs(8);
 
@@ -71,9 +73,19 @@ where
         .http2_initial_stream_window_size(256 << 10)
         .http2_initial_connection_window_size(1 << 20)
         .build::<_, kube::client::Body>(https.enable_all_versions().wrap_connector(connector));
+    let token_file = config.auth_info.token_file.as_deref().map(TokenFile::open).transpose()?;
+    let auth = if token_file.is_some() {
+        None
+    } else {
+        config.auth_layer().context("cannot load the credentials for the API server")?
+    };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer().context("cannot load the credentials for the API server")?)
+        .map_request(move |mut request: http::Request<_>| {
+            request.headers_mut().extend(token_file.iter().map(|file| (http::header::AUTHORIZATION, file.header())));
+            request
+        })
+        .option_layer(auth)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(http);

@@ -60,7 +60,12 @@ impl Queue {
         self.changed.notify_one();
     }
 
-    /// Ends every back-off, for when a cause common to all has gone.
+    /// For when a cause common to all has gone: ends every pause, and those that running passes are about to begin.
+    pub fn wake_all(&self) {
+        self.schedule.lock().wake_running();
+        self.wake_parked();
+    }
+
     pub fn wake_parked(&self) {
         self.schedule.lock().wake_parked(Instant::now());
         self.changed.notify_one();

@@ -116,6 +116,15 @@ impl Schedule {
         }
     }
 
+    /// Has each running pass followed by another, should it fail or wait.
+    pub fn wake_running(&mut self) {
+        for item in self.items.values_mut() {
+            if let State::Running { trigger, .. } = &mut item.state {
+                *trigger = Some(Trigger::Wake);
+            }
+        }
+    }
+
     /// The next key to work on, with how long it waited for a worker.
     pub fn start_next(&mut self, now: Instant) -> Option<(Key, Duration)> {
         while self.next_due().is_some_and(|due| due <= now) {

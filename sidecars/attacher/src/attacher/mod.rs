@@ -133,7 +133,8 @@ impl Attacher {
         if plan::outlives_finalizer(new) {
             self.volume_queue.nudge(key);
         }
-        if old.as_ref().is_none_or(|old| old.target != new.target) {
+        // A PV that first shows with our finalizer is the reply to our own write.
+        if old.as_ref().map_or(!new.protected, |old| old.target != new.target) {
             self.wake_waiting(key);
         }
     }

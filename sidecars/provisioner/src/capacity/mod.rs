@@ -132,7 +132,7 @@ impl Publisher {
 
     pub fn class_changed(&self, class: &Key) {
         if self.site.get().is_some() {
-            self.trigger(std::slice::from_ref(class), &self.segments(), Trigger::Wake);
+            self.trigger(std::slice::from_ref(class), &self.segments(), Trigger::Revisit);
         }
     }
 

@@ -91,6 +91,7 @@ impl Pass<'_> {
         let entry = Entry {
             proof: intent.secrets.provisioner.as_ref().map(|_| journal::proof(&intent, secret.uid())),
             stale: before.as_ref().is_some_and(|found| found.entry.stale),
+            imported: before.as_ref().is_some_and(|found| found.entry.imported),
             unguarded: !shared.can_patch_volumes(),
             intent,
             ..Entry::default()
@@ -126,6 +127,9 @@ impl Pass<'_> {
             Ok(reply) => match reply.volume.filter(|volume| !volume.volume_id.is_empty()) {
                 Some(volume) => {
                     self.memory.has_had_volume = true;
+                    if let Some(found) = shared.journal.find(key).filter(|found| found.entry.unclear) {
+                        shared.journal.note(Entry { unclear: false, ..found.entry.clone() }, is_trusted, Some(&found));
+                    }
                     let made = Made::new(&intent, volume, trim, &creator.author, before.is_some());
                     return self.finish(made, demand).await;
                 }
@@ -164,6 +168,9 @@ impl Pass<'_> {
     pub(super) async fn report(&mut self, setback: Setback) -> Outcome {
         let backoff = self.creator.backoff;
         self.count_failure();
+        if matches!(setback, Setback::Awaits(_) | Setback::NoCsiNode { .. }) {
+            self.creator.awaiting_nodes.lock().insert(self.key.clone());
+        }
         let (error, outcome) = match setback {
             Setback::Failed(error) => (error, Outcome::Retry),
             Setback::Awaits(error) => (error, Outcome::Wait(backoff.max.max(backoff.after(1)))),
@@ -256,9 +263,15 @@ impl Pass<'_> {
     }
 
     fn metric_labels(&self) -> Vec<Label> {
-        let spec = self.claim.as_ref().map(|claim| &claim.spec);
-        let class = spec.and_then(|spec| spec.storage_class_name.clone());
-        let source = spec.and_then(|spec| Some(spec.data_source.as_ref()?.kind.clone()));
+        let (class, source) = match (&self.claim, &self.intent) {
+            (Some(claim), _) => {
+                (claim.spec.storage_class_name.clone(), claim.spec.data_source.as_ref().map(|it| it.kind.clone()))
+            }
+            (None, Some(intent)) => {
+                (Some(intent.class.clone()), intent.source.as_ref().map(|it| it.kind.object().name.into()))
+            }
+            (None, None) => (None, None),
+        };
         vec![Label::new("class", class.unwrap_or_default()), Label::new("source", source.unwrap_or_default())]
     }
 }

@@ -19,6 +19,7 @@ use super::{
 use crate::{
     delete::FINALIZER,
     intent::{Authorship, Intent, Rejection, Trim, manifest},
+    journal::Entry,
 };
 
 const DISCARD_TRIES: usize = 5;
@@ -91,6 +92,7 @@ impl Pass<'_> {
         let mut findings = Findings {
             namesake: Namesake::None,
             has_alias: false,
+            was_imported: found.as_ref().is_some_and(|found| found.entry.imported),
             is_useless: made.rejection.is_some(),
             is_stale,
             demand,
@@ -117,10 +119,22 @@ impl Pass<'_> {
                     outcome => break outcome.map(|()| closing).context("cannot write the PV")?,
                 },
                 Closing::Discard => break self.discard(made).await.map(|()| closing)?,
-                Closing::Refuse => return Ok(closing),
+                Closing::Refuse => {
+                    if let Some(found) = &found {
+                        shared.journal.note(
+                            Entry { imported: true, ..found.entry.clone() },
+                            found.is_trusted,
+                            Some(found),
+                        );
+                    }
+                    return Ok(closing);
+                }
                 Closing::Clear | Closing::Leave => break closing,
             }
         };
+        if made.is_recovered && matches!(closing, Closing::Save | Closing::Clear) {
+            shared.recovered.lock().insert(made.volume.metadata.key());
+        }
         found.inspect(|found| shared.settle_entry(found));
         self.tell(made, closing);
         Ok(closing)
@@ -158,9 +172,6 @@ impl Pass<'_> {
         }
         volume.metadata.finalizers.extend(shared.can_patch_volumes().then(|| FINALIZER.into()));
         let reply = shared.term.api.create(Volume::KIND, "", &manifest(&volume)).await?;
-        if made.is_recovered {
-            shared.recovered.lock().insert(volume.metadata.key());
-        }
         shared.volumes.absorb(&reply);
         Ok(())
     }

@@ -11,7 +11,7 @@ mod simulation;
 mod trust;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -28,7 +28,7 @@ use tokio::time::Instant;
 
 use self::conclude::Made;
 use crate::{
-    intent::{Authorship, split_work_key},
+    intent::{Authorship, Intent, split_work_key},
     options::{self, ATTRIBUTES, CROSS_NAMESPACE, Contest, Options},
     provisioner::Shared,
 };
@@ -48,6 +48,7 @@ pub struct Creator {
     crosses_namespaces: bool,
     honours_attributes: OnceLock<bool>,
     memories: Mutex<HashMap<Key, Memory>>,
+    awaiting_nodes: Mutex<HashSet<Key>>,
     /// Volumes that the driver has made, and whose PV could not be written yet.
     unsaved: Mutex<HashMap<Key, Made>>,
 }
@@ -58,7 +59,7 @@ struct Memory {
     held: Option<(Instant, String)>,
     /// When the selected node was first found to have no CSINode.
     csi_node_missed: Option<Instant>,
-    /// The claim has had a volume, so a copy of it that still waits may be from a lagging watch.
+    /// The claim may have had a volume, so a copy of it that still waits may be from a lagging watch.
     has_had_volume: bool,
     turn: Option<Instant>,
     turns_taken: u32,
@@ -71,6 +72,8 @@ struct Pass<'a> {
     key: &'a Key,
     /// While it waits for this provisioner.
     claim: Option<Arc<Claim>>,
+    /// Of the entry that the pass took up.
+    intent: Option<Arc<Intent>>,
     memory: Memory,
     started: Instant,
 }
@@ -120,6 +123,7 @@ impl Creator {
             crosses_namespaces: gates.is_on(CROSS_NAMESPACE),
             honours_attributes: gates.given(ATTRIBUTES).map(OnceLock::from).unwrap_or_default(),
             memories: Mutex::default(),
+            awaiting_nodes: Mutex::default(),
             unsaved: Mutex::default(),
         })
     }
@@ -129,6 +133,12 @@ impl Creator {
         self.shared.term.work(&self.unsaved_queue, self, Self::save_again);
     }
 
+    pub fn node_changed(&self, key: &Key) {
+        if self.awaiting_nodes.lock().contains(key) {
+            self.queue.nudge(key);
+        }
+    }
+
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
         if self.unsaved.lock().contains_key(&key) {
             self.unsaved_queue.wake(&key);
@@ -136,6 +146,8 @@ impl Creator {
         }
         let mut pass = self.pass(&key);
         pass.memory = self.memories.lock().remove(&key).unwrap_or_default();
+        self.awaiting_nodes.lock().remove(&key);
+        let is_cached = pass.claim.is_some();
         let progress = match self.shared.journal.find(&key) {
             Some(found) => Box::pin(pass.recover(found)).await,
             None => Box::pin(pass.afresh(None)).await,
@@ -144,7 +156,7 @@ impl Creator {
             Ok(outcome) => outcome,
             Err(setback) => Box::pin(pass.report(setback)).await,
         };
-        if pass.claim.is_some() && pass.memory != Memory::default() {
+        if is_cached && pass.memory != Memory::default() {
             self.memories.lock().insert(key.clone(), pass.memory);
         }
         outcome
@@ -158,6 +170,14 @@ impl Creator {
             .get(claim.as_str())
             .and_then(|record| record.waiting)
             .filter(|claim| claim.metadata.uid == uid);
-        Pass { creator: self, shared: &self.shared, key, claim, memory: Memory::default(), started: Instant::now() }
+        Pass {
+            creator: self,
+            shared: &self.shared,
+            key,
+            claim,
+            intent: None,
+            memory: Memory::default(),
+            started: Instant::now(),
+        }
     }
 }

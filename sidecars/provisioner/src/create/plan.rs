@@ -90,6 +90,8 @@ pub struct Findings {
     pub namesake: Namesake,
     /// A PV of another name holds the volume.
     pub has_alias: bool,
+    /// Such a PV held it at an earlier attempt.
+    pub was_imported: bool,
     /// No usable PV can be written for it.
     pub is_useless: bool,
     pub is_stale: bool,
@@ -110,9 +112,9 @@ pub enum Closing {
     Discard,
 }
 
-pub fn close(Findings { namesake, has_alias, is_useless, is_stale, demand }: Findings) -> Closing {
+pub fn close(Findings { namesake, has_alias, was_imported, is_useless, is_stale, demand }: Findings) -> Closing {
     let may_have_been_used =
-        (is_stale && !demand.is_waiting()) || (demand == Demand::Served && namesake == Namesake::None);
+        was_imported || (is_stale && !demand.is_waiting()) || (demand == Demand::Served && namesake == Namesake::None);
     match namesake {
         Namesake::ThisVolume => Closing::Clear,
         Namesake::None if has_alias && demand == Demand::Here => Closing::Refuse,

@@ -23,7 +23,9 @@ impl Pass<'_> {
     pub(super) async fn recover(&mut self, found: Found) -> Result<Outcome, Setback> {
         let Self { creator, shared, .. } = *self;
         let intent = found.entry.intent.clone();
+        self.intent = Some(intent.clone());
         let volume = self.namesake(&intent).await?;
+        self.memory.has_had_volume = true;
         let (demand, live) = self.demand(&intent.name).await?;
         self.claim.take_if(|_| demand != Demand::Here);
         let opening =
@@ -73,18 +75,19 @@ impl Pass<'_> {
             Ok(secret)
         };
         let secret = read_secret.await;
-        self.shared.journal.set_stuck(&intent.name, secret.is_err());
-        let secret = match secret {
-            Ok(secret) => secret,
-            Err(error) => {
-                self.alert(intent, &format!("it may exist, and cannot be reached: {}", text::with_causes(&*error)));
-                return Err(Setback::Failed(error));
-            }
-        };
+        self.shared.set_stuck(intent, secret.is_err());
         let entry = Entry {
             abandoned_at: (demand != Demand::Here).then(|| found.entry.abandoned_at.unwrap_or_else(Timestamp::now)),
             stale: found.entry.stale || vetted.has_doubtful_name,
             ..found.entry.clone()
+        };
+        let secret = match secret {
+            Ok(secret) => secret,
+            Err(error) => {
+                self.alert(intent, &format!("it may exist, and cannot be reached: {}", text::with_causes(&*error)));
+                self.shared.journal.note(entry, found.is_trusted, Some(&found));
+                return Err(Setback::Failed(error));
+            }
         };
         self.announce();
         self.create(Attempt {

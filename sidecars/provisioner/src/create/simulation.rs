@@ -192,6 +192,7 @@ impl Run {
         let findings = Findings {
             namesake,
             has_alias: self.is_imported,
+            was_imported: false,
             is_useless: self.chance(8),
             is_stale: found.entry.stale,
             demand,

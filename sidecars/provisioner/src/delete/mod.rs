@@ -48,8 +48,13 @@ pub struct Deleter {
 
 impl Deleter {
     pub fn new(shared: &Arc<Shared>, options: &Options, claim_queue: &Arc<Queue>) -> Arc<Self> {
-        let reduce = |Attachment { spec, .. }| {
-            Some((spec.source.persistent_volume_name?.as_str().into(), spec.node_name.as_str().into()))
+        let (local, volumes) = (shared.scope.local.clone(), shared.volumes.clone());
+        let reduce = move |Attachment { spec, .. }| {
+            let volume = spec.source.persistent_volume_name?;
+            // One node's provisioner has no use for the rest of the cluster's.
+            let matters =
+                local.as_ref().is_none_or(|local| local.name == spec.node_name || volumes.get(&volume).is_some());
+            matters.then(|| (volume.as_str().into(), spec.node_name.as_str().into()))
         };
         let attachments = Store::new(reduce).indexed(|(volume, _): &Attached| vec![volume.clone()]);
         Arc::new(Self {
@@ -76,7 +81,7 @@ impl Deleter {
             this.shared.term.work(&this.queue, &this, Self::settle);
             if let Some(attachments) = &this.attachments {
                 attachments.ready().await;
-                this.queue.wake_parked();
+                this.queue.wake_all();
             }
         });
     }
@@ -92,8 +97,15 @@ impl Deleter {
             }
             _ => self.queue.wake(key),
         }
-        if new.is_none() {
-            self.shared.recovered.lock().remove(key);
+        match (old, new_chore) {
+            // An earlier process may have recovered a PV that is released when first seen.
+            (None, Some(Chore::Delete(_))) => {
+                self.shared.recovered.lock().insert(key.clone());
+            }
+            _ if new.is_none() => {
+                self.shared.recovered.lock().remove(key);
+            }
+            _ => {}
         }
     }
 
@@ -212,9 +224,10 @@ impl Deleter {
         }
         let volumes = &self.shared.volumes;
         let identity = volumes.get(key.as_str())?.identity.filter(|_| self.shared.recovered.lock().contains(key))?;
-        let alias = volumes
-            .collect(|name, other| (name != key && other.identity == Some(identity)).then(|| name.clone()))
-            .pop()?;
+        let holds = |other: &VolumeRecord| {
+            other.identity == Some(identity) && !matches!(other.chore.as_deref(), Some(Chore::Delete(_)))
+        };
+        let alias = volumes.collect(|name, other| holds(other).then(|| name.clone())).pop()?;
         Some(anyhow!("the PV {alias} names the same volume"))
     }
 

@@ -69,6 +69,8 @@ pub struct Book {
     /// Others' entries that we mean to replace or clear, provided that they still have this owner.
     takeovers: HashMap<Key, String>,
     stale: HashSet<Key>,
+    /// The entries that the writes now in flight remove.
+    removing: HashSet<Key>,
     /// We have been working without seeing the Leases, and may have let PVs go that their entries held.
     pub is_blind: bool,
     /// The last entry found no room.
@@ -114,6 +116,7 @@ impl Book {
     pub fn recorded(&self, key: &Key) -> Option<Recorded> {
         match (self.own.get(key), self.stored.get(key)) {
             (None, _) => Some(Recorded::Superseded),
+            _ if self.removing.contains(key) => None,
             (_, Some(stored)) if !self.may_change(key, stored) => Some(Recorded::Superseded),
             (Some(own), Some(stored)) if self.to_store(key, &own.entry) == stored.entry => Some(Recorded::Durably),
             (Some(own), _) => (!own.wants_storing).then_some(Recorded::InMemory),
@@ -163,6 +166,10 @@ impl Book {
         }
         for (key, gone) in before.into_iter().filter(|(key, _)| !self.stored.contains_key(key)) {
             news.went.push(gone.entry.intent);
+            if self.removing.remove(&key) {
+                self.stale.remove(&key);
+                continue;
+            }
             // Someone else cleared it, so nothing holds a PV of that name any longer.
             if let Some(own) = self.own.remove(&key).filter(|own| own.is_trusted) {
                 self.stale.insert(key.clone());
@@ -182,6 +189,7 @@ impl Book {
             due.map(|(name, shard)| (name.clone(), Draft::of(Some(shard)))).collect();
         let shard = |name: &Key| self.shards.get(name).map(|shard| &**shard);
         let mut homeless = Vec::new();
+        self.removing.clear();
 
         for (key, stored) in &self.stored {
             let wanted = match self.own.get(key) {
@@ -192,9 +200,11 @@ impl Book {
             let wanted = wanted.map(|entry| self.to_store(key, entry));
             if wanted.as_ref() != Some(&stored.entry) {
                 let draft = drafts.entry(stored.shard.clone()).or_insert_with(|| Draft::of(shard(&stored.shard)));
-                match wanted {
-                    Some(entry) => homeless.extend((!draft.put(&entry)).then(|| key.clone())),
-                    None => draft.remove(&stored.entry),
+                if let Some(entry) = wanted {
+                    homeless.extend((!draft.put(&entry)).then(|| key.clone()));
+                } else {
+                    draft.remove(&stored.entry);
+                    self.removing.insert(key.clone());
                 }
             }
         }

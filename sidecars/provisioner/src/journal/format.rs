@@ -46,6 +46,8 @@ pub struct Entry {
     pub stale: bool,
     /// Its writer could not put a finalizer on PVs, so only that writer knows that none has come and gone.
     pub unguarded: bool,
+    /// A PV of another name has held the volume.
+    pub imported: bool,
     /// See [`proof`].
     pub proof: Option<String>,
 }

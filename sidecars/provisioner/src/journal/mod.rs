@@ -7,7 +7,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use metrics::gauge;
@@ -56,7 +56,9 @@ pub struct Journal {
     urgent: Notify,
     /// Whether writes are failing. It also signals each change of the book.
     failing: watch::Sender<bool>,
-    stuck: Mutex<BTreeMap<String, bool>>,
+    stuck: Mutex<HashSet<String>>,
+    /// The volumes that have a series in the gauge.
+    named: Mutex<HashSet<String>>,
 }
 
 impl Journal {
@@ -77,6 +79,7 @@ impl Journal {
             urgent: Notify::new(),
             failing: watch::Sender::new(false),
             stuck: Mutex::default(),
+            named: Mutex::default(),
         }
     }
 
@@ -126,14 +129,16 @@ impl Journal {
         self.book.lock().holder(volume, Timestamp::now()).inspect(|_| self.urgent.notify_one())
     }
 
+    /// Whether an entry that can still be settled matches.
     pub fn has_any(&self, matches: impl Fn(&Intent) -> bool) -> bool {
-        self.book.lock().unsettled().any(matches)
+        self.book.lock().unsettled().any(|intent| matches(intent) && !self.stuck.lock().contains(&intent.name))
     }
 
     pub fn set_stuck(&self, volume: &str, is_stuck: bool) {
-        let mut named = self.stuck.lock();
-        if named.contains_key(volume) || (is_stuck && named.len() < MAX_NAMED) {
-            named.insert(volume.into(), is_stuck);
+        let (mut stuck, mut named) = (self.stuck.lock(), self.named.lock());
+        let changed = if is_stuck { stuck.insert(volume.into()) } else { stuck.remove(volume) };
+        if changed && (named.contains(volume) || (is_stuck && named.len() < MAX_NAMED)) {
+            named.insert(volume.into());
             gauge!("csi_sidecar_journal_stuck_volume", "volume" => volume.to_owned()).set(u8::from(is_stuck));
         }
     }

@@ -38,7 +38,7 @@ fn version_1_is_read_whole_and_written_back_the_same() {
             "source": {"id": "snap", "kind": "Snapshot", "object": "a/s"},
             "usage": {"accessModes": ["ReadWriteOnce"], "fsType": "xfs", "mountOptions": ["ro"], "volumeMode": "Filesystem"},
         },
-        "owner": "first", "proof": "h3H85S73dx0hxjobZw5rak5+GHbK7aUXrP/GmU5Lbhs=", "stale": true, "unclear": true, "unguarded": true,
+        "imported": true, "owner": "first", "proof": "h3H85S73dx0hxjobZw5rak5+GHbK7aUXrP/GmU5Lbhs=", "stale": true, "unclear": true, "unguarded": true,
     });
     let annotations: Labels = from_value(json!({
         "journal.outrigger/version": "1",
@@ -172,4 +172,18 @@ fn a_list_of_thousands_of_nodes_is_stored_once_and_no_lease_outgrows_its_limit()
         .map(|intent| intent.placement.as_ref().unwrap().segments.list.len())
         .collect();
     assert_eq!((lengths, book.recorded(&entry("a", 9).intent.key())), (vec![5000; 8], Some(Recorded::InMemory)));
+}
+
+#[test]
+fn an_entry_that_returns_while_its_clearing_is_in_flight_is_stored_again() {
+    let (mut leases, mut book, entry) = with_one_entry();
+    let key = entry.intent.key();
+    book.clear(&key, None);
+    assert!(book.writes(NOW).remove(0).annotations.is_none());
+    book.put(entry, true, None, true);
+    assert_eq!(book.recorded(&key), None);
+    leases.0.clear();
+    leases.show(&FIRST.into(), &mut book);
+    assert_eq!((book.recorded(&key), leases.commit(&mut book, NOW)), (None, 1));
+    assert!(book.recorded(&key) == Some(Recorded::Durably) && !book.find(&key, NOW).unwrap().entry.stale);
 }

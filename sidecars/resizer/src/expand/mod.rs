@@ -20,7 +20,7 @@ use outrigger_common::{
     storage::{AccessError, Bytes},
 };
 use outrigger_proto::csi::{CapacityRange, ControllerExpandVolumeRequest};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use self::plan::{Finality, Grown, Memory, Plan, Refusal, Settings};
@@ -131,10 +131,8 @@ impl Pass<'_> {
                 if let Some(outcome) = self.begin(target).await {
                     return outcome;
                 }
-                if let Some(pod) = users.as_ref().and_then(|users| users.any(&self.subject.key)) {
-                    self.warn(&format!(
-                        "the driver cannot expand the volume while it is in use; waiting for pod {pod} to end"
-                    ));
+                if users.as_ref().is_some_and(|users| users.has_any(&self.subject.key)) {
+                    self.warn("the driver cannot expand the volume while it is in use; waiting for its pods to end");
                     return Outcome::Wait(*hold);
                 }
                 shared.term.events.normal(
@@ -220,17 +218,22 @@ impl Pass<'_> {
         let Expander { shared, settings, annotates, .. } = self.expander;
         self.memory = Memory { grown: Some(grown), ..Memory::default() };
         let enlarge = |volume: &Volume| {
-            let mut patch = json!({"spec": {"capacity": {"storage": grown.size.to_string()}}});
+            let mut patch = Value::Null;
+            if volume.capacity < grown.size {
+                patch["spec"]["capacity"]["storage"] = json!(grown.size.to_string());
+            }
             if *annotates && grown.needs_node && !volume.has_earlier_size {
                 patch["metadata"]["annotations"][EARLIER_SIZE_ANNOTATION] =
                     json!(self.claim.status.capacity.to_string());
             }
-            (volume.is_bound_to(self.claim) && volume.capacity < grown.size).then_some(patch)
+            (volume.is_bound_to(self.claim) && !patch.is_null()).then_some(patch)
         };
         shared.volumes.amend(&shared.term.api, &self.claim.volume, Part::Object, enlarge).await?;
         // A kubelet that saw the larger PV may have finished already.
-        let finish =
-            |claim: &Claim| claim.wants_growth().then(|| plan::finished(claim.status.clone(), grown, settings, &now()));
+        let finish = |claim: &Claim| {
+            (claim.status.capacity < grown.size || !grown.needs_node)
+                .then(|| plan::finished(claim.status.clone(), grown, settings, &now()))
+        };
         shared.write_status(&self.subject.key, &self.claim.uid, finish).await?;
         self.memory.grown = None;
 

@@ -94,7 +94,8 @@ pub fn plan(claim: &Claim, volume: &Volume, memory: &Memory, settings: &Settings
     if !is_ours || !claim.wants_growth() || !volume.is_bound_to(claim) {
         return Plan::Nothing;
     }
-    if let Some(grown) = memory.grown {
+    // A write whose reply was lost may have let the kubelet finish.
+    if let Some(grown) = memory.grown.filter(|grown| claim.status.capacity < grown.size) {
         return Plan::Record(grown);
     }
     match (target(claim, volume.capacity, memory, settings), memory.held_until) {
@@ -164,7 +165,7 @@ pub fn finished(mut status: Status, grown: Grown, settings: &Settings, now: &str
     if grown.needs_node {
         status.set(condition(FILESYSTEM_PENDING, "The node grows the file system once a pod uses the volume.", now));
     } else {
-        status.capacity = grown.size;
+        status.capacity = status.capacity.max(grown.size);
     }
     if settings.recovers {
         status.stage = if grown.needs_node { NODE_PENDING } else { "" }.into();

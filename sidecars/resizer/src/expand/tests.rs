@@ -179,6 +179,18 @@ fn a_short_answer_is_a_final_error_that_gives_both_sizes() {
     }
 }
 
+#[test]
+fn an_answer_is_recorded_again_unless_the_kubelet_has_overtaken_it() {
+    let grown = Grown { size: Bytes(ALLOCATED), needs_node: true };
+    let (mut claim, volume) = (claim("", Some(ALLOCATED), &[]), fixtures::volume(ALLOCATED));
+    let next = |claim: &Claim| {
+        plan(claim, &volume, &Memory { grown: Some(grown), ..Memory::default() }, &settings(true), Instant::now())
+    };
+    assert_eq!(next(&claim), Plan::Record(grown));
+    claim.status.capacity = grown.size;
+    assert_eq!(next(&claim), Plan::Grow(Bytes(REQUESTED)));
+}
+
 #[derive(Clone, Debug)]
 enum Event {
     Ask(i64),

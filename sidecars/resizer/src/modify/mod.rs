@@ -114,6 +114,7 @@ impl Pass<'_> {
     async fn run(&mut self) -> anyhow::Result<Outcome> {
         let events = &self.modifier.shared.term.events;
         let plan = self.plan(self.claim);
+        self.memory.held_until.take_if(|_| !matches!(plan, Plan::Hold(_)));
         match &plan {
             Plan::Nothing => {
                 self.memory = Memory::default();

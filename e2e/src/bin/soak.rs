@@ -1,0 +1,45 @@
+//! Runs the soak against release builds, and exits 1 on any violation.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use outrigger_e2e::{
+    binaries::Binaries,
+    cluster::Plane,
+    soak::{self, Plan, Tally},
+    world::World,
+};
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let mut plan = Plan { seed: 1, duration: Duration::from_mins(20), lives: 5000, faults: 500, has_leases: true };
+    for argument in std::env::args().skip(1) {
+        match argument.split_once('=').unwrap_or((&argument, "")) {
+            ("--seed", seed) => plan.seed = seed.parse()?,
+            ("--seconds", seconds) => plan.duration = Duration::from_secs(seconds.parse()?),
+            ("--without-leases", "") => plan.has_leases = false,
+            _ => bail!("usage: soak [--seed=N] [--seconds=N] [--without-leases]"),
+        }
+    }
+    let binaries = Binaries::build_to_ship()?;
+    let mut world = World::new(Plane::on_loopback().await?.into(), &binaries).await?;
+    let started = Instant::now();
+    let line = |tally: &Tally| {
+        let Tally { lives, faults, spoilt_replies, violations, .. } = tally;
+        format!(
+            "{} s: {lives} lives, {faults} faults, {spoilt_replies} spoilt replies, {} violations",
+            started.elapsed().as_secs(),
+            violations.len()
+        )
+    };
+    let progress = |tally: &Tally| {
+        if tally.faults.is_multiple_of(25) {
+            eprintln!("{}", line(tally));
+        }
+    };
+    let tally = soak::run(&mut world, plan, progress).await?;
+    tally.violations.iter().for_each(|violation| println!("{violation}"));
+    println!("{}, in {} terms", line(&tally), tally.terms);
+    ensure!(tally.violations.is_empty(), "the soak with seed {} found violations", plan.seed);
+    world.check_conduct()
+}
