@@ -11,7 +11,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Object, merged, text},
+    api::{Object, text},
     cluster::{IMAGE, node},
     roles::{self, Role},
     wait,
@@ -223,7 +223,8 @@ async fn deploy(world: &World) -> Result<Object> {
     ];
     let volumes =
         folders.map(|(name, path)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}));
-    let spec = merged(json!({"serviceAccountName": POD}), json!({"containers": containers, "volumes": volumes}));
+    // With this much grace, the pod goes in time only if each container's PID 1 heeds SIGTERM.
+    let spec = json!({"serviceAccountName": POD, "terminationGracePeriodSeconds": 3600, "containers": containers, "volumes": volumes});
     api.create("Pod", POD, json!({"spec": spec})).await
 }
 

@@ -125,7 +125,8 @@ impl Soak<'_> {
             let mut tally = tally.lock();
             let doomed = deletes(request).filter(|id| tally.wanted.contains(*id));
             tally.violations.extend(doomed.map(|id| format!("{id} was deleted while bound or retained")));
-            let act = match random.u8(..100) {
+            // Creates fare worst, because they are what can leak.
+            let act = match random.u8(..if R::PATH.ends_with("/CreateVolume") { 20 } else { 100 }) {
                 0..4 => Act::LoseReply,
                 4..6 => Act::ServeThenFail(Code::Unavailable),
                 6..8 => Act::ServeThenFail(Code::Internal),

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use http::Method;
 use serde_json::{Value, json};
 
 use super::Soak;
@@ -58,7 +59,7 @@ impl Soak<'_> {
     /// Some lives are cut short, at the moments when the driver may be in mid-call.
     async fn one_life(&self, name: &str, random: &mut fastrand::Rng) -> Result<()> {
         let (world, api) = (self.world, &self.world.api);
-        let [is_brief, is_kept, attaches, is_hasty, grows] = [0.2, 0.1, 0.8, 0.2, 0.5].map(|odds| random.f64() < odds);
+        let [is_brief, is_kept, attaches, is_hasty, grows] = [0.3, 0.1, 0.8, 0.2, 0.5].map(|odds| random.f64() < odds);
         let (is_kept, moment) = (is_kept && !is_brief, Duration::from_millis(random.u64(..800)));
         let claim = api.object("PersistentVolumeClaim", name);
         let class = json!({"spec": {"storageClassName": world.own(if is_kept { "kept" } else { "class" })}});
@@ -100,7 +101,13 @@ impl Soak<'_> {
         delete(&claim).await?;
         if attaches {
             tokio::time::sleep(moment).await;
-            delete(&attachment).await?;
+            // Without the precondition, the API server may remove an object that has just got a finalizer.
+            let detach = async || {
+                let Some(found) = attachment.get().await? else { return Ok(Some(())) };
+                let options = json!({"preconditions": {"resourceVersion": found["metadata"]["resourceVersion"]}});
+                api.call(Method::DELETE, &attachment.path, Some(&options)).await.map(|_| Some(()))
+            };
+            persist(&attachment.path, detach).await?;
             until_gone(&attachment).await?;
             ensure!(on_disk().is_none_or(|(_, is_published)| !is_published), "{id} is published without an attachment");
         }

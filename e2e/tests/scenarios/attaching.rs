@@ -23,6 +23,7 @@ scenarios! {
         a_lagging_watch_repeats_no_call_and_skips_no_pause,
         another_controllers_finalizer_is_neither_dropped_nor_revived,
         an_attachment_starts_when_its_pv_or_its_node_appears,
+        an_attach_is_undone_if_its_attachment_vanishes,
     ],
 }
 
@@ -299,4 +300,18 @@ async fn an_attachment_starts_when_its_pv_or_its_node_appears(w: &mut World) -> 
     until_error(&attachment, "attachError", "Internal").await?;
     attachment.patch(json!({"metadata": {"annotations": {"try": "again"}}})).await?;
     attachment.until_field("/status/attached", true).await.map(drop)
+}
+
+/// To the attacher, this looks the same as a delete that wins the race with the finalizer.
+async fn an_attach_is_undone_if_its_attachment_vanishes(w: &mut World) -> Result<()> {
+    w.csi_node("n", &[]).await?;
+    let (_attacher, proxy) = w.start_behind_proxy(Attacher, QUICK_RETRIES).await?;
+    w.driver.script::<Publish>(|_| Act::Hold);
+    let attachment = w.attachment("a", &w.volume("v", json!({})).await?, "n").await?;
+    w.driver.call::<Publish>(1).await?;
+    proxy.hold_watches(Some("volumeattachments"));
+    attachment.purge().await?;
+    w.driver.release();
+    w.driver.call::<Unpublish>(1).await?;
+    wait::until("the volume to be unpublished", || w.driver.storage().volumes["id-v"].published_on.is_empty()).await
 }

@@ -28,6 +28,7 @@ mod deleting;
 mod election;
 mod expanding;
 mod journal;
+mod keeping;
 mod liveness;
 mod migration;
 mod modifying;
@@ -53,6 +54,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         resilience::ALL,
         windows::ALL,
         journal::ALL,
+        keeping::ALL,
         capacity::ALL,
         roles::ALL,
         starting::ALL,

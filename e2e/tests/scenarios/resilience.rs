@@ -1,11 +1,17 @@
 //! The API server and the driver come and go, and the sidecars stay.
 
+use std::sync::Arc;
+
 use outrigger_proto::csi::ControllerGetCapabilitiesRequest;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Notify,
+};
 
 use crate::prelude::*;
 
 scenarios! {
-    same: [an_expired_watch_misses_nothing],
+    same: [an_expired_watch_misses_nothing, a_silent_connection_is_replaced],
     differs: [
         a_rotated_token_fails_no_request,
         a_restart_of_the_api_server_misses_nothing @ Alone,
@@ -55,6 +61,38 @@ async fn an_expired_watch_misses_nothing(w: &mut World) -> Result<()> {
     old.delete().await?;
     w.bound(&w.claim("new", json!({})).await?).await?;
     volume.until_gone().await
+}
+
+/// The relay works below TLS, so the sidecar speaks HTTP/2 to the real server.
+async fn a_silent_connection_is_replaced(w: &mut World) -> Result<()> {
+    let kubeconfig = w.kubeconfig(Provisioner).await?;
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&kubeconfig)?)?;
+    let listener = TcpListener::bind(("127.0.0.1", outrigger_e2e::process::free_port()?)).await?;
+    let server = std::mem::replace(
+        &mut config["clusters"][0]["cluster"]["server"],
+        format!("https://{}", listener.local_addr()?).into(),
+    );
+    std::fs::write(&kubeconfig, config.to_string())?;
+    let silence = Arc::new(Notify::new());
+    let signal = silence.clone();
+    tokio::spawn(async move {
+        let server = text(&server).trim_start_matches("https://");
+        while let (Ok((mut near, _)), Ok(mut far)) = (listener.accept().await, TcpStream::connect(server).await) {
+            let signal = signal.clone();
+            tokio::spawn(async move {
+                tokio::select! {
+                    _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+                    () = signal.notified() => std::future::pending().await,
+                }
+            });
+        }
+    });
+
+    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("before", json!({})).await?).await?;
+    silence.notify_waiters();
+    w.bound(&w.claim("after", json!({})).await?).await.map(drop)
 }
 
 async fn a_restart_of_the_api_server_misses_nothing(w: &mut World) -> Result<()> {

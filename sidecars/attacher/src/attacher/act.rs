@@ -51,12 +51,11 @@ struct Pass<'a> {
 
 impl Attacher {
     pub(super) async fn settle_attachment(self: Arc<Self>, key: Key) -> Outcome {
-        let forced = self.forced.lock().remove(&key);
-        let Some(attachment) =
-            self.attachment(&key).filter(|attachment| forced || plan::is_due(attachment, &self.settings))
-        else {
-            return Outcome::Idle;
-        };
+        let current = self.attachment(&key);
+        let vanished = self.vanished.lock().remove(&key).filter(|_| current.is_none() && self.settings.publishes);
+        let forced = self.forced.lock().remove(&key) || vanished.is_some();
+        let is_due = |attachment: &Arc<Attachment>| forced || plan::is_due(attachment, &self.settings);
+        let Some(attachment) = current.or_else(|| vanished.clone()).filter(is_due) else { return Outcome::Idle };
         let operation = if attachment.deleting && self.settings.publishes { "detach" } else { "attach" };
         let mut pass = Pass {
             attacher: &self,
@@ -74,6 +73,8 @@ impl Attacher {
             Err(failure) => {
                 tracing::warn!(node = %attachment.node, err = %failure, "Cannot {operation}");
                 pass.record_failure(&failure).await;
+                let may_pass = !matches!(failure, Failure::Problem(_));
+                self.vanished.lock().extend(vanished.filter(|_| may_pass).map(|vanished| (key.clone(), vanished)));
                 Outcome::Retry
             }
         }

@@ -2,7 +2,10 @@
 
 mod act;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use outrigger_common::{
     cluster::{
@@ -34,6 +37,8 @@ pub struct Attacher {
     attachment_queue: Arc<Queue>,
     volume_queue: Arc<Queue>,
     forced: Mutex<HashSet<Key>>,
+    /// See [`plan::undo`].
+    vanished: Mutex<HashMap<Key, Arc<Attachment>>>,
 }
 
 pub async fn start(term: &Term, options: &Options, capabilities: &Capabilities) {
@@ -90,6 +95,7 @@ impl Attacher {
             attachment_queue: queue("csi-attacher-va", "attachment"),
             volume_queue: queue("csi-attacher-pv", "release-volume"),
             forced: Mutex::default(),
+            vanished: Mutex::default(),
         }
     }
 
@@ -117,8 +123,11 @@ impl Attacher {
                     before.is_some_and(|b| (&b.uid, b.deleting, b.touch) == (&after.uid, after.deleting, after.touch));
                 self.enqueue(key, after, if same_request { Trigger::Nudge } else { Trigger::Wake });
             }
-            // A pause that is still pending must not be inherited by the next attachment of this name.
-            (Some(before), None) => self.enqueue(key, before, Trigger::Wake),
+            (Some(before), None) => {
+                self.vanished.lock().extend(plan::undo(before).map(|undo| (key.clone(), undo.into())));
+                // This also ends a pause, which the next attachment of this name must not inherit.
+                self.enqueue(key, before, Trigger::Wake);
+            }
             _ => {}
         }
         if let Some(volume) = old.as_ref().and_then(|old| old.volume.as_ref())

@@ -141,6 +141,13 @@ impl<'a> Seen<'a> {
     }
 }
 
+/// A delete that races with our finalizer can remove an attachment in spite of it. If the attach had not been reported,
+/// nothing can have mounted the volume, and this gives the attachment as it would have been, to detach it.
+pub fn undo(vanished: &Attachment) -> Option<Attachment> {
+    let was_attaching = vanished.protected && !vanished.deleting && !vanished.attached;
+    was_attaching.then(|| Attachment { deleting: true, protected: false, ..vanished.clone() })
+}
+
 /// Whether a PV's finalizer should go once no attachment names the PV.
 pub fn outlives_finalizer(volume: &Volume) -> bool {
     volume.protected && (volume.deleting || volume.rolled_back)
