@@ -15,6 +15,9 @@ const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 
 const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
 
+/// Packed relocations are a twentieth of each binary, and a static one brings the loader that reads them.
+const STATIC: &str = "-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs";
+
 #[derive(Clone)]
 pub struct Binaries {
     sidecars: PathBuf,
@@ -50,13 +53,17 @@ impl Binaries {
         }
         // Naming the target keeps the flag away from build scripts and macros, which cannot be static.
         let target = process::output(Command::new("rustc").args(["--print", "host-tuple"]))?;
-        let others = ["outrigger-e2e", "pipe-relay", "csi-preflight"].map(|package| format!("--exclude={package}"));
-        build(
-            cargo()
-                .args(["--release", "--workspace", "--target", target.trim()])
-                .args(others)
-                .env("RUSTFLAGS", "-C target-feature=+crt-static"),
-        )?;
+        let controllers =
+            "--workspace --exclude=outrigger-e2e --bin=csi-provisioner --bin=csi-attacher --bin=csi-resizer";
+        // Built apart, these two get none of the features that the Kubernetes client turns on in shared crates.
+        for selection in [controllers, "--package=csi-node-driver-registrar --package=livenessprobe"] {
+            build(
+                cargo()
+                    .args(["--release", "--target", target.trim()])
+                    .args(selection.split(' '))
+                    .env("RUSTFLAGS", STATIC),
+            )?;
+        }
         Ok(Self { sidecars: binaries.own.with_file_name(target.trim()).join("release"), ..binaries })
     }
 

@@ -1,7 +1,8 @@
 //! Starts and ends terms as the Lease and the driver come and go.
 
-use std::{future::pending, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -102,6 +103,7 @@ impl<C: Controller> Leadership<'_, C> {
                 closing: CancellationToken::new(),
                 over: CancellationToken::new(),
                 workers: TaskTracker::new(),
+                last_words: Arc::default(),
             };
             let _ends_the_term = term.over.clone().drop_guard();
 
@@ -131,6 +133,8 @@ async fn drain(term: &Term) -> Stopped {
     term.closing.cancel();
     term.workers.close();
     if timeout(DRAIN_LIMIT, term.workers.wait()).await.is_ok() {
+        let last_words = std::mem::take(&mut *term.last_words.lock());
+        let _ = timeout(Duration::from_secs(1), join_all(last_words)).await;
         return Stopped::Drained;
     }
     tracing::warn!("Work is still running after {DRAIN_LIMIT:?}; stopping it, and leaving any Lease to expire");

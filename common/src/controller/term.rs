@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use outrigger_proto::Rpc;
+use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -31,11 +33,17 @@ pub struct Term {
     /// Stops everything, at once.
     pub(super) over: CancellationToken,
     pub(super) workers: TaskTracker,
+    pub(super) last_words: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
 }
 
 impl Term {
     pub fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) {
         tokio::spawn(self.over.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Runs `task` when the term ends in good order, after the last pass. It gets only a moment.
+    pub fn after_draining(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.last_words.lock().push(Box::pin(task));
     }
 
     /// Runs `action` after each `period`, or never if that is zero.

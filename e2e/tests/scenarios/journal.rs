@@ -18,6 +18,7 @@ scenarios! {
         a_mended_class_is_used_after_an_unclear_answer,
         a_volume_whose_secret_is_gone_is_reported_by_name,
         a_claim_can_go_at_once_when_the_provisioner_never_returns,
+        an_orderly_stop_leaves_no_journal_behind,
         provisioning_works_without_permission_on_leases,
         provisioning_works_when_the_journal_fails_or_is_off,
         the_journal_stays_bounded_while_the_driver_fails_thousands @ Heavy,
@@ -291,6 +292,19 @@ async fn a_claim_can_go_at_once_when_the_provisioner_never_returns(w: &mut World
     let (claim, _) = crash_in_mid_create(w, json!({})).await?;
     assert_eq!(claim.read().await?["metadata"]["finalizers"], json!(["kubernetes.io/pvc-protection"]));
     claim.delete_and_wait().await
+}
+
+async fn an_orderly_stop_leaves_no_journal_behind(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    w.driver.play::<Create>(vec![Act::Hold]);
+    let claim = w.claim("data", json!({})).await?;
+    w.driver.call::<Create>(1).await?;
+    provisioner.signal(Signal::TERM)?;
+    provisioner.until_logged("Shutting down").await?;
+    w.driver.release();
+    assert_eq!((provisioner.exit_code().await?, w.api.list("Lease").await?), (Some(0), Vec::new()));
+    w.bound(&claim).await.map(drop)
 }
 
 async fn provisioning_works_without_permission_on_leases(w: &mut World) -> Result<()> {

@@ -124,6 +124,7 @@ pub async fn start(term: &Term, sidecar: &Sidecar, profile: &Profile) -> anyhow:
     }
 
     term.spawn(journal.clone().run());
+    term.after_draining(journal.clone().flush());
     let listener = this.clone();
     term.spawn(async move {
         while let Some(intent) = settled_intents.recv().await {

@@ -132,6 +132,10 @@ impl Book {
         self.stored.iter().find(holds).map(|(key, _)| key.clone())
     }
 
+    pub fn has_clearing_due(&self) -> bool {
+        self.stored.iter().any(|(key, stored)| self.may_change(key, stored) && !self.own.contains_key(key))
+    }
+
     /// The intents that may have a volume and no PV.
     pub fn unsettled(&self) -> impl Iterator<Item = &Intent> {
         let foreign =

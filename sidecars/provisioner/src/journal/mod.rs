@@ -154,6 +154,12 @@ impl Journal {
         news
     }
 
+    /// Leaves no settled entry behind for a successor that may not know the journal.
+    pub async fn flush(self: Arc<Self>) {
+        self.urgent.notify_one();
+        let _ = self.failing.subscribe().wait_for(|failing| *failing || !self.book.lock().has_clearing_due()).await;
+    }
+
     /// Commits all that has gathered, one write at a time.
     pub async fn run(self: Arc<Self>) {
         let mut has_said_full = false;
