@@ -56,7 +56,8 @@ async fn an_expired_watch_misses_nothing(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     let old = w.claim("old", json!({})).await?;
     let volume = w.bound(&old).await?;
-    proxy.judge(|line| if line.contains("watch=true") { Verdict::Refuse(410) } else { Verdict::Pass });
+    let resumes_a_watch = |line: &str| line.contains("watch=true") && !line.contains("sendInitialEvents");
+    proxy.judge(move |line| if resumes_a_watch(line) { Verdict::Refuse(410) } else { Verdict::Pass });
     proxy.cut_connections();
     old.delete().await?;
     w.bound(&w.claim("new", json!({})).await?).await?;

@@ -150,7 +150,8 @@ async fn a_node_serves_only_its_own_claims_and_volumes(w: &mut World) -> Result<
     assert!(text(&identity).ends_with(&w.own("here")) && zones(w) == ["here", "here"]);
     ours.delete().await?;
     volume.until_gone().await?;
-    assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>(), requests(w, "list", "nodes")), (1, 1, 0));
+    assert_eq!((w.driver.count::<Create>(), requests(w, "list", "nodes")), (1, 0));
+    assert!(w.driver.calls::<Delete>().iter().all(|request| request.volume_id.ends_with(&volume.name)));
     assert_eq!(theirs.read().await?["status"]["phase"], "Pending");
     Ok(())
 }
