@@ -19,6 +19,7 @@ scenarios! {
         hanging_detaches_on_one_node_leave_room_for_others,
         hanging_attaches_on_one_node_leave_room_for_others,
         each_page_of_the_list_has_its_own_deadline,
+        a_list_that_is_ahead_of_a_running_call_does_not_repeat_it,
         a_long_error_is_cut_between_characters,
         a_lagging_watch_repeats_no_call_and_skips_no_pause,
         another_controllers_finalizer_is_neither_dropped_nor_revived,
@@ -198,6 +199,21 @@ async fn a_volume_that_the_driver_does_not_list_is_published_again(w: &mut World
 async fn each_page_of_the_list_has_its_own_deadline(w: &mut World) -> Result<()> {
     w.driver.script::<ListVolumesRequest>(|_| Act::Delay(Duration::from_millis(300)));
     forget_one_of(w, 8, "--timeout=2s").await
+}
+
+async fn a_list_that_is_ahead_of_a_running_call_does_not_repeat_it(w: &mut World) -> Result<()> {
+    enable(w, &LISTS);
+    let _attacher = start(w, "--reconcile-sync=50ms").await?;
+    w.driver.script::<Publish>(|_| Act::Hold);
+    let attachment = w.attachment("a", &w.volume("v", json!({})).await?, "n").await?;
+    w.driver.call::<Publish>(1).await?;
+    w.driver.storage().volumes.get_mut("id-v").unwrap().published_on.insert("id-n".into());
+    w.driver.call::<ListVolumesRequest>(w.driver.count::<ListVolumesRequest>() + 3).await?;
+    w.driver.release();
+    attachment.until_field("/status/attached", true).await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Publish>(), 1);
+    Ok(())
 }
 
 async fn crowd(w: &World) -> Result<(Sidecar, Vec<Object>)> {

@@ -105,7 +105,10 @@ impl Attacher {
 
     /// Has the driver called for `attachment` once, whatever its status says.
     pub fn force(&self, key: &Key, attachment: &Attachment) {
-        self.forced.lock().insert(key.clone());
+        // One that is due gets its call anyway, and may be getting it now.
+        if !plan::is_due(attachment, &self.settings) {
+            self.forced.lock().insert(key.clone());
+        }
         self.enqueue(key, attachment, Trigger::Wake);
     }
 
