@@ -1,6 +1,10 @@
 //! Where a volume must be reachable, and where it should preferably be.
 
-use std::{cmp::Ordering, fmt, sync::Arc};
+use std::{
+    cmp::Ordering,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use anyhow::{Context, ensure};
 use outrigger_common::{
@@ -93,13 +97,15 @@ impl Segment {
 pub struct Segments {
     pub list: Vec<Segment>,
     pub digest: String,
+    /// The form in which the journal stores it, once that has been needed.
+    pub packed: OnceLock<String>,
 }
 
 impl Segments {
     pub fn new(mut list: Vec<Segment>) -> Arc<Self> {
         list.sort_unstable();
         list.dedup();
-        Arc::new(Self { digest: digest(&serde_json::to_vec(&list).unwrap_or_default()), list })
+        Arc::new(Self { digest: digest(&serde_json::to_vec(&list).unwrap_or_default()), list, packed: OnceLock::new() })
     }
 }
 

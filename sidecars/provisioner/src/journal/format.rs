@@ -136,7 +136,9 @@ impl Draft {
             return false;
         }
         let list = entry.intent.placement.as_ref().map(|it| (format!("{LIST_PREFIX}{}", it.requisite), &it.segments));
-        let list = list.filter(|(key, _)| !self.0.contains_key(key)).map(|(key, segments)| (key, pack(segments)));
+        let list = list
+            .filter(|(key, _)| !self.0.contains_key(key))
+            .map(|(key, segments)| (key, segments.packed.get_or_init(|| pack(segments)).clone()));
         let additions: Labels = list.into_iter().chain([(key, canonical(entry))]).collect();
         let replaced: usize = additions.keys().filter_map(|key| Some(key.len() + self.0.get(key)?.len())).sum();
         let fits = self.bytes("") - replaced + Self(additions.clone()).bytes("") <= TOTAL_BYTES;
