@@ -22,8 +22,12 @@ pub struct Kind {
 }
 
 impl Kind {
-    pub const fn of<R: k8s_openapi::Resource>(namespaced: bool) -> Self {
-        Self { api_version: R::API_VERSION, name: R::KIND, plural: R::URL_PATH_SEGMENT, namespaced }
+    pub const fn namespaced(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
+        Self { api_version, name, plural, namespaced: true }
+    }
+
+    pub const fn cluster_wide(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
+        Self { api_version, name, plural, namespaced: false }
     }
 
     pub fn group(&self) -> &'static str {

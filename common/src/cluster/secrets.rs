@@ -10,7 +10,7 @@ use super::{
     api::{Api, ApiError},
 };
 
-const SECRET: Kind = Kind::of::<k8s_openapi::api::core::v1::Secret>(true);
+const SECRET: Kind = Kind::namespaced("v1", "Secret", "secrets");
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]

@@ -1,6 +1,6 @@
 //! The metric families, and their rendering for Prometheus.
 
-use std::{sync::OnceLock, time::Duration};
+use std::sync::OnceLock;
 
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
@@ -75,16 +75,13 @@ pub(super) fn install(program: &'static str) -> anyhow::Result<()> {
     }
     gauge!("csi_sidecar_build_info", "program" => program, "version" => super::VERSION).set(1);
     super::resources::note_start();
-
-    let handle = RECORDER.get_or_init(|| handle);
-    // Samples pile up until they are folded into buckets, and nobody may be scraping.
-    tokio::spawn(async {
-        loop {
-            tokio::time::sleep(Duration::from_secs(5)).await;
-            handle.run_upkeep();
-        }
-    });
+    RECORDER.get_or_init(|| handle);
     Ok(())
+}
+
+/// Samples pile up until they are folded into buckets, and nobody may be scraping.
+pub(super) fn fold_samples() {
+    RECORDER.get().into_iter().for_each(PrometheusHandle::run_upkeep);
 }
 
 /// The text exposition of every metric.

@@ -1,13 +1,15 @@
 //! What every binary needs: flags, logs, metrics, the HTTP endpoint and signals.
 
 pub mod flags;
+mod heap;
 pub mod http;
+pub(crate) mod linger;
 mod log;
 pub mod metrics;
 mod resources;
 mod signals;
 
-use std::{io::Write, process::ExitCode};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 pub use tokio_util::sync::CancellationToken as Shutdown;
 
@@ -100,13 +102,26 @@ fn serve<O>(
     main: impl AsyncFnOnce(O, Shutdown) -> Result<(), Fatal>,
 ) -> Result<(), Fatal> {
     // One thread: the work is waiting on sockets, and each further thread costs a stack and an allocator arena.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_park(linger::before_waiting)
+        .on_thread_unpark(linger::after_waiting)
+        .build()?;
     let outcome = runtime.block_on(async {
         let shutdown = signals::listen()?;
         metrics::install(program.name)?;
+        tokio::spawn(tidy_up());
         main(options, shutdown).await
     });
     // A name look-up that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+async fn tidy_up() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        metrics::fold_samples();
+        heap::trim();
+    }
 }

@@ -1,6 +1,5 @@
 //! PersistentVolumeClaims.
 
-use k8s_openapi::api::core::v1;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{AccessMode, Quantity, VolumeMode, is_zero};
@@ -14,7 +13,7 @@ pub struct Claim {
     pub status: ClaimStatus,
 }
 
-crate::object!(Claim, Kind::of::<v1::PersistentVolumeClaim>(true));
+crate::object!(Claim, Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims"));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -1,6 +1,5 @@
 //! StorageClasses and VolumeAttributesClasses.
 
-use k8s_openapi::api::storage::v1;
 use serde::Deserialize;
 
 use crate::cluster::{Kind, Labels, Meta, null_as_default};
@@ -17,7 +16,7 @@ pub struct StorageClass {
     pub allowed_topologies: Vec<TopologyTerm>,
 }
 
-crate::object!(StorageClass, Kind::of::<v1::StorageClass>(false));
+crate::object!(StorageClass, Kind::cluster_wide("storage.k8s.io/v1", "StorageClass", "storageclasses"));
 
 impl StorageClass {
     pub fn waits_for_consumer(&self) -> bool {
@@ -49,10 +48,5 @@ pub struct AttributesClass {
 
 crate::object!(
     AttributesClass,
-    Kind {
-        api_version: "storage.k8s.io/v1",
-        name: "VolumeAttributesClass",
-        plural: "volumeattributesclasses",
-        namespaced: false
-    }
+    Kind::cluster_wide("storage.k8s.io/v1", "VolumeAttributesClass", "volumeattributesclasses")
 );

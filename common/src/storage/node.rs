@@ -1,6 +1,5 @@
 //! Nodes, the drivers on them, and what is attached to them.
 
-use k8s_openapi::api::{core, storage};
 use serde::Deserialize;
 
 use super::VolumeSpec;
@@ -12,7 +11,7 @@ pub struct Node {
     pub metadata: Meta,
 }
 
-crate::object!(Node, Kind::of::<core::v1::Node>(false));
+crate::object!(Node, Kind::cluster_wide("v1", "Node", "nodes"));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -21,7 +20,7 @@ pub struct CsiNode {
     pub spec: CsiNodeSpec,
 }
 
-crate::object!(CsiNode, Kind::of::<storage::v1::CSINode>(false));
+crate::object!(CsiNode, Kind::cluster_wide("storage.k8s.io/v1", "CSINode", "csinodes"));
 
 impl CsiNode {
     pub fn into_driver(self, name: &str) -> Option<NodeDriver> {
@@ -54,7 +53,7 @@ pub struct Attachment {
     pub status: AttachmentStatus,
 }
 
-crate::object!(Attachment, Kind::of::<storage::v1::VolumeAttachment>(false));
+crate::object!(Attachment, Kind::cluster_wide("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments"));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -1,6 +1,5 @@
 //! PersistentVolumes.
 
-use k8s_openapi::api::core::v1;
 use serde::{Deserialize, Serialize};
 
 use super::{AccessMode, AzureDisk, AzureFile, CloudDisk, GceDisk, Sizes, Usage, VolumeMode, VsphereDisk, is_zero};
@@ -14,7 +13,7 @@ pub struct Volume {
     pub status: VolumeStatus,
 }
 
-crate::object!(Volume, Kind::of::<v1::PersistentVolume>(false));
+crate::object!(Volume, Kind::cluster_wide("v1", "PersistentVolume", "persistentvolumes"));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -53,7 +53,7 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
         "the output must be table or json, not {:?}",
         options.output
     );
-    let api = Api::connect(&options.credentials.load_as_kubectl().await?, PROGRAM.name, None)?
+    let api = Api::connect(options.credentials.load_as_kubectl()?, PROGRAM.name, None)?
         .if_forbidden("the check is incomplete");
     let mut survey = Survey::default();
     for list in LISTS {

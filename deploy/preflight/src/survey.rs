@@ -15,9 +15,8 @@ use serde_json::{Result, Value};
 use crate::report::{Finding, Severity, Uses};
 
 const MIGRATED_PLUGINS: &str = "storage.alpha.kubernetes.io/migrated-plugins";
-const POD: Kind = Kind { api_version: "v1", name: "Pod", plural: "pods", namespaced: true };
-pub const CSI_DRIVER: Kind =
-    Kind { api_version: "storage.k8s.io/v1", name: "CSIDriver", plural: "csidrivers", namespaced: false };
+const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
+pub const CSI_DRIVER: Kind = Kind::cluster_wide("storage.k8s.io/v1", "CSIDriver", "csidrivers");
 
 /// The plugins that Kubernetes has removed with no migration, each with its source field.
 const REMOVED: [(&str, &str); 8] = [
@@ -76,8 +75,8 @@ pub struct NodeState {
 }
 
 impl Survey {
-    pub fn take(&mut self, list: &List, json: &str) {
-        let object: Value = serde_json::from_str(json).unwrap_or_default();
+    pub fn take(&mut self, list: &List, json: &[u8]) {
+        let object: Value = serde_json::from_slice(json).unwrap_or_default();
         if let Err(error) = (list.take)(self, &object) {
             let problem = format!("It cannot be read: {error}");
             let subject = format!("{} {}", list.kind.name, object["metadata"]["name"].as_str().unwrap_or_default());

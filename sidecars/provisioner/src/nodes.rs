@@ -52,7 +52,8 @@ impl Nodes {
                 sets.share(driver.topology_keys)
             }))
         });
-        Self { labels: labels.into(), keys: keys.into(), local, census: Mutex::default(), clusters: Mutex::default() }
+        let (labels, keys) = (labels.starting_from_cache().into(), keys.starting_from_cache().into());
+        Self { labels, keys, local, census: Mutex::default(), clusters: Mutex::default() }
     }
 
     pub fn labels_changed(&self) {

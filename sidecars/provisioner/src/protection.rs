@@ -116,8 +116,8 @@ impl Releaser {
     async fn sweep(self: Arc<Self>, interval: Duration) {
         let api = self.shared.term.api.if_forbidden("finalizers that are left on snapshots are not swept up");
         loop {
-            let check = |json: &str| {
-                let snapshot = serde_json::from_str::<Snapshot>(json).ok();
+            let check = |json: &[u8]| {
+                let snapshot = serde_json::from_slice::<Snapshot>(json).ok();
                 if let Some(snapshot) =
                     snapshot.filter(|snapshot| snapshot.metadata.has_finalizer(self.kind.finalizer()))
                 {

@@ -162,8 +162,11 @@ impl Provisioner {
         let shared = Arc::new(Shared {
             term: term.clone(),
             capabilities: profile.capabilities.clone(),
-            claims: Store::new(move |claim| for_claims.claim(claim)).indexed(ClaimRecord::terms).into(),
-            volumes: Store::new(move |volume| for_volumes.volume(volume)).into(),
+            claims: Store::new(move |claim| for_claims.claim(claim))
+                .indexed(ClaimRecord::terms)
+                .starting_from_cache()
+                .into(),
+            volumes: Store::new(move |volume| for_volumes.volume(volume)).starting_from_cache().into(),
             journal: Journal::new(&term.api, &options.common.election.namespace(), driver, node, options.journal)
                 .into(),
             recovered: Mutex::default(),

@@ -46,7 +46,11 @@ pub async fn start(term: &Term, options: &Options, profile: &Profile) {
         (is_ours || volume.metadata.annotation(EARLIER_SIZE_ANNOTATION).is_some())
             .then(|| Volume::from(volume, is_ours, &traits))
     });
-    let shared = Shared { term: term.clone(), claims: claims.indexed(Claim::terms).into(), volumes: volumes.into() };
+    let shared = Shared {
+        term: term.clone(),
+        claims: claims.indexed(Claim::terms).starting_from_cache().into(),
+        volumes: volumes.starting_from_cache().into(),
+    };
     let queue = |operation| {
         let queue =
             Queue::new(&format!("{}-pvc", term.driver.name), operation, options.workers, options.common.backoff);

@@ -26,7 +26,7 @@ struct Pod {
     metadata: Meta,
     spec: PodSpec,
 }
-object!(Pod, Kind { api_version: "v1", name: "Pod", plural: "pods", namespaced: true });
+object!(Pod, Kind::namespaced("v1", "Pod", "pods"));
 
 #[derive(Deserialize)]
 struct PodSpec {

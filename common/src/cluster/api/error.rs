@@ -17,6 +17,18 @@ pub enum ApiError {
     BadName(String),
 }
 
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Undecodable(error.to_string())
+    }
+}
+
+impl From<hyper::Error> for ApiError {
+    fn from(error: hyper::Error) -> Self {
+        Self::unreachable(&error)
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Status {

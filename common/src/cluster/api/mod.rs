@@ -1,44 +1,56 @@
 //! The paced API client.
 
-mod credentials;
+mod connect;
 mod error;
+mod items;
 mod pacer;
 mod permissions;
 mod request;
-mod token_file;
-mod transport;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
-use kube::client::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming as Body;
 use metrics::{counter, histogram};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json, value::RawValue};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
+use self::{
+    connect::Transport,
+    items::Items,
+    pacer::{Pacer, Permit, Priority},
+    permissions::{Permissions, Rule},
+    request::Request,
+};
 pub use self::{
-    credentials::Credentials,
+    connect::{Config, Credentials},
     error::ApiError,
     pacer::Rate,
     request::{Part, Patch, Selection},
 };
-use self::{
-    pacer::{Pacer, Priority},
-    permissions::{Permissions, Rule},
-    request::Request,
-};
-use super::{Key, Kind, Object, Version, null_as_default};
+use super::{Key, Kind, Object, Version};
+use crate::process::linger::{self, Urgent};
 
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 const MAX_ATTEMPTS: u32 = 10;
-const PAGE_SIZE: &str = "500";
+/// It costs us nothing, because pages are read as they come. For each page, etcd counts all that is left.
+const PAGE_SIZE: &str = "2000";
+
+/// How new a list must be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    Current,
+    /// From the API server's cache, which is several times cheaper and lags as a watch does.
+    Cached,
+}
 
 #[derive(Clone)]
 pub struct Api {
-    transport: kube::Client,
+    transport: Arc<Transport>,
     pacer: Arc<Pacer>,
     priority: Priority,
     permissions: Arc<Permissions>,
@@ -51,29 +63,14 @@ pub struct Reply(pub(crate) Bytes);
 
 impl Reply {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        serde_json::from_slice(&self.0).map_err(|error| ApiError::Undecodable(error.to_string()))
+        Ok(serde_json::from_slice(&self.0)?)
     }
 }
 
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: PageMeta,
-    #[serde(borrow, default, deserialize_with = "null_as_default")]
-    items: Vec<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct PageMeta {
-    resource_version: Version,
-    #[serde(default)]
-    r#continue: String,
-}
-
 impl Api {
-    pub fn connect(config: &kube::Config, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
+    pub fn connect(config: Config, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
         Ok(Self {
-            transport: transport::connect(config)?,
+            transport: Transport::new(config)?.into(),
             pacer: Arc::new(Pacer::new(rate)),
             priority: Priority::Normal,
             permissions: Arc::default(),
@@ -155,24 +152,38 @@ impl Api {
         unless_absent(self.exchange(&Request::delete(kind, key, preconditions)?).await)
     }
 
-    /// Hands over each object's JSON, a page at a time, and gives the version of that snapshot.
+    /// Hands over each object's JSON as it arrives.
     pub async fn list(
         &self,
         kind: Kind,
         selection: &Selection,
-        mut each: impl FnMut(&str),
+        mut each: impl FnMut(&[u8]) + Send,
+    ) -> Result<(), ApiError> {
+        self.snapshot(kind, selection, Freshness::Current, &mut each).await.map(drop)
+    }
+
+    /// A list that gives its version.
+    pub(crate) async fn snapshot(
+        &self,
+        kind: Kind,
+        selection: &Selection,
+        freshness: Freshness,
+        each: &mut (dyn FnMut(&[u8]) + Send),
     ) -> Result<Version, ApiError> {
-        let mut token = String::new();
+        let mut start = ("resourceVersion", if freshness == Freshness::Cached { "0" } else { "" }.to_owned());
         loop {
-            let request = Request::collection("list", kind, selection, &[("limit", PAGE_SIZE), ("continue", &token)])?;
-            let reply = self.exchange(&request).await?;
-            let page: Page =
-                serde_json::from_slice(&reply.0).map_err(|error| ApiError::Undecodable(error.to_string()))?;
-            page.items.iter().for_each(|item| each(item.get()));
-            if page.metadata.r#continue.is_empty() {
-                return Ok(page.metadata.resource_version);
+            let request = Request::collection("list", kind, selection, &[("limit", PAGE_SIZE), (start.0, &start.1)])?;
+            let (mut body, _permit) = self.open(&request).await?;
+            let (mut items, mut _urgent) = (Items::default(), Urgent::begin());
+            while let Some(frame) = in_time(async { body.frame().await.transpose().map_err(ApiError::from) }).await? {
+                items.feed(&frame.into_data().unwrap_or_default(), each);
+                _urgent = Urgent::begin();
             }
-            token = page.metadata.r#continue;
+            let page = items.finish()?;
+            if page.r#continue.is_empty() {
+                return Ok(page.resource_version);
+            }
+            start = ("continue", page.r#continue);
         }
     }
 
@@ -211,7 +222,8 @@ impl Api {
 
     /// Asks whether the role allows `verb` on a cluster-wide kind, for when trying would be too late.
     pub async fn may(&self, verb: &'static str, kind: Kind) -> Result<bool, ApiError> {
-        const REVIEW: Kind = Kind::of::<k8s_openapi::api::authorization::v1::SelfSubjectAccessReview>(false);
+        const REVIEW: Kind =
+            Kind::cluster_wide("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
         let attributes = json!({"verb": verb, "group": kind.group(), "resource": kind.plural});
         let review =
             json!({"apiVersion": REVIEW.api_version, "kind": REVIEW.name, "spec": {"resourceAttributes": attributes}});
@@ -225,29 +237,39 @@ impl Api {
         Ok(allowed)
     }
 
-    /// Sends a request in its turn, and again when the server asks for that.
     async fn exchange(&self, request: &Request) -> Result<Reply, ApiError> {
+        let (body, _permit) = self.open(request).await?;
+        in_time(read(body)).await.map(Reply)
+    }
+
+    /// Sends a request in its turn, and again when the server asks for that.
+    async fn open(&self, request: &Request) -> Result<(Body, Permit<'_>), ApiError> {
         let mut attempts = 1..MAX_ATTEMPTS;
         loop {
             let arrived = Instant::now();
-            let _permit = self.pacer.admit(self.priority).await;
-            histogram!("csi_sidecar_api_throttled_seconds").record(arrived.elapsed());
-            match in_time(async { Ok(read(self.send(request).await?).await?) }).await {
+            let permit = self.pacer.admit(self.priority).await;
+            let sent = Instant::now();
+            histogram!("csi_sidecar_api_throttled_seconds").record(sent - arrived);
+            let outcome = in_time(self.send(request)).await;
+            if self.priority == Priority::Normal {
+                linger::note_round_trip(sent.elapsed());
+            }
+            match outcome {
                 Err(Failure { try_again: true, .. }) if attempts.next().is_some() => {}
-                outcome => return outcome.map(Reply).map_err(|failure| failure.error),
+                outcome => return outcome.map(|body| (body, permit)).map_err(|failure| failure.error),
             }
         }
     }
 
     async fn send(&self, request: &Request) -> Result<Body, Failure> {
-        let response = self.transport.send(request.to_http(&self.user_agent)?).await;
+        let response = self.transport.send(request.to_http(&self.transport.base, &self.user_agent)?).await;
         let rule = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
         tracing::trace!(verb = rule.verb, path = request.path, code, "API request");
         counter!("csi_sidecar_api_requests_total", "code" => code, "resource" => rule.resource.clone(), "verb" => rule.verb)
             .increment(1);
 
-        let response = response.map_err(|error| ApiError::unreachable(&error))?;
+        let response = response.map_err(|error| ApiError::unreachable(&*error))?;
         let pause = requested_pause(&response);
         match pause {
             Some(pause) => self.pacer.slow_down(pause),
@@ -291,10 +313,10 @@ fn requested_pause(response: &Response<Body>) -> Option<Duration> {
 }
 
 async fn read(body: Body) -> Result<Bytes, ApiError> {
-    body.collect_bytes().await.map_err(|error| ApiError::unreachable(&error))
+    Ok(body.collect().await?.to_bytes())
 }
 
-async fn in_time<T>(request: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+async fn in_time<T, E: From<ApiError>>(request: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
 }
 

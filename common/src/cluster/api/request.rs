@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use http::{Method, header};
+use http_body_util::Full;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
@@ -62,7 +63,7 @@ impl Request {
     }
 
     fn with_body(self, body: &Value) -> Self {
-        Self { body: body.to_string().into(), ..self }
+        Self { body: serde_json::to_vec(body).unwrap_or_default().into(), ..self }
     }
 
     pub fn get(kind: Kind, key: &Key) -> Result<Self, ApiError> {
@@ -122,10 +123,10 @@ impl Request {
         Ok(Self { path: format!("{}?{query}", request.path), ..request })
     }
 
-    pub(super) fn to_http(&self, user_agent: &str) -> Result<http::Request<kube::client::Body>, ApiError> {
+    pub(super) fn to_http(&self, base: &str, user_agent: &str) -> Result<http::Request<Full<Bytes>>, ApiError> {
         http::Request::builder()
             .method(&self.method)
-            .uri(&self.path)
+            .uri([base, &self.path].concat())
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, self.content_type)
             .header(header::USER_AGENT, user_agent)
@@ -148,13 +149,15 @@ fn segment(name: &str) -> Result<String, ApiError> {
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::{core::v1::Secret, storage::v1::StorageClass};
 
     use super::*;
 
     #[test]
     fn a_name_stays_one_path_segment() {
-        let (secret, class) = (Kind::of::<Secret>(true), Kind::of::<StorageClass>(false));
+        let (secret, class) = (
+            Kind::namespaced("v1", "Secret", "secrets"),
+            Kind::cluster_wide("storage.k8s.io/v1", "StorageClass", "storageclasses"),
+        );
         let path = |kind, key: &str| Request::get(kind, &key.into()).ok().map(|request| request.path);
         assert_eq!(path(secret, "ns/a?b").unwrap(), "/api/v1/namespaces/ns/secrets/a%3Fb");
         assert_eq!(path(class, "a.b").unwrap(), "/apis/storage.k8s.io/v1/storageclasses/a.b");

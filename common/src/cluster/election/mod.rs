@@ -25,7 +25,7 @@ use super::{
 };
 use crate::text::sanitize;
 
-pub const LEASE: Kind = Kind::of::<k8s_openapi::api::coordination::v1::Lease>(true);
+pub const LEASE: Kind = Kind::namespaced("coordination.k8s.io/v1", "Lease", "leases");
 
 #[derive(Deserialize)]
 struct Lease {

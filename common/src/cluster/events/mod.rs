@@ -4,6 +4,7 @@ mod correlator;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -16,8 +17,9 @@ use super::{
 };
 use crate::text;
 
-const EVENT: Kind = Kind::of::<k8s_openapi::api::core::v1::Event>(true);
+const EVENT: Kind = Kind::namespaced("v1", "Event", "events");
 const BACKLOG: usize = 1000;
+const AT_ONCE: usize = 4;
 const MAX_MESSAGE: usize = 8 * 1024;
 const TRIES: u32 = 12;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -110,27 +112,32 @@ impl Recorder {
     async fn write_all(self, api: Api) {
         let mut busy = self.busy.subscribe();
         while busy.wait_for(|busy| *busy).await.is_ok() {
-            while let Some((event, series)) = self.next() {
-                let mut tries = 1..TRIES;
-                while let Err(error) = write(&api, &event, series).await {
-                    if !matches!(error, ApiError::Unreachable(_)) || tries.next().is_none() {
-                        tracing::debug!(object = %event.subject.key, reason = event.reason, err = %error, "Dropping an event");
-                        break;
-                    }
-                    tokio::time::sleep(RETRY_INTERVAL.mul_f64(fastrand::f64())).await;
-                }
+            while let Some(batch) = self.next_batch() {
+                join_all(batch.iter().map(|(event, series)| deliver(&api, event, *series))).await;
             }
         }
     }
 
-    fn next(&self) -> Option<(Event, Series)> {
+    /// A repeat goes alone, because the Event that it counts must be there first.
+    fn next_batch(&self) -> Option<Vec<(Event, Series)>> {
         let mut outbox = self.outbox.lock();
-        let next = outbox.waiting.iter_mut().find_map(VecDeque::pop_front);
-        if next.is_none() {
+        let Some(waiting) = outbox.waiting.iter_mut().find(|waiting| !waiting.is_empty()) else {
             outbox.waiting = Default::default();
             self.busy.send_replace(false);
+            return None;
+        };
+        let count = waiting.iter().take(AT_ONCE).take_while(|(_, series)| series.count == 1).count();
+        Some(waiting.drain(..count.max(1)).collect())
+    }
+}
+
+async fn deliver(api: &Api, event: &Event, series: Series) {
+    let mut tries = 1..TRIES;
+    while let Err(error) = write(api, event, series).await {
+        if !matches!(error, ApiError::Unreachable(_)) || tries.next().is_none() {
+            return tracing::debug!(object = %event.subject.key, reason = event.reason, err = %error, "Dropping an event");
         }
-        next
+        tokio::time::sleep(RETRY_INTERVAL.mul_f64(fastrand::f64())).await;
     }
 }
 

@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Access, Change, Store};
+use super::{Access, Change, Sighting, Store};
 use crate::cluster::{
     Meta, Version,
-    api::{Api, ApiError},
+    api::{Api, ApiError, Freshness},
 };
 
 /// The API server sends a bookmark every minute. HTTP/2 pings notice silence sooner; this is for HTTP/1.1.
@@ -53,11 +53,13 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         let mut position = None;
         let mut pause = FIRST_PAUSE;
         let mut reported = false;
+        let mut freshness = self.first_list;
         loop {
             let started = Instant::now();
             let outcome = match &mut position {
                 Some(position) => self.watch(api, position).await,
-                None => match self.list(api).await {
+                // Only once: later, a cache could take the store back in time, or be too large to send in one piece.
+                None => match self.list(api, std::mem::replace(&mut freshness, Freshness::Current)).await {
                     Ok(snapshot) => {
                         position = Some(snapshot);
                         continue;
@@ -92,13 +94,13 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         }
     }
 
-    async fn list(&self, api: &Api) -> Result<Version, ApiError> {
+    async fn list(&self, api: &Api, freshness: Freshness) -> Result<Version, ApiError> {
         self.table.lock().begin_list();
-        let each = |json: &str| {
-            let change = self.decode(json.as_bytes()).and_then(|(sighting, _)| self.table.lock().listed(sighting));
+        let mut each = |json: &[u8]| {
+            let change = self.decode(json).and_then(|(sighting, _)| self.table.lock().listed(sighting));
             self.announce(change);
         };
-        let snapshot = api.list(self.kind, &self.selection, each).await?;
+        let snapshot = api.snapshot(self.kind, &self.selection, freshness, &mut each).await?;
         let gone = self.table.lock().end_list(snapshot);
         self.access.send_replace(Access::Ready);
         self.announce(gone);
@@ -109,37 +111,56 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         let mut stream = api.watch(self.kind, &self.selection, *position).await?;
         let mut partial = Vec::new();
         while let Ok(Some(frame)) = timeout(SILENCE_LIMIT, stream.frame()).await {
-            let Ok(chunk) = frame.map_err(|error| ApiError::unreachable(&error))?.into_data() else { continue };
-            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                partial.extend_from_slice(piece);
-                if piece.ends_with(b"\n") {
+            let chunk = frame?.into_data().unwrap_or_default();
+            let mut start = 0;
+            for end in memchr::memchr_iter(b'\n', &chunk) {
+                let line = &chunk[std::mem::replace(&mut start, end + 1)..end];
+                if partial.is_empty() {
+                    self.take_event(line, position)?;
+                } else {
+                    partial.extend_from_slice(line);
                     self.take_event(&std::mem::take(&mut partial), position)?;
                 }
             }
+            partial.extend_from_slice(&chunk[start..]);
         }
         Ok(())
     }
 
     fn take_event(&self, line: &[u8], position: &mut Version) -> Result<(), ApiError> {
-        let undecodable = |error: serde_json::Error| ApiError::Undecodable(error.to_string());
-        let event: Event = serde_json::from_slice(line).map_err(undecodable)?;
+        if let Some((kind, json)) = usual_event(line)
+            && let Ok((sighting, _)) = (self.reduce)(json)
+        {
+            self.take_change(kind, sighting, position);
+            return Ok(());
+        }
+        let event: Event = serde_json::from_slice(line)?;
         let json = event.object.get().as_bytes();
         match event.r#type {
             "ERROR" => return Err(ApiError::from_status(None, json)),
             "BOOKMARK" => {
-                *position = serde_json::from_slice::<Bookmark>(json).map_err(undecodable)?.metadata.resource_version;
+                *position = serde_json::from_slice::<Bookmark>(json)?.metadata.resource_version;
                 self.table.lock().advance(*position);
             }
-            kind => {
-                let Some((mut sighting, _)) = self.decode(json) else { return Ok(()) };
-                sighting.record.take_if(|_| kind == "DELETED");
-                *position = sighting.version;
-                let change = self.table.lock().watched(sighting);
-                self.announce(change);
-            }
+            kind => self.decode(json).into_iter().for_each(|(sighting, _)| self.take_change(kind, sighting, position)),
         }
         Ok(())
     }
+
+    fn take_change(&self, kind: &str, mut sighting: Sighting<R>, position: &mut Version) {
+        sighting.record.take_if(|_| kind == "DELETED");
+        *position = sighting.version;
+        let change = self.table.lock().watched(sighting);
+        self.announce(change);
+    }
+}
+
+/// The type and the object of a change that is spelt as the API server spells it, found without parsing the line.
+fn usual_event(line: &[u8]) -> Option<(&'static str, &[u8])> {
+    let rest = line.strip_prefix(br#"{"type":""#)?.strip_suffix(b"}")?;
+    let object =
+        |kind: &'static str| Some((kind, rest.strip_prefix(kind.as_bytes())?.strip_prefix(br#"","object":"#)?));
+    ["MODIFIED", "ADDED", "DELETED"].into_iter().find_map(object)
 }
 
 /// Whether watching again from the same version cannot help: it has expired, or the server has never reached it.
@@ -153,7 +174,6 @@ fn needs_list(error: &ApiError) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::core::v1::Node;
     use serde_json::json;
 
     use super::*;
@@ -164,7 +184,7 @@ mod tests {
         metadata: Meta,
         size: u8,
     }
-    crate::object!(Sized, Kind::of::<Node>(false));
+    crate::object!(Sized, Kind::cluster_wide("v1", "Node", "nodes"));
 
     #[test]
     fn one_bad_object_neither_stops_the_stream_nor_leaves_a_stale_record() {
@@ -176,6 +196,20 @@ mod tests {
             store.take_event(line.as_bytes(), &mut position).unwrap();
         }
         assert_eq!((store.get("a"), store.get("b"), position), (None, Some(2), Version(3)));
+    }
+
+    #[test]
+    fn an_event_means_the_same_however_it_is_spelt() {
+        let object = r#"{"metadata":{"name":"a","resourceVersion":"4"},"size":1}"#;
+        for spelling in
+            [r#"{"type":"T","object":O}"#, r#"{"type":"T","object":O,"more":{}}"#, r#" {"object":O,"type":"T"}"#]
+        {
+            let (store, mut position) = (Store::new(|object: Sized| Some(object.size)), Version(0));
+            for (kind, expected) in [("ADDED", Some(1)), ("DELETED", None)] {
+                store.take_event(spelling.replace('O', object).replace('T', kind).as_bytes(), &mut position).unwrap();
+                assert_eq!((store.get("a"), position), (expected, Version(4)), "{spelling}");
+            }
+        }
     }
 
     #[test]

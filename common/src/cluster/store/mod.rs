@@ -14,7 +14,7 @@ pub use self::table::{Change, Indexer, Versioned};
 use self::table::{Sighting, Table};
 use super::{
     Key, Kind, Meta, Object, Version,
-    api::{Api, ApiError, Reply, Selection},
+    api::{Api, ApiError, Freshness, Reply, Selection},
 };
 
 /// Whether a store can be trusted.
@@ -35,6 +35,7 @@ type Listener<R> = Arc<dyn Fn(&Change<R>) + Send + Sync>;
 pub struct Store<R> {
     kind: Kind,
     selection: Selection,
+    first_list: Freshness,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
     /// Also tells whether the object is as good as gone: deleted, with no finalizer left.
@@ -57,6 +58,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         Self {
             kind: O::KIND,
             selection: Selection::default(),
+            first_list: Freshness::Current,
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),
@@ -73,6 +75,12 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
     #[must_use]
     pub fn selecting(self, selection: Selection) -> Self {
         Self { selection, ..self }
+    }
+
+    /// For a large kind, if whatever cannot be undone is checked against the API server first.
+    #[must_use]
+    pub fn starting_from_cache(self) -> Self {
+        Self { first_list: Freshness::Cached, ..self }
     }
 
     #[must_use]

@@ -82,8 +82,8 @@ impl Attacher {
         Self {
             term: term.clone(),
             attachments: attachments.indexed(AnyAttachment::terms).into(),
-            volumes: volumes.into(),
-            node_ids: node_ids.into(),
+            volumes: volumes.starting_from_cache().into(),
+            node_ids: node_ids.starting_from_cache().into(),
             settings: Settings {
                 publishes: capabilities.can(ControllerRpc::PublishUnpublishVolume),
                 honours_read_only: capabilities.can(ControllerRpc::PublishReadonly),

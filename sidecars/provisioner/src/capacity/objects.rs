@@ -12,12 +12,7 @@ use serde_json::{Value, json};
 
 use crate::intent::topology::Segment;
 
-pub const CAPACITY: Kind = Kind {
-    api_version: "storage.k8s.io/v1",
-    name: "CSIStorageCapacity",
-    plural: "csistoragecapacities",
-    namespaced: true,
-};
+pub const CAPACITY: Kind = Kind::namespaced("storage.k8s.io/v1", "CSIStorageCapacity", "csistoragecapacities");
 const MANAGER: &str = "external-provisioner";
 const LABEL_LIMIT: usize = 63;
 

@@ -152,8 +152,8 @@ impl Creator {
         }
         let (there, mut is_granted) =
             (Selection { namespace: source.namespace.clone(), ..Selection::default() }, false);
-        let check = |json: &str| {
-            is_granted |= serde_json::from_str::<Grant>(json).is_ok_and(|grant| grant.admits(namespace, source));
+        let check = |json: &[u8]| {
+            is_granted |= serde_json::from_slice::<Grant>(json).is_ok_and(|grant| grant.admits(namespace, source));
         };
         self.shared.term.api.list(GRANT, &there, check).await.context("cannot list ReferenceGrants")?;
         ensure!(is_granted, "no ReferenceGrant lets claims in {namespace} use the {} {}", source.kind, source.key());

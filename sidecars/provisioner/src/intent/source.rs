@@ -105,12 +105,7 @@ pub struct Grant {
     spec: GrantSpec,
 }
 
-pub const GRANT: Kind = Kind {
-    api_version: "gateway.networking.k8s.io/v1beta1",
-    name: "ReferenceGrant",
-    plural: "referencegrants",
-    namespaced: true,
-};
+pub const GRANT: Kind = Kind::namespaced("gateway.networking.k8s.io/v1beta1", "ReferenceGrant", "referencegrants");
 
 #[derive(Deserialize)]
 struct GrantSpec {
@@ -143,10 +138,7 @@ pub struct Snapshot {
     pub metadata: Meta,
     status: SnapshotStatus,
 }
-object!(
-    Snapshot,
-    Kind { api_version: SNAPSHOT_API, name: "VolumeSnapshot", plural: "volumesnapshots", namespaced: true }
-);
+object!(Snapshot, Kind::namespaced(SNAPSHOT_API, "VolumeSnapshot", "volumesnapshots"));
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -164,15 +156,7 @@ pub struct Content {
     spec: ContentSpec,
     status: ContentStatus,
 }
-object!(
-    Content,
-    Kind {
-        api_version: SNAPSHOT_API,
-        name: "VolumeSnapshotContent",
-        plural: "volumesnapshotcontents",
-        namespaced: false
-    }
-);
+object!(Content, Kind::cluster_wide(SNAPSHOT_API, "VolumeSnapshotContent", "volumesnapshotcontents"));
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

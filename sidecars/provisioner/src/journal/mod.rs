@@ -162,6 +162,8 @@ impl Journal {
 
     /// Commits all that has gathered, one write at a time.
     pub async fn run(self: Arc<Self>) {
+        // Without it, a query could not tell "none" from a misspelt name.
+        gauge!("csi_sidecar_journal_stuck_volume", "volume" => "").set(0);
         let mut has_said_full = false;
         loop {
             let is_readable = self.leases.access() == Access::Ready;

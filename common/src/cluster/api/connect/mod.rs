@@ -1,0 +1,13 @@
+//! Finding the API server, and proving who we are to it.
+
+mod buffered;
+mod credentials;
+mod kubeconfig;
+mod plugin;
+mod tls;
+mod token_file;
+mod transport;
+mod yaml;
+
+pub use self::credentials::{Config, Credentials};
+pub(super) use self::transport::Transport;
