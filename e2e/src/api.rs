@@ -8,15 +8,16 @@ use serde_json::{Value, json};
 use crate::wait;
 
 /// Each kind's API version, and whether it is namespaced.
-const KINDS: [(&str, bool, &str); 13] = [
+const KINDS: [(&str, bool, &str); 14] = [
     ("v1", false, "Namespace Node PersistentVolume"),
-    ("v1", true, "Event PersistentVolumeClaim Pod Secret ServiceAccount"),
+    ("v1", true, "ConfigMap Event PersistentVolumeClaim Pod Secret ServiceAccount"),
     ("admissionregistration.k8s.io/v1", false, "ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding"),
     ("apiextensions.k8s.io/v1", false, "CustomResourceDefinition"),
     ("apps/v1", true, "Deployment ReplicaSet"),
     ("authorization.k8s.io/v1", false, "SubjectAccessReview"),
     ("coordination.k8s.io/v1", true, "Lease"),
     ("gateway.networking.k8s.io/v1beta1", true, "ReferenceGrant"),
+    ("monitoring.coreos.com/v1", true, "PodMonitor PrometheusRule"),
     ("rbac.authorization.k8s.io/v1", false, "ClusterRole ClusterRoleBinding"),
     ("rbac.authorization.k8s.io/v1", true, "Role RoleBinding"),
     ("snapshot.storage.k8s.io/v1", false, "VolumeSnapshotContent"),
@@ -51,10 +52,9 @@ impl Api {
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<(StatusCode, Value)> {
         let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let body = body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into());
-        let response = self
-            .client
-            .send(Request::builder().method(method).uri(path).header("content-type", content_type).body(body)?)
-            .await?;
+        let request = Request::builder().method(method).uri(path).header("content-type", content_type).body(body)?;
+        // The API server sets no deadline on what it passes on to a pod.
+        let response = tokio::time::timeout(wait::DEADLINE, self.client.send(request)).await??;
         let (status, bytes) = (response.status(), response.into_body().collect_bytes().await?);
         Ok((status, serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into())))
     }

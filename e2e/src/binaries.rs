@@ -2,8 +2,9 @@
 
 use std::{
     env,
+    ffi::OsStr,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -15,8 +16,8 @@ const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 
 const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
 
-/// Packed relocations are a twentieth of each binary, and a static one brings the loader that reads them.
-const STATIC: &str = "-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs";
+pub const SIDECARS: [&str; 5] =
+    ["csi-provisioner", "csi-attacher", "csi-resizer", "csi-node-driver-registrar", "livenessprobe"];
 
 #[derive(Clone)]
 pub struct Binaries {
@@ -36,12 +37,12 @@ impl Binaries {
     /// Cargo builds only the package that it runs. `also` should name the running target, so that nothing is built twice.
     pub fn build(also: &[&str]) -> Result<Self> {
         let binaries = Self::locate()?;
-        build(
-            cargo()
-                .args(["--workspace", "--bins"])
-                .args(also)
-                .args(binaries.own.ends_with("release").then_some("--release")),
-        )?;
+        let mut cargo = in_checkout(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.args(["build", "--workspace", "--bins"]).args(also);
+        ensure!(
+            cargo.args(binaries.own.ends_with("release").then_some("--release")).status()?.success(),
+            "the build failed"
+        );
         Ok(binaries)
     }
 
@@ -51,20 +52,8 @@ impl Binaries {
         if env::var_os(FOLDER_VARIABLE).is_some() {
             return Ok(binaries);
         }
-        // Naming the target keeps the flag away from build scripts and macros, which cannot be static.
-        let target = process::output(Command::new("rustc").args(["--print", "host-tuple"]))?;
-        let controllers =
-            "--workspace --exclude=outrigger-e2e --bin=csi-provisioner --bin=csi-attacher --bin=csi-resizer";
-        // Built apart, these two get none of the features that the Kubernetes client turns on in shared crates.
-        for selection in [controllers, "--package=csi-node-driver-registrar --package=livenessprobe"] {
-            build(
-                cargo()
-                    .args(["--release", "--target", target.trim()])
-                    .args(selection.split(' '))
-                    .env("RUSTFLAGS", STATIC),
-            )?;
-        }
-        Ok(Self { sidecars: binaries.own.with_file_name(target.trim()).join("release"), ..binaries })
+        let folder = process::output(in_checkout(checkout().join("deploy/images/compile")).stderr(Stdio::inherit()))?;
+        Ok(Self { sidecars: folder.trim().into(), ..binaries })
     }
 
     pub fn sidecar(&self, name: &str) -> PathBuf {
@@ -90,19 +79,19 @@ impl Binaries {
     }
 }
 
-fn cargo() -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).arg("build");
-    // Build scripts that read these would run again.
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
-        cargo.env_remove(name);
-    }
-    cargo
+pub fn checkout() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
-fn build(cargo: &mut Command) -> Result<()> {
-    ensure!(cargo.status()?.success(), "the build failed");
-    Ok(())
+/// For a program that runs cargo.
+fn in_checkout(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(checkout());
+    // Build scripts that read these would run again.
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package)) {
+        command.env_remove(name);
+    }
+    command
 }
 
 fn describes_package(variable: &str) -> bool {

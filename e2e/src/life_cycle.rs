@@ -1,27 +1,15 @@
 //! One volume's whole life, told step by step. The demo prints it; scenarios check it.
 
 use std::{
-    env, fs,
-    path::PathBuf,
+    fs,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
-use http::Method;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{
-    api::{Object, text},
-    cluster::{IMAGE, node},
-    roles::{self, Role},
-    wait,
-    world::World,
-};
+use crate::{api::Object, cluster::node, roles::Role, wait, world::World};
 
-/// Runs the life cycle against a driver that is not ours: kubernetes-csi's `hostpathplugin`, then the programs that
-/// it calls (`mount` and `umount`), separated as in `PATH`.
-const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
-const POD: &str = "driver";
 const GREETING: &str = "written by the first pod";
 
 /// Is told of each step when it is done, and how long it took.
@@ -40,34 +28,12 @@ impl<F: FnMut(&str, Duration)> Narrator<F> {
     }
 }
 
-/// On a real node, with the driver and the sidecars in a pod. Gives each sidecar's metrics.
-pub async fn on_node(world: &World, narrator: &mut Narrator<impl FnMut(&str, Duration)>) -> Result<Vec<String>> {
-    let pod = deploy(world).await?;
-    let outcome = live_on_node(world, &pod, narrator).await;
-    let mut metrics = Vec::new();
-    for (program, port) in programs() {
-        let log = world.api.send(Method::GET, &format!("{}/log?container={program}", pod.path), None).await?.1;
-        fs::write(world.folder.join(format!("{program}.log")), text(&log))?;
-        let scraped = world.api.send(Method::GET, &format!("{}:{port}/proxy/metrics", pod.path), None).await?.1;
-        metrics.push(text(&scraped).to_owned());
-    }
-    let containers = pod.read().await?["status"]["containerStatuses"].as_array().cloned().unwrap_or_default();
-    pod.delete_and_wait().await?;
-    outcome?;
-    ensure!(containers.iter().all(|container| container["restartCount"] == 0), "a container restarted: {containers:?}");
-    Ok(metrics)
-}
-
-async fn live_on_node(world: &World, pod: &Object, narrator: &mut Narrator<impl FnMut(&str, Duration)>) -> Result<()> {
+/// With pods, once the driver and its class have been deployed.
+pub async fn on_node(world: &World, narrator: &mut Narrator<impl FnMut(&str, Duration)>) -> Result<()> {
     let api = &world.api;
-    let is_ready = |pod: &Value| {
-        pod["status"]["containerStatuses"].as_array().is_some_and(|all| all.iter().all(|it| it["ready"] == true))
-    };
-    pod.until("the driver's pod to be ready", is_ready).await?;
     api.object("CSINode", node::NAME).until_field("/spec/drivers/0/name", world.driver_name()).await?;
     narrator.done("csi-node-driver-registrar registered the driver with the kubelet");
 
-    world.class(json!({})).await?;
     let claim = world.claim("data", json!({})).await?;
     let volume = world.bound(&claim).await?;
     ensure!(stored(world) == 1, "the storage has no volume");
@@ -79,7 +45,7 @@ async fn live_on_node(world: &World, pod: &Object, narrator: &mut Narrator<impl 
         .await?;
     narrator.done("csi-attacher attached it to the node");
     let is_written = || {
-        fs::read_dir(storage(world))
+        fs::read_dir(world.storage_folder())
             .into_iter()
             .flatten()
             .flatten()
@@ -158,91 +124,7 @@ async fn grow(claim: &Object) -> Result<Value> {
     claim.until_field("/status/capacity/storage", "2Gi").await
 }
 
-fn storage(world: &World) -> PathBuf {
-    world.folder.join("volumes")
-}
-
-fn stored(world: &World) -> usize {
-    fs::read_dir(storage(world)).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()).count()
-}
-
-/// The sidecars, with their HTTP ports.
-fn programs() -> impl Iterator<Item = (&'static str, u16)> {
-    Role::ALL.map(Role::program).into_iter().chain(["csi-node-driver-registrar", "livenessprobe"]).zip(8080..)
-}
-
-async fn deploy(world: &World) -> Result<Object> {
-    let (api, name) = (&world.api, world.driver_name());
-    let kubelet = |folder: &str| format!("{}/{folder}", node::KUBELET_FOLDER);
-    api.create(
-        "CSIDriver",
-        &name,
-        json!({"spec": {"volumeLifecycleModes": ["Persistent", "Ephemeral"], "podInfoOnMount": true}}),
-    )
-    .await?;
-    api.create("ServiceAccount", POD, json!({})).await?;
-    for role in Role::ALL {
-        roles::grant_stock(api, POD, role, |_, _| false).await?;
-    }
-
-    let socket = json!({"name": "socket", "mountPath": "/csi"});
-    let mut containers = vec![json!({
-        "name": "driver",
-        "image": IMAGE,
-        "command": driver_command(&name)?,
-        "env": [{"name": "PATH", "value": "/"}],
-        "securityContext": {"privileged": true},
-        "livenessProbe": {"httpGet": {"path": "/healthz", "port": 8084}, "initialDelaySeconds": 20, "timeoutSeconds": 10},
-        "volumeMounts": [
-            socket,
-            {"name": "storage", "mountPath": "/storage"},
-            {"name": "pods", "mountPath": kubelet("pods"), "mountPropagation": "Bidirectional"},
-        ],
-    })];
-    for (program, port) in programs() {
-        let own_flag = match program {
-            "csi-node-driver-registrar" => {
-                format!("--kubelet-registration-path={}", kubelet(&format!("plugins/{name}/csi.sock")))
-            }
-            "livenessprobe" => "--probe-timeout=10s".into(),
-            _ => "--leader-election".into(),
-        };
-        containers.push(json!({
-            "name": program,
-            "image": IMAGE,
-            "command": [format!("/{program}"), "--csi-address=/csi/csi.sock", format!("--http-endpoint=:{port}"), own_flag],
-            "securityContext": {"readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
-            "volumeMounts": [socket, {"name": "registry", "mountPath": "/registration"}],
-        }));
-    }
-    let folders = [
-        ("socket", kubelet(&format!("plugins/{name}")).into()),
-        ("registry", kubelet("plugins_registry").into()),
-        ("pods", kubelet("pods").into()),
-        ("storage", storage(world)),
-    ];
-    let volumes =
-        folders.map(|(name, path)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}));
-    // With this much grace, the pod goes in time only if each container's PID 1 heeds SIGTERM.
-    let spec = json!({"serviceAccountName": POD, "terminationGracePeriodSeconds": 3600, "containers": containers, "volumes": volumes});
-    api.create("Pod", POD, json!({"spec": spec})).await
-}
-
-pub(crate) fn hostpath_programs() -> Vec<PathBuf> {
-    env::var_os(DRIVER_VARIABLE).iter().flat_map(env::split_paths).collect()
-}
-
-fn driver_command(name: &str) -> Result<Value> {
-    let Some(program) = hostpath_programs().into_iter().next() else {
-        return Ok(json!(["/test-driver", name, "/csi/csi.sock", "/storage"]));
-    };
-    let program = format!("/{}", program.file_name().context("no file name")?.display());
-    Ok(json!([
-        program,
-        format!("--drivername={name}"),
-        "--endpoint=unix:///csi/csi.sock",
-        "--nodeid=node",
-        "--statedir=/storage",
-        "--enable-attach"
-    ]))
+/// How many volumes there are, whichever driver made them.
+pub fn stored(world: &World) -> usize {
+    fs::read_dir(world.storage_folder()).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()).count()
 }

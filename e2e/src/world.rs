@@ -24,6 +24,8 @@ use crate::{
     sidecar::{Launch, Sidecar},
 };
 
+const VOLUMES: &str = "volumes";
+
 pub struct World {
     pub api: Api,
     pub plane: Arc<Plane>,
@@ -40,8 +42,7 @@ impl World {
         static COUNT: AtomicU32 = AtomicU32::new(1);
         let (name, folder) = (format!("w{:03}", COUNT.fetch_add(1, Ordering::Relaxed)), process::scratch()?);
         plane.api.create("Namespace", &name, json!({})).await?;
-        let driver =
-            Driver::start(&format!("{name}.outrigger.test"), &folder.join("csi.sock"), &folder.join("volumes"))?;
+        let driver = Driver::start(&format!("{name}.outrigger.test"), &folder.join("csi.sock"), &folder.join(VOLUMES))?;
         Ok(Self {
             api: plane.api.within(&name),
             plane,
@@ -51,6 +52,10 @@ impl World {
             binaries: binaries.clone(),
             expects_refusals: false,
         })
+    }
+
+    pub fn storage_folder(&self) -> PathBuf {
+        self.folder.join(VOLUMES)
     }
 
     pub fn driver_name(&self) -> String {

@@ -9,6 +9,7 @@ use outrigger_e2e::{
         Plane,
         node::{self, Node},
     },
+    driver_pod,
     life_cycle::{self, Narrator},
     process,
     world::World,
@@ -40,7 +41,7 @@ async fn main() -> Result<ExitCode> {
     let world = World::new(plane, &binaries).await?;
     narrator.done(if node.is_some() { "The control plane and a node are ready" } else { "The control plane is ready" });
     let lived = match node {
-        Some(_) => life_cycle::on_node(&world, &mut narrator).await,
+        Some(_) => driver_pod::serve_one_life(&world, &mut narrator).await,
         None => life_cycle::on_control_plane(&world, &mut narrator).await,
     };
     let metrics =

@@ -1,6 +1,6 @@
 //! Throw-away Kubernetes: a control plane on loopback, or a whole node in private namespaces.
 
-mod image;
+pub mod image;
 pub mod node;
 mod plane;
 pub mod tools;

@@ -21,8 +21,6 @@ const UNSHARE: [&str; 6] = ["--net", "--mount", "--pid", "--fork", "--kill-child
 /// The first service address. With the API server listening on it, pods need no kube-proxy.
 const ADDRESS: &str = "10.96.0.1";
 const RUNTIME_SOCKET: &str = "/run/containerd/containerd.sock";
-const SIDECARS: [&str; 5] =
-    ["csi-provisioner", "csi-attacher", "csi-resizer", "csi-node-driver-registrar", "livenessprobe"];
 
 /// Says why a node cannot run on this machine, if it cannot.
 pub fn check() -> Result<()> {
@@ -82,18 +80,16 @@ impl Node {
         scheduler.arg("--kubeconfig").arg(&plane.admin_kubeconfig).args(["--leader-elect=false", "--secure-port=0"]);
         let scheduler = Process::spawn(&mut scheduler, &log("kube-scheduler"))?;
 
-        let programs = SIDECARS
-            .map(|name| binaries.sidecar(name))
-            .into_iter()
-            .chain(["test-driver", "workload"].map(|name| binaries.own(name)));
-        let archive = folder.join("image.tar");
-        image::write(&programs.chain(crate::life_cycle::hostpath_programs()).collect::<Vec<_>>(), &archive)?;
+        let packed = tempfile::tempdir_in(folder)?;
+        let archives = image::archives(binaries, packed.path())?;
         wait::find("containerd", async || {
             runtime.ensure_running().map(|()| Path::new(RUNTIME_SOCKET).exists().then_some(()))
         })
         .await?;
-        process::output(Command::new("ctr").args(["--namespace", "k8s.io", "images", "import"]).arg(&archive))?;
-        fs::remove_file(archive)?;
+        for archive in archives {
+            process::output(Command::new("ctr").args(["--namespace", "k8s.io", "images", "import"]).arg(archive))?;
+        }
+        drop(packed);
 
         let mut command = Command::new(tools::find("kubelet")?);
         command.arg("--kubeconfig").arg(&plane.admin_kubeconfig).arg("--config").arg(folder.join("kubelet.json"));

@@ -6,12 +6,11 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, anyhow};
-use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
+use anyhow::Result;
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use parking_lot::Mutex;
-use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+use rcgen::{CertificateParams, DnType, KeyPair};
 use serde_json::{Value, json};
 
 use super::tools;
@@ -41,7 +40,13 @@ impl Plane {
     }
 
     pub(super) async fn for_node(address: &str) -> Result<Self> {
-        Self::start(address, 443, &[], &[CONTROLLERS, "nodelifecycle"]).await
+        Self::start(
+            address,
+            443,
+            &[],
+            &[CONTROLLERS, "nodelifecycle,deployment,replicaset,daemonset,job,garbagecollector"],
+        )
+        .await
     }
 
     async fn start(address: &str, port: u16, server_flags: &[&str], controllers: &[&str]) -> Result<Self> {
@@ -75,10 +80,11 @@ impl Plane {
         server.args(server_flags).arg(format!("--secure-port={port}")).args([
             "--cert-dir=.",
             "--service-cluster-ip-range=10.96.0.0/24",
-            "--service-account-key-file=accounts.key",
+            "--service-account-key-file=accounts.pub",
             "--service-account-signing-key-file=accounts.key",
             "--service-account-issuer=https://outrigger.test",
             "--token-auth-file=tokens.csv",
+            "--client-ca-file=client.crt",
             "--authorization-mode=RBAC",
             "--allow-privileged",
             "--kubelet-preferred-address-types=InternalIP",
@@ -164,17 +170,14 @@ fn kubeconfig(url: &str, folder: &Path, user: Value) -> Value {
 }
 
 fn write_secrets(folder: &Path, admin_token: &str) -> Result<()> {
-    let key = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &ring::rand::SystemRandom::new());
-    let key = key.map_err(|_| anyhow!("cannot make a key"))?;
-    // The API server finds the public half only in the bare EC key, which ends the PKCS #8 document but names no curve.
-    let bare = key.as_ref().get(31..).unwrap_or_default();
-    let (private, public) = bare.split_at(37.min(bare.len()));
-    let p256 = [0xa0, 0x0a, 0x06, 0x08, 0x2a, 0x86, 0x48, 0xce, 0x3d, 0x03, 0x01, 0x07];
-    let der = BASE64.encode([&[0x30, 0x77], private, &p256, public].concat());
-    fs::write(
-        folder.join("accounts.key"),
-        format!("-----BEGIN EC PRIVATE KEY-----\n{der}\n-----END EC PRIVATE KEY-----\n"),
-    )?;
+    // An administrator's certificate, which is its own authority.
+    let (key, mut subject) = (KeyPair::generate()?, CertificateParams::default());
+    subject.distinguished_name.push(DnType::OrganizationName, "system:masters");
+    fs::write(folder.join("client.crt"), subject.self_signed(&key)?.pem())?;
+    fs::write(folder.join("client.key"), key.serialize_pem())?;
+    let accounts = KeyPair::generate()?;
+    fs::write(folder.join("accounts.key"), accounts.serialize_pem())?;
+    fs::write(folder.join("accounts.pub"), accounts.public_key_pem())?;
     fs::write(folder.join("tokens.csv"), format!("{admin_token},admin,admin,system:masters\n"))?;
     let rules = json!([{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}, {"level": "None"}]);
     let policy =

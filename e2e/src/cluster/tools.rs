@@ -1,4 +1,4 @@
-//! Finds etcd and Kubernetes, or installs pinned builds of them from conda-forge into a cache.
+//! Finds etcd, Kubernetes and their tools, or installs pinned builds of them from conda-forge into a cache.
 
 use std::{
     env,
@@ -21,7 +21,7 @@ struct Package {
     sha256: &'static str,
 }
 
-const PACKAGES: [Package; 3] = [
+const PACKAGES: [Package; 7] = [
     Package {
         programs: &["etcd"],
         file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
@@ -36,6 +36,26 @@ const PACKAGES: [Package; 3] = [
         programs: &["kubelet"],
         file: "kubernetes-node-1.34.3-h6950dcc_0.conda",
         sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
+    },
+    Package {
+        programs: &["kubectl"],
+        file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
+        sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+    },
+    Package {
+        programs: &["helm"],
+        file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
+        sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+    },
+    Package {
+        programs: &["prometheus"],
+        file: "prometheus-2.34.0-ha8f183a_0.tar.bz2",
+        sha256: "8fa3d0b91d722c2e98ce9f74f497f9e5a7134f60cd9454766a84bd887b948954",
+    },
+    Package {
+        programs: &["actionlint"],
+        file: "actionlint-1.7.12-h8bc977c_0.conda",
+        sha256: "1fff5ee0d83045ef90104ca83f52b4c44feb4ab2036fc7903fe9733f50721209",
     },
 ];
 
@@ -103,7 +123,7 @@ fn unpack(package: &Package, bytes: &[u8], folder: &Path) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn sha256(bytes: &[u8]) -> String {
+pub fn sha256(bytes: &[u8]) -> String {
     ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex

@@ -182,7 +182,13 @@ impl State {
             Act::Delay(delay) => tokio::time::sleep(*delay).await,
             _ => {}
         }
-        let mut reply = request.serve(&mut self.storage.lock())?;
+        let mut reply = {
+            let mut storage = self.storage.lock();
+            if storage.is_shared {
+                storage.catch_up()?;
+            }
+            request.serve(&mut storage)?
+        };
         match act {
             Act::ServeThenFail(code) => return Err(Status::new(code, "scripted failure")),
             Act::LoseReply => std::future::pending().await,

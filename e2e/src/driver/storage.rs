@@ -29,6 +29,8 @@ pub struct Storage {
     /// By ID.
     pub volumes: BTreeMap<String, Volume>,
     pub deleted_while_published: Vec<String>,
+    /// Other processes serve the same folder, as the pods of one driver do.
+    pub is_shared: bool,
     root: PathBuf,
 }
 
@@ -59,6 +61,7 @@ impl Storage {
             id_of: |name| format!("id-{name}"),
             volumes: BTreeMap::new(),
             deleted_while_published: Vec::new(),
+            is_shared: false,
             root: root.into(),
         }
     }
@@ -68,6 +71,16 @@ impl Storage {
         let folder = self.root.join(id.replace('/', "_"));
         std::fs::create_dir_all(&folder)?;
         Ok(self.volumes.entry(id.into()).or_insert(Volume { bytes, folder, ..Volume::default() }))
+    }
+
+    /// Takes note of the volumes that other processes have made or deleted.
+    pub(super) fn catch_up(&mut self) -> std::io::Result<()> {
+        self.volumes.retain(|_, volume| volume.folder.exists());
+        for entry in std::fs::read_dir(&self.root)?.flatten() {
+            let id = entry.file_name().to_string_lossy().into();
+            self.volumes.entry(id).or_insert(Volume { folder: entry.path(), ..Volume::default() });
+        }
+        Ok(())
     }
 
     /// How many volumes there are on disk.

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use k8s_openapi::jiff::Timestamp;
+use jiff::Timestamp;
 
 use crate::{api::text, world::World};
 

@@ -24,9 +24,12 @@ macro_rules! scenarios {
 
 mod attaching;
 mod capacity;
+mod charts;
+mod credentials;
 mod deleting;
 mod election;
 mod expanding;
+mod installing;
 mod journal;
 mod keeping;
 mod liveness;
@@ -41,6 +44,7 @@ mod registrar;
 mod resilience;
 mod roles;
 mod runner;
+mod shipping;
 mod soaking;
 mod sources;
 mod starting;
@@ -49,6 +53,7 @@ mod windows;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     runner::run(&[
+        installing::ALL,
         node::ALL,
         election::ALL,
         resilience::ALL,
@@ -70,6 +75,9 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         observing::ALL,
         registrar::ALL,
         liveness::ALL,
+        credentials::ALL,
+        charts::ALL,
+        shipping::ALL,
         soaking::ALL,
     ])
 }

@@ -4,7 +4,8 @@ use std::{os::unix::fs::MetadataExt, path::Path};
 
 use outrigger_e2e::{
     cluster::node::{KUBELET_FOLDER, NAME},
-    life_cycle::{self, Narrator},
+    driver_pod,
+    life_cycle::Narrator,
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
 
@@ -16,7 +17,7 @@ scenarios! {
 }
 
 async fn a_volume_lives_its_whole_life_in_pods(w: &mut World) -> Result<()> {
-    life_cycle::on_node(w, &mut Narrator::new(|_, _| {})).await.map(drop)
+    driver_pod::serve_one_life(w, &mut Narrator::new(|_, _| {})).await.map(drop)
 }
 
 /// One scenario, because each node takes long to start.

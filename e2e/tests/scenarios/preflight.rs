@@ -29,7 +29,7 @@ async fn it_finds_what_would_break_and_says_when_it_cannot_tell(w: &mut World) -
     w.driver.storage().name = "ebs.csi.aws.com".into();
     let ebs = |id: &str| json!({"awsElasticBlockStore": {"volumeID": id}});
     let volumes =
-        many(510, async |number| w.volume(&format!("v{number}"), json!({"spec": ebs("vol-1")})).await).await?;
+        many(2010, async |number| w.volume(&format!("v{number}"), json!({"spec": ebs("vol-1")})).await).await?;
     w.class(json!({"provisioner": EBS})).await?;
     w.pod("user", ebs("vol-2"), &[], json!({})).await?;
     let ready = w.csi_node("ready", &[]).await?;
@@ -42,7 +42,7 @@ async fn it_finds_what_would_break_and_says_when_it_cannot_tell(w: &mut World) -
         .create("Lease", "external-attacher-leader-ebs-csi-aws-com", json!({"spec": {"holderIdentity": "gone"}}))
         .await?;
     let expected = json!([{
-        "plugin": EBS, "driver": "ebs.csi.aws.com", "storageClasses": 1, "persistentVolumes": 510, "inlineVolumes": 1, "hasCsiDriver": false,
+        "plugin": EBS, "driver": "ebs.csi.aws.com", "storageClasses": 1, "persistentVolumes": 2010, "inlineVolumes": 1, "hasCsiDriver": false,
         "leases": [{"name": format!("{}/external-attacher-leader-ebs-csi-aws-com", w.name), "holder": "gone", "isHeld": false}],
         "nodesWithoutDriver": [behind.name],
         "skewedNodes": [{"node": behind.name, "attachments": [format!("{EBS}/vol-9"), attachment.name]}],

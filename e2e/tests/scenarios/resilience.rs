@@ -174,7 +174,7 @@ async fn too_many_requests_slow_the_work_and_not_the_lease(w: &mut World) -> Res
     w.bound(&claim).await?;
     let (tries, renewals) = (tries(), proxy.seen(&["PUT", "/leases/"]));
     assert!(tries.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(2)));
-    assert!(renewals.iter().filter(|at| (tries[0]..tries[2]).contains(at)).count() > 2);
+    assert!(renewals.iter().filter(|at| (tries[0]..tries[2]).contains(*at)).count() > 2);
     assert!(provisioner.metric("csi_sidecar_api_throttled_seconds_sum", &[]) > Some(3.));
     provisioner.until_metric("leader_election_master_status", &[], 1).await
 }

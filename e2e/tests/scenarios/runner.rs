@@ -14,6 +14,7 @@ use outrigger_e2e::{
     cluster::{
         Plane,
         node::{self, Node},
+        tools,
     },
     process::{self, Process},
     sidecar,
@@ -134,11 +135,17 @@ impl Stage {
             Err(anyhow!("{}", panic.downcast_ref::<String>().map_or("an assertion failed", |text| text)))
         });
         let logs = || world.logs().iter().map(|log| process::tail(log)).collect::<Vec<_>>().join("\n");
-        outcome.and_then(|()| world.check_conduct()).map_err(|error| anyhow!("{error:#}\n{}", logs()))
+        let chart_suffices = |()| if self.is_upstream { Ok(()) } else { crate::charts::check_rules_cover(&world) };
+        outcome
+            .and_then(|()| world.check_conduct())
+            .and_then(chart_suffices)
+            .map_err(|error| anyhow!("{error:#}\n{}", logs()))
     }
 }
 
 async fn play_inside_node(name: &str) -> Result<()> {
+    // They cannot be downloaded from inside.
+    ["helm", "kubectl", "prometheus"].into_iter().try_for_each(|name| tools::find(name).map(drop))?;
     let mut command = node::enter(&std::env::current_exe()?)?;
     let inner =
         Process::spawn(command.args(["--exact", name, "--include-ignored"]), &process::scratch()?.join("node.log"))?;

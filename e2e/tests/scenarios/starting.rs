@@ -5,6 +5,8 @@ use std::{fmt::Write, path::Path, process::Command};
 use outrigger_e2e::sidecar::Launch;
 use outrigger_proto::csi::{GetPluginInfoRequest, ProbeRequest};
 
+use outrigger_e2e::binaries::SIDECARS;
+
 use crate::prelude::*;
 
 scenarios! {
@@ -21,9 +23,6 @@ scenarios! {
         the_manual_of_flags_is_current,
     ],
 }
-
-const PROGRAMS: [&str; 5] =
-    ["csi-provisioner", "csi-attacher", "csi-resizer", "csi-node-driver-registrar", "livenessprobe"];
 
 async fn ends(launch: Launch, code: i32, cause: &str) -> Result<()> {
     let sidecar = launch.spawn()?;
@@ -127,13 +126,13 @@ async fn a_misspelling_is_refused_with_a_suggestion(w: &mut World) -> Result<()>
 
 async fn a_signal_ends_every_sidecar_that_still_waits_for_its_driver(w: &mut World) -> Result<()> {
     w.driver.stop();
-    let registrar = w.program(PROGRAMS[3]).flags("--kubelet-registration-path=/x");
+    let registrar = w.program(SIDECARS[3]).flags("--kubelet-registration-path=/x");
     for launch in [
         w.launch(Provisioner).await?,
         w.launch(Attacher).await?,
         w.launch(Resizer).await?,
         registrar,
-        w.program(PROGRAMS[4]),
+        w.program(SIDECARS[4]),
     ] {
         let sidecar = launch.spawn()?;
         sidecar.until_logged("Still connecting").await?;
@@ -146,7 +145,7 @@ async fn the_manual_of_flags_is_current(w: &mut World) -> Result<()> {
     const REWRITE: &str = "OUTRIGGER_WRITE_DOCS";
     let mut manual =
         format!("# Flags\n\nThis is each program's `--help`. To rewrite it, run the tests with `{REWRITE}=1`.\n");
-    for program in PROGRAMS.into_iter().chain(["csi-preflight"]) {
+    for program in SIDECARS.into_iter().chain(["csi-preflight"]) {
         let help = Command::new(w.binaries.own(program)).arg("--help").output()?;
         assert!(help.status.success());
         write!(manual, "\n## {program}\n\n```text\n{}```\n", String::from_utf8(help.stderr)?)?;

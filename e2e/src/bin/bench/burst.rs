@@ -41,7 +41,7 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
                 ])
             };
             let (before, started) = (cpu()?, Instant::now());
-            let mut waits = burst(&world, "c", count).await?;
+            let mut waits = burst(&world, "c", count, count).await?;
             figures.note(*side, name, started.elapsed().as_secs_f64(), "s")?;
             waits.sort_unstable();
             for percentile in [50, 99] {
@@ -68,14 +68,17 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
     Ok(())
 }
 
-/// The first burst sets the level, because the allocator keeps some of what a burst needs.
+/// One volume in five is also attached and grown.
 pub async fn churn(ours: &Binaries, figures: &mut Figures) -> Result<()> {
     const BURST: usize = 500;
     const TOTAL: usize = 20_000;
+    /// The sidecars give freed memory back every five seconds.
+    const TIDYING: Duration = Duration::from_secs(6);
     let (world, sidecars) = set_up(ours, "").await?;
     for round in 0..=TOTAL / BURST {
-        if [0, 1, TOTAL / BURST / 2, TOTAL / BURST].contains(&round) {
-            requests(&world).await?;
+        if [0, 1, TOTAL / BURST / 4, TOTAL / BURST / 2, TOTAL / BURST].contains(&round) {
+            until_quiet(&world).await?;
+            tokio::time::sleep(TIDYING).await;
             let memory = sidecars.iter().map(|it| it.mebibytes("VmRSS")).sum::<Result<_>>()?;
             figures.note(
                 Side::Ours,
@@ -86,7 +89,7 @@ pub async fn churn(ours: &Binaries, figures: &mut Figures) -> Result<()> {
         }
         if round < TOTAL / BURST {
             eprintln!("Burst {} of {}", round + 1, TOTAL / BURST);
-            burst(&world, &format!("r{round}-"), BURST).await?;
+            burst(&world, &format!("r{round}-"), BURST, BURST / 5).await?;
         }
     }
     Ok(())
@@ -101,8 +104,8 @@ async fn set_up(binaries: &Binaries, flags: &str) -> Result<(World, Vec<Sidecar>
     Ok((world, sidecars))
 }
 
-/// Gives each claim's time from its creation to its binding.
-async fn burst(world: &World, prefix: &str, count: usize) -> Result<Vec<Duration>> {
+/// Of `count` volumes, `used` are attached and grown. Gives each claim's time from its creation to its binding.
+async fn burst(world: &World, prefix: &str, count: usize, used: usize) -> Result<Vec<Duration>> {
     const CLAIM: &str = "PersistentVolumeClaim";
     const DELETED: &str = r#"{"type":"DELETED""#;
     let (api, name) = (&world.api, |number| format!("{prefix}{number}"));
@@ -111,12 +114,12 @@ async fn burst(world: &World, prefix: &str, count: usize) -> Result<Vec<Duration
     let volume = |number| api.object("PersistentVolume", field(&bound[&name(number)].1, "volumeName"));
 
     let attach = async |number| world.attachment(&name(number), &volume(number), &format!("n{}", number % NODES)).await;
-    let (attachments, _) = phase(api, "VolumeAttachment", r#""attached":true"#, count, attach).await?;
+    let (attachments, _) = phase(api, "VolumeAttachment", r#""attached":true"#, used, attach).await?;
     let grow = async |number: usize| {
         claims[number].1.patch(json!({"spec": {"resources": {"requests": {"storage": "2Gi"}}}})).await
     };
-    phase(api, CLAIM, r#""capacity":{"storage":"2Gi"}"#, count, grow).await?;
-    phase(api, "VolumeAttachment", DELETED, count, async |number: usize| attachments[number].delete().await).await?;
+    phase(api, CLAIM, r#""capacity":{"storage":"2Gi"}"#, used, grow).await?;
+    phase(api, "VolumeAttachment", DELETED, used, async |number: usize| attachments[number].delete().await).await?;
     phase(api, "PersistentVolume", DELETED, count, async |number: usize| claims[number].1.delete().await).await?;
     Ok(claims.iter().map(|(created, claim)| bound[&claim.name].0 - *created).collect())
 }
@@ -165,13 +168,19 @@ fn field<'a>(json: &'a str, name: &str) -> &'a str {
     json.split_once(&format!("\"{name}\":\"")).and_then(|(_, rest)| rest.split('"').next()).unwrap_or_default()
 }
 
-/// The requests for volumes and those for the journal, once the last events have been written.
-async fn requests(world: &World) -> Result<(usize, usize)> {
+/// Waits until the last events have been written.
+async fn until_quiet(world: &World) -> Result<()> {
     let size = || anyhow::Ok(world.plane.folder.join("audit.jsonl").metadata()?.len());
     let mut last = 0;
     while std::mem::replace(&mut last, size()?) != last {
         tokio::time::sleep(Duration::from_secs(3)).await;
     }
+    Ok(())
+}
+
+/// The requests for volumes, and those for the journal.
+async fn requests(world: &World) -> Result<(usize, usize)> {
+    until_quiet(world).await?;
     let is_work = |request: &Value| !["list", "watch"].contains(&text(&request["verb"]));
     let resources: Vec<_> = world
         .plane

@@ -53,6 +53,14 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
                 "MiB",
             )?;
             figures.note(*side, &format!("Start to first result, summed, {size} volumes"), took.as_secs_f64(), "s")?;
+            for (role, sidecar) in Role::ALL.into_iter().zip(&sidecars).filter(|_| counts.last() == Some(&size)) {
+                figures.note(
+                    *side,
+                    &format!("Peak memory of {}, {size} volumes", role.program()),
+                    sidecar.mebibytes("VmHWM")?,
+                    "MiB",
+                )?;
+            }
             if size == CLOSE_LOOK {
                 let cpu = || sidecars.iter().map(|sidecar| cpu_seconds(sidecar.id())).sum::<Result<f64>>();
                 let before = cpu()?;

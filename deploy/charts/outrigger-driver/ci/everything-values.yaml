@@ -1,0 +1,68 @@
+# A cloud disk driver with every option on.
+outrigger:
+  driverName: cloud.example.com
+  features:
+    secrets: true
+    snapshots: true
+    crossNamespaceSources: true
+    capacity: true
+    attributesClasses: true
+    offlineExpansion: true
+  provisioner:
+    args: [--default-fstype=ext4, --extra-create-metadata]
+  attacher:
+    args: [--timeout=2m]
+driver:
+  image: example/cloud-driver:1.0
+imagePullSecrets:
+  - name: pull
+csiDriver:
+  ephemeral: true
+  spec:
+    fsGroupPolicy: File
+storageClasses:
+  - name: cloud
+    default: true
+    volumeBindingMode: WaitForFirstConsumer
+    parameters:
+      csi.storage.k8s.io/provisioner-secret-name: account
+      csi.storage.k8s.io/provisioner-secret-namespace: ${pvc.namespace}
+  - name: cloud-kept
+    reclaimPolicy: Retain
+    allowVolumeExpansion: false
+    mountOptions: [noatime]
+controller:
+  container:
+    args: [controller, --endpoint=$(CSI_ENDPOINT)]
+    env:
+      - {name: REGION, value: north}
+  pod:
+    hostNetwork: true
+    nodeSelector: {pool: system}
+  serviceAccountAnnotations: {example.com/role: disks}
+  clusterRules:
+    - {apiGroups: [""], resources: [nodes], verbs: [get]}
+node:
+  container:
+    args: [node, --endpoint=$(CSI_ENDPOINT)]
+    volumeMounts:
+      - {name: devices, mountPath: /dev}
+  pod:
+    volumes:
+      - {name: devices, hostPath: {path: /dev}}
+  clusterRules:
+    - {apiGroups: [""], resources: [nodes], verbs: [get]}
+windows:
+  enabled: true
+  container:
+    image: example/cloud-driver:1.0-windows
+    command: [driver.exe, node, --endpoint=$(CSI_ENDPOINT)]
+monitoring:
+  podMonitor: true
+  alerts: true
+  dashboard: true
+  labels: {release: prometheus}
+preflight:
+  enabled: true
+journalPolicy:
+  enabled: true

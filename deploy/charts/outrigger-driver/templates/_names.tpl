@@ -1,0 +1,44 @@
+{{- define "driver.labels" -}}
+{{ include "driver.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "driver.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* The metadata of a namespaced object. It takes root and component; and labels and annotations. */}}
+{{- define "driver.metadata" -}}
+name: {{ .root.Release.Name }}-{{ .component }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels: {{- include "driver.labels" .root | fromYaml | merge (deepCopy (.labels | default dict)) | toYaml | nindent 2 }}
+{{- with .annotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* An account, with a role in the whole cluster if there are rules. It takes root, component, annotations and rules; and roleAnnotations. */}}
+{{- define "driver.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "driver.metadata" . | nindent 2 }}
+{{- if .rules }}
+{{- $release := .root.Release }}
+{{- $name := printf "%s-%s-%s" $release.Namespace $release.Name .component }}
+{{- $metadata := dict "name" $name "labels" (include "driver.labels" .root | fromYaml) "annotations" (.roleAnnotations | default dict) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- toYaml .rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name | quote }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $release.Name }}-{{ .component }}, namespace: {{ $release.Namespace | quote }}}
+{{- end }}
+{{- end }}

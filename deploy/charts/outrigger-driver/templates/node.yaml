@@ -1,0 +1,53 @@
+{{- define "driver.nodeDefaults" -}}
+{{- $kubelet := clean .Values.outrigger.kubeletDir -}}
+container:
+  securityContext: {privileged: true}
+  volumeMounts:
+    - {name: socket-dir, mountPath: /csi}
+    - {name: kubelet-dir, mountPath: {{ quote $kubelet }}, mountPropagation: Bidirectional}
+pod:
+  serviceAccountName: {{ .Release.Name }}-node
+  priorityClassName: system-node-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations:
+    - operator: Exists
+  containers: {{- include "outrigger.nodeContainers" . | nindent 4 }}
+  volumes:
+    {{- include "outrigger.nodeVolumes" . | nindent 4 }}
+    - name: kubelet-dir
+      hostPath: {path: {{ quote $kubelet }}, type: Directory}
+{{- end }}
+
+{{- define "driver.windowsDefaults" -}}
+container:
+  volumeMounts:
+    - {name: socket-dir, mountPath: 'C:\csi'}
+pod:
+  serviceAccountName: {{ .Release.Name }}-node
+  priorityClassName: system-node-critical
+  nodeSelector: {kubernetes.io/os: windows}
+  tolerations:
+    - operator: Exists
+  hostNetwork: true
+  securityContext:
+    windowsOptions: {hostProcess: true, runAsUserName: NT AUTHORITY\SYSTEM}
+  containers: {{- include "outrigger.windowsContainers" . | nindent 4 }}
+  volumes: {{- include "outrigger.windowsVolumes" . | nindent 4 }}
+{{- end }}
+
+{{- $endpoints := dict "node" "unix:///csi/csi.sock" "windows" (printf "unix://%s" (include "outrigger.windowsSocket" .)) }}
+{{- range $component, $endpoint := $endpoints }}
+{{- $settings := get $.Values $component }}
+{{- if $settings.enabled }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "driver.metadata" (dict "root" $ "component" $component) | nindent 2 }}
+spec:
+  {{- include "driver.pods" (dict "root" $ "component" $component "settings" $settings "endpoint" $endpoint "defaults" (printf "driver.%sDefaults" $component)) | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- if or .Values.node.enabled .Values.windows.enabled }}
+---
+{{ include "driver.account" (dict "root" . "component" "node" "annotations" .Values.node.serviceAccountAnnotations "rules" .Values.node.clusterRules) }}
+{{- end }}

@@ -1,0 +1,93 @@
+# A chart that depends on this one sets these under the key `outrigger`.
+
+# The name that the driver gives in GetPluginInfo. Required.
+driverName: ""
+kubeletDir: /var/lib/kubelet
+logLevel: 0
+
+# The image that holds all the binaries.
+image:
+  repository: localhost/outrigger
+  # Empty: this chart's appVersion.
+  tag: ""
+  # Overrides the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+
+# Of each Linux sidecar. Add runAsUser if the controller's socket allows it; on a node they stay root, whose folders
+# they use.
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+
+# Each sets the sidecars' flags and grants the rules that it needs.
+features:
+  # Read Nodes and CSINodes, to tell the driver where a volume must be reachable.
+  topology: true
+  # Read the Secrets that StorageClasses name, in any namespace.
+  secrets: false
+  # Fill volumes from VolumeSnapshots.
+  snapshots: false
+  # Allow a source in another namespace, by ReferenceGrant.
+  crossNamespaceSources: false
+  # Publish CSIStorageCapacity objects, owned by the controller's Deployment.
+  capacity: false
+  # Honour VolumeAttributesClasses.
+  attributesClasses: false
+  # Read pods, for a driver that cannot grow a volume while it is in use.
+  offlineExpansion: false
+
+# `args` come last, so they override the chart's. The memory limits leave room for 100,000 volumes.
+provisioner:
+  enabled: true
+  port: 8080
+  args: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 128Mi}
+
+# Turn it off only for a driver without ControllerPublishVolume.
+attacher:
+  enabled: true
+  port: 8081
+  args: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 128Mi}
+
+resizer:
+  enabled: true
+  port: 8082
+  args: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 128Mi}
+
+# On a node, most of the limit is for the container runtime's start-up.
+registrar:
+  port: 9809
+  args: []
+  resources:
+    requests: {cpu: 1m, memory: 4Mi}
+    limits: {memory: 32Mi}
+
+livenessProbe:
+  enabled: true
+  port: 9808
+  args: []
+  resources:
+    requests: {cpu: 1m, memory: 4Mi}
+    limits: {memory: 32Mi}
+
+# HostProcess containers. They share the ports and the `args` above.
+windows:
+  kubeletDir: C:\var\lib\kubelet
+  image:
+    # Empty: the Linux repository, and its tag with `-windows`.
+    repository: ""
+    tag: ""
+    digest: ""
+  resources:
+    requests: {cpu: 1m, memory: 16Mi}

@@ -1,0 +1,196 @@
+//! What the charts render.
+
+use std::{collections::BTreeSet, fs, path::Path, sync::OnceLock};
+
+use anyhow::ensure;
+use outrigger_e2e::{
+    helm::{self, example},
+    process,
+};
+
+use crate::prelude::*;
+
+scenarios! {
+    differs: [
+        the_api_server_takes_each_example,
+        a_wrong_value_is_named,
+        the_rules_follow_the_features,
+        values_override_the_charts_own_and_add_to_its_lists,
+        a_vendors_chart_bundles_the_library,
+    ],
+}
+
+/// Each as `verb resource.group`.
+fn grants(objects: &[Value]) -> BTreeSet<String> {
+    let words = |list: &Value| list.as_array().unwrap().iter().map(|word| text(word).to_owned()).collect::<Vec<_>>();
+    let roles = objects.iter().filter(|it| text(&it["metadata"]["name"]).ends_with("-controller"));
+    let mut grants = BTreeSet::new();
+    for rule in roles.filter_map(|role| role["rules"].as_array()).flatten() {
+        for resource in words(&rule["resources"]) {
+            grants.extend(
+                words(&rule["verbs"]).iter().map(|verb| format!("{verb} {resource}.{}", text(&rule["apiGroups"][0]))),
+            );
+        }
+    }
+    grants
+}
+
+/// Runs after every scenario: with all features on, the chart must grant whatever a controller has asked for.
+pub fn check_rules_cover(w: &World) -> Result<()> {
+    static GRANTS: OnceLock<BTreeSet<String>> = OnceLock::new();
+    if GRANTS.get().is_none() {
+        let mut values = example("everything")?;
+        values["controller"]["clusterRules"] = json!([]);
+        let _ = GRANTS.set(grants(&w.render(&values)?));
+    }
+    for request in w.plane.audit(&w.name)? {
+        let [resource, part, group] =
+            ["resource", "subresource", "apiGroup"].map(|key| text(&request["objectRef"][key]));
+        let is_for_all = ["", "selfsubjectaccessreviews"].contains(&resource);
+        let wanted = format!("{} {}.{group}", text(&request["verb"]), [resource, part].join("/").trim_end_matches('/'));
+        let is_exempt = is_for_all
+            || text(&request["userAgent"]).starts_with("csi-preflight")
+            || !text(&request["userAgent"]).contains("outrigger");
+        ensure!(is_exempt || GRANTS.get().unwrap().contains(&wanted), "the chart does not grant {wanted}");
+    }
+    Ok(())
+}
+
+/// Has the API server validate `objects` strictly, and store none.
+pub fn try_out(w: &World, objects: &[Value]) -> Result<()> {
+    fs::write(
+        w.folder.join("objects.json"),
+        json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+    )?;
+    let mut kubectl = w.tool("kubectl")?;
+    process::output(kubectl.args(["create", "--dry-run=server", "--validate=strict", "--filename=objects.json"]))
+        .map(drop)
+}
+
+fn pod_of(objects: &[Value], component: &str) -> Value {
+    let is_it = |it: &&Value| it["spec"]["template"].is_object() && text(&it["metadata"]["name"]).ends_with(component);
+    objects.iter().find(is_it).unwrap()["spec"]["template"]["spec"].clone()
+}
+
+async fn the_api_server_takes_each_example(w: &mut World) -> Result<()> {
+    for kind in ["PodMonitor", "PrometheusRule"] {
+        w.api.define(kind).await?;
+    }
+    let chart = helm::chart("outrigger-driver");
+    for file in fs::read_dir(chart.join("ci"))? {
+        let file = file?.path();
+        process::output(w.tool("helm")?.args(["lint", "--strict", "--values"]).args([&file, &chart]))?;
+        try_out(w, &w.render(&helm::documents(&fs::read_to_string(file)?)?[0])?)?;
+    }
+    Ok(())
+}
+
+async fn a_wrong_value_is_named(w: &mut World) -> Result<()> {
+    let sidecars = |values| json!({"outrigger": values});
+    let class = |fields| json!({"storageClasses": [merged(json!({"name": "a"}), fields)]});
+    let off = json!({"enabled": false});
+    for (wrong, cause) in [
+        (sidecars(json!({"driverName": null})), "outrigger.driverName is required"),
+        (sidecars(json!({"driverName": "no spaces"})), "driverName"),
+        (sidecars(json!({"features": {"snapshot": true}})), "snapshot"),
+        (sidecars(json!({"features": {"secrets": "false"}})), "secrets"),
+        (sidecars(json!({"image": {"repository": "host:5000/outrigger:v1"}})), "repository"),
+        (sidecars(json!({"attacher": {"port": 8080}})), "provisioner.port and outrigger.attacher.port are both 8080"),
+        (sidecars(json!({"attacher": {"args": ["timeout=1m"]}})), "args"),
+        (sidecars(json!({"provisioner": off, "attacher": off, "resizer": off})), "controller.enabled=false"),
+        (sidecars(json!({"provisioner": off, "features": {"capacity": true}})), "capacity needs the provisioner"),
+        (json!({"driver": null}), "driver.image is required"),
+        (json!({"controler": {}}), "controler"),
+        (json!({"controller": {"replicas": -1}}), "replicas"),
+        (json!({"windows": {"enabled": true}}), "windows.container.image is required"),
+        (json!({"monitoring": {"alerts": true}}), "needs monitoring.podMonitor"),
+        (json!({"controller": off, "journalPolicy": {"enabled": true}}), "needs the provisioner"),
+        (json!({"controller": {"pod": {"hostNetwork": true}}, "node": {"pod": {"hostNetwork": true}}}), "share a port"),
+        (json!({"storageClasses": [{"name": "a"}, {"name": "a"}]}), "twice"),
+        (json!({"storageClasses": [{"name": "a", "default": true}, {"name": "b", "default": true}]}), "not a and b"),
+        (class(json!({"reclaimPolicy": "Keep"})), "reclaimPolicy"),
+        (class(json!({"parameters": {"iops": 3000}})), "iops"),
+        (class(json!({"parameters": {"csi.storage.k8s.io/provisioner-secret-name": "s"}})), "features.secrets=true"),
+        (merged(class(json!({"allowVolumeExpansion": true})), sidecars(json!({"resizer": off}))), "resizer.enabled"),
+    ] {
+        let error = w.render(&merged(example("minimal")?, wrong.clone())).unwrap_err().to_string();
+        assert!(error.contains(cause), "{wrong}: {error}");
+    }
+    Ok(())
+}
+
+async fn the_rules_follow_the_features(w: &mut World) -> Result<()> {
+    let granted = |values| anyhow::Ok(grants(&w.render(&merged(example("minimal")?, json!({"outrigger": values})))?));
+    let resources = |grants: BTreeSet<String>| {
+        let names: BTreeSet<_> = grants.iter().map(|grant| grant.split([' ', '.']).nth(1).unwrap()).collect();
+        Vec::from_iter(names).join(" ")
+    };
+    let plain = granted(json!({}))?;
+    for (feature, expected) in [
+        ("secrets", "secrets"),
+        ("snapshots", "volumesnapshotcontents volumesnapshots"),
+        ("crossNamespaceSources", "referencegrants"),
+        ("capacity", "csistoragecapacities pods replicasets"),
+        ("attributesClasses", "volumeattributesclasses"),
+        ("offlineExpansion", "pods"),
+    ] {
+        assert_eq!(resources(&granted(json!({"features": {feature: true}}))? - &plain), expected);
+    }
+    for (less, expected) in [
+        (json!({"features": {"topology": false}}), "nodes"),
+        (json!({"attacher": {"enabled": false}}), "volumeattachments volumeattachments/status"),
+        (json!({"resizer": {"enabled": false}}), "persistentvolumeclaims/status"),
+    ] {
+        assert_eq!(resources(&plain - &granted(less)?), expected);
+    }
+    Ok(())
+}
+
+async fn values_override_the_charts_own_and_add_to_its_lists(w: &mut World) -> Result<()> {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let container =
+        json!({"env": [{"name": "CSI_ENDPOINT", "value": "mine"}], "securityContext": {"privileged": false}});
+    let pod =
+        json!({"tolerations": [], "nodeSelector": {"pool": "a"}, "containers": [{"name": "extra", "image": "i"}]});
+    let sidecars = json!({"kubeletDir": "/data/kubelet/", "image": {"digest": digest}});
+    let objects = w.render(&merged(
+        example("minimal")?,
+        json!({"outrigger": sidecars, "node": {"container": container, "pod": pod}}),
+    ))?;
+    assert!(try_out(w, &objects).unwrap_err().to_string().contains("only to privileged containers"));
+
+    let pod = pod_of(&objects, "node");
+    let names =
+        |list: &Value| list.as_array().unwrap().iter().map(|it| text(&it["name"])).collect::<Vec<_>>().join(" ");
+    assert_eq!(names(&pod["containers"]), "driver csi-node-driver-registrar livenessprobe extra");
+    let (driver, registrar) = (&pod["containers"][0], &pod["containers"][1]);
+    assert_eq!((&*names(&driver["env"]), text(&driver["env"][1]["value"])), ("NODE_NAME CSI_ENDPOINT", "mine"));
+    assert_eq!(
+        [&pod["tolerations"], &pod["nodeSelector"]],
+        [&json!([]), &json!({"kubernetes.io/os": "linux", "pool": "a"})]
+    );
+    assert_eq!(registrar["image"], format!("localhost/outrigger@{digest}"));
+    assert!(has(&registrar["args"], "--kubelet-registration-path=/data/kubelet/plugins/disk.example.com/csi.sock"));
+    Ok(())
+}
+
+/// The chart is the one in the manual.
+async fn a_vendors_chart_bundles_the_library(w: &mut World) -> Result<()> {
+    let manual = fs::read_to_string(outrigger_e2e::binaries::checkout().join("docs/deploying.md"))?;
+    let chart = w.folder.join("vendor");
+    fs::create_dir_all(chart.join("templates"))?;
+    for (name, content) in
+        manual.split("```yaml\n# mychart/").skip(1).filter_map(|rest| rest.split("```").next()?.split_once('\n'))
+    {
+        let library = format!("file://{}", helm::chart("outrigger").display());
+        fs::write(
+            chart.join(Path::new(name)),
+            content.replace("file://../outrigger/deploy/charts/outrigger", &library),
+        )?;
+    }
+    process::output(w.tool("helm")?.args(["dependency", "update"]).arg(&chart))?;
+    let objects = helm::documents(&process::output(&mut w.helm("template", &chart, &json!({}))?)?)?;
+    assert_eq!(pod_of(&objects, "controller")["containers"].as_array().unwrap().len(), 5);
+    assert!(grants(&objects).contains("get secrets."));
+    try_out(w, &objects)
+}

@@ -1,0 +1,187 @@
+//! The packaged chart on a real node, from `helm install` to `helm uninstall`.
+
+use std::{collections::BTreeSet, path::PathBuf, process::Command};
+
+use http::Method;
+use outrigger_e2e::{
+    cluster::{IMAGE, node, tools::sha256},
+    helm::{self, RELEASE},
+    life_cycle::{self, Narrator},
+    process::{self, Process},
+    prometheus::Prometheus,
+};
+
+use crate::prelude::*;
+
+scenarios! {
+    differs: [a_driver_is_installed_watched_upgraded_and_removed @ Node],
+}
+
+/// One scenario, because each node takes long to start.
+async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Result<()> {
+    for kind in ["PodMonitor", "PrometheusRule"] {
+        w.api.define(kind).await?;
+    }
+    w.api.object("ServiceAccount", "default").until("the default account", |_| true).await?;
+    let (chart, before) = (package(w)?, everything(w)?);
+
+    finish(w, w.helm("install", &chart, &values(w))?.arg("--wait")).await?;
+    let named = async |kind| w.api.object(kind, &format!("{RELEASE}-sidecars")).read().await;
+    let rules = named("PrometheusRule").await?;
+    let prometheus = Prometheus::start(w, &named("PodMonitor").await?, &rules).await?;
+    life_cycle::on_node(w, &mut Narrator::new(|_, _| {})).await?;
+    every_query_names_what_exists(w, &prometheus, &rules).await?;
+    drop(prometheus);
+    only_the_provisioner_writes_the_journal(w).await?;
+    for pod in w.api.list("Pod").await? {
+        assert!(
+            pod["status"]["containerStatuses"].as_array().unwrap().iter().all(|it| it["restartCount"] == 0),
+            "{pod}"
+        );
+    }
+
+    let changed = merged(values(w), json!({"outrigger": {"logLevel": 2}}));
+    let blocker = w.volume("old", json!({"spec": {"rbd": {"monitors": ["m"], "image": "i"}}})).await?;
+    let refusal = finish(w, &mut w.helm("upgrade", &chart, &changed)?).await.unwrap_err().to_string();
+    assert!(refusal.contains("preflight"), "{refusal}");
+    blocker.purge().await?;
+    an_upgrade_in_mid_burst_loses_nothing(w, w.helm("upgrade", &chart, &changed)?.arg("--wait")).await?;
+    let refused: Vec<_> =
+        w.plane.audit(&w.name)?.into_iter().filter(|it| it["responseStatus"]["code"] == 403).collect();
+    assert!(refused.is_empty(), "{refused:?}");
+
+    finish(w, w.tool("helm")?.args(["uninstall", RELEASE, "--wait", "--cascade=foreground"])).await?;
+    w.api.object("CSINode", node::NAME).until_field("/spec/drivers", Value::Null).await?;
+    let driver = w.driver_name().replace('.', "-");
+    let leases = ["external-attacher-leader-", "external-resizer-", ""]
+        .map(|stem| format!("lease.coordination.k8s.io/{stem}{driver}"));
+    assert_eq!(&everything(w)? - &before, leases.into());
+    Ok(())
+}
+
+fn package(w: &World) -> Result<PathBuf> {
+    process::output(w.tool("helm")?.arg("package").arg(helm::chart("outrigger-driver")))?;
+    Ok(w.folder.join(format!("outrigger-driver-{}.tgz", env!("CARGO_PKG_VERSION"))))
+}
+
+fn values(w: &World) -> Value {
+    let driver = json!({
+        "container": {
+            "command": ["/test-driver", w.driver_name(), "/csi/csi.sock", "/storage"],
+            "volumeMounts": [{"name": "storage", "mountPath": "/storage"}],
+        },
+        "pod": {"volumes": [{"name": "storage", "hostPath": {"path": w.storage_folder()}}]},
+    });
+    json!({
+        "outrigger": {
+            "driverName": w.driver_name(),
+            "securityContext": {"runAsUser": 12345, "runAsNonRoot": true},
+            "features": {"capacity": true, "attributesClasses": true},
+        },
+        "driver": {"image": IMAGE},
+        "csiDriver": {"ephemeral": true},
+        "storageClasses": [{"name": w.own("class")}],
+        "controller": driver,
+        "node": driver,
+        "monitoring": {"podMonitor": true, "alerts": true, "dashboard": true},
+        "preflight": {"enabled": true},
+        "journalPolicy": {"enabled": true},
+    })
+}
+
+/// Helm has a deadline of its own.
+async fn finish(w: &World, helm: &mut Command) -> Result<()> {
+    let helm = Process::spawn(helm.arg("--timeout=4m"), &w.folder.join(format!("helm-{}.log", fastrand::u32(..))))?;
+    while helm.status().is_none() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    if helm.exit_code().await? == Some(0) {
+        return Ok(());
+    }
+    anyhow::bail!("{}\n{}", helm.log(), process::output(w.tool("kubectl")?.args(["get", "pods,events"]))?)
+}
+
+/// The names of all objects of every kind, but for events.
+fn everything(w: &World) -> Result<BTreeSet<String>> {
+    let kinds = process::output(w.tool("kubectl")?.args(["api-resources", "--verbs=list", "--output=name"]))?;
+    let kinds = kinds.lines().filter(|kind| !kind.starts_with("events")).collect::<Vec<_>>().join(",");
+    let names = process::output(w.tool("kubectl")?.args(["get", &kinds, "--all-namespaces", "--output=name"]))?;
+    Ok(names.lines().map(String::from).collect())
+}
+
+async fn every_query_names_what_exists(w: &World, prometheus: &Prometheus, rules: &Value) -> Result<()> {
+    let dashboard = w.api.object("ConfigMap", &format!("{RELEASE}-dashboard")).read().await?;
+    let dashboard: Value = serde_json::from_str(text(&dashboard["data"]["outrigger.json"]))?;
+    let within = |list: &Value, key: &str| -> Vec<String> {
+        let members = list.as_array().unwrap().iter().flat_map(|it| it[key].as_array().unwrap());
+        members.map(|it| text(&it["expr"]).replace("$__rate_interval", "1m").replace("$job", ".+")).collect()
+    };
+    let queries = [within(&rules["spec"]["groups"], "rules"), within(&dashboard["panels"], "targets")];
+    for query in queries.iter().inspect(|queries| assert!(!queries.is_empty())).flatten() {
+        wait::find(&format!("the names in {query}"), async || {
+            Ok(prometheus.unknown_names(query)?.is_empty().then_some(()))
+        })
+        .await?;
+    }
+    let misspelt = prometheus.unknown_names("sum by (jbo) (up) + csi_sidecar_registerd")?;
+    assert_eq!(misspelt, ["csi_sidecar_registerd", "jbo"].map(String::from).into());
+    // Four sidecars in each of two controller pods, and two on the node.
+    for healthy in
+        ["sum(up) == 10", "count(outrigger:leaders:sum == 1) == 3", "csi_sidecar_journal_active == 1", "absent(ALERTS)"]
+    {
+        wait::find(healthy, async || Ok(prometheus.query(healthy)?.pop())).await?;
+    }
+    Ok(())
+}
+
+async fn only_the_provisioner_writes_the_journal(w: &World) -> Result<()> {
+    let audit = w.plane.audit(&w.name)?;
+    let written = audit
+        .iter()
+        .find(|it| text(&it["objectRef"]["name"]).contains("-journal-") && it["responseStatus"]["code"] == 201);
+    let id: String = sha256(format!("{}/", w.driver_name()).as_bytes()).chars().take(32).collect();
+    for (metadata, expected) in [
+        (json!({"name": written.unwrap()["objectRef"]["name"]}), 403),
+        (json!({"name": "forged", "labels": {"journal.outrigger/id": id}}), 403),
+        (json!({"name": "unrelated"}), 201),
+    ] {
+        let path = format!("{}?dryRun=All", w.api.collection("Lease"));
+        let (status, reply) = w.api.send(Method::POST, &path, Some(&json!({"metadata": metadata}))).await?;
+        assert_eq!(status, expected, "{reply}");
+    }
+    Ok(())
+}
+
+/// Claims come for as long as the upgrade runs, and every other one goes again at once.
+async fn an_upgrade_in_mid_burst_loses_nothing(w: &World, upgrade: &mut Command) -> Result<()> {
+    let (old_pods, mut kept) = (w.api.list("Pod").await?, Vec::new());
+    let upgrade = async {
+        finish(w, upgrade).await?;
+        for pod in &old_pods {
+            w.api.object("Pod", text(&pod["metadata"]["name"])).until_gone().await?;
+        }
+        anyhow::Ok(())
+    };
+    let burst = async {
+        loop {
+            let brief = w.claim(&format!("brief-{}", kept.len()), json!({})).await?;
+            kept.push(w.claim(&format!("kept-{}", kept.len()), json!({})).await?);
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            brief.delete().await?;
+        }
+    };
+    tokio::select! { outcome = upgrade => outcome, outcome = burst => outcome }?;
+    for claim in w.api.list("PersistentVolumeClaim").await? {
+        let name = text(&claim["metadata"]["name"]);
+        if kept.iter().all(|claim| claim.name != name) {
+            w.api.send(Method::DELETE, &w.api.object("PersistentVolumeClaim", name).path, None).await?;
+        }
+    }
+
+    let volumes = many(kept.len(), async |number| w.bound(&kept[number]).await).await?;
+    assert!(volumes.iter().all(|volume| w.storage_folder().join(format!("id-{}", volume.name)).exists()));
+    many(kept.len(), async |number| kept[number].delete().await).await?;
+    w.api.until_listed("Lease", "an empty journal", |all| all.len() == 3).await?;
+    w.api.until_listed("PersistentVolume", "the deletes", <[Value]>::is_empty).await?;
+    wait::until("an empty storage", || life_cycle::stored(w) == 0).await
+}
