@@ -1,7 +1,7 @@
 # The default target holds every program. Each program's name is a target too, with upstream's entrypoint.
 
 # Debian with Rust, on the architecture of the image that is wanted.
-ARG BUILDER=rust:1.95-bookworm
+ARG BUILDER=docker.io/library/rust:1.95-bookworm
 ARG WINDOWS_BASE=mcr.microsoft.com/oss/kubernetes/windows-host-process-containers-base-image:v1.0.0
 
 FROM --platform=$BUILDPLATFORM $BUILDER AS builder

@@ -38,20 +38,20 @@ jobs:
       - uses: actions/checkout@v5
       - run: sudo apt-get update && sudo apt-get install -y buildah
       - if: matrix.platform != 'windows'
-        run: deploy/images/build images
+        run: deploy/images/build target/images
       - if: matrix.platform == 'windows'
         name: Build with BuildKit, which writes the layers that Windows needs
         run: |
-          mkdir images
+          mkdir -p target/images
           docker buildx create --use
           for name in outrigger csi-node-driver-registrar livenessprobe; do
             docker buildx build --platform windows/amd64 --target "$name-windows" --provenance=false \
-              --output "type=docker,name=$name:$TAG,dest=images/$name.tar" .
+              --output "type=docker,name=$name:$TAG,dest=target/images/$name.tar" .
           done
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.platform }}
-          path: images
+          path: target/images
 
   publish:
     needs: images

@@ -50,9 +50,8 @@ tests:
       - {series: 'leader_election_master_status{job="j", instance="a"}', values: 1+0x4 0+0x25}
       - {series: 'leader_election_master_status{job="j", instance="b"}', values: 0+0x6 1+0x9 0+0x13}
       - {series: 'leader_election_master_status{job="j", instance="scheduler"}', values: 0+0x30}
-      - {series: 'csi_sidecar_build_info{job="j", instance="c", program="livenessprobe"}', values: 1 stale}
-      - {series: 'up{job="j", instance="c"}', values: 1 0+0x29}
-      - {series: 'up{job="j", instance="scheduler"}', values: 0+0x30}
+      - {series: 'up{job="j", instance="c"}', values: 0+0x30}
+      - {series: 'up{job="other", instance="scheduler"}', values: 0+0x30}
     alert_rule_test:
       - {alertname: OutriggerNoLeader, eval_time: 6m}
       - {alertname: OutriggerNoLeader, eval_time: 15m}

@@ -49,9 +49,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No replica of {{ $labels.program }} leads, so none works."
-      # The day of memory tells the sidecars from other targets.
+      # A sidecar that never starts serves nothing, so its job is known by what others have served.
       - alert: OutriggerSidecarDown
-        expr: up{job!=""} == 0 and on (job, instance) last_over_time(csi_sidecar_build_info{job!=""}[1d])
+        expr: up{job!=""} == 0 and on (job, namespace) last_over_time(csi_sidecar_build_info{job!=""}[1d])
         for: 10m
         labels: {severity: warning}
         annotations:

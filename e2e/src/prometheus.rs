@@ -26,20 +26,9 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub async fn start(world: &World, monitor: &Value, rules: &Value) -> Result<Self> {
-        let keep = |label: &str, pattern: &str| json!({"action": "keep", "source_labels": [format!("__meta_kubernetes_pod_{label}")], "regex": pattern});
-        let ports = monitor["spec"]["podMetricsEndpoints"].as_array().into_iter().flatten().map(|it| text(&it["port"]));
-        let mut relabelling = vec![
-            keep("container_port_name", &ports.collect::<Vec<_>>().join("|")),
-            json!({"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"}),
-        ];
-        for (key, value) in monitor["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten() {
-            relabelling.push(keep(&format!("label_{}", key.replace(['.', '/'], "_")), text(value)));
-        }
-        let job = json!({
-            "job_name": format!("{}/{}", world.name, text(&monitor["metadata"]["name"])),
-            "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": world.plane.admin_kubeconfig}],
-            "relabel_configs": relabelling,
-        });
+        // Debian's Prometheus cannot discover pods.
+        let targets = json!([{"targets": targets(&monitor["spec"], &world.api.list("Pod").await?), "labels": {"namespace": world.name}}]);
+        let job = json!({"job_name": format!("{}/{}", world.name, text(&monitor["metadata"]["name"])), "static_configs": targets});
         let config = json!({"global": {"scrape_interval": "2s", "evaluation_interval": "2s"}, "rule_files": ["rules.json"], "scrape_configs": [job]});
         fs::write(world.folder.join("prometheus.json"), config.to_string())?;
         fs::write(world.folder.join("rules.json"), rules["spec"].to_string())?;
@@ -77,4 +66,22 @@ impl Prometheus {
         }
         Ok(unknown)
     }
+}
+
+/// The addresses that a monitor selects.
+fn targets(monitor: &Value, pods: &[Value]) -> Vec<String> {
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let is_selected = |pod: &&Value| {
+        let mut wanted = monitor["selector"]["matchLabels"].as_object().into_iter().flatten();
+        wanted.all(|(key, value)| pod["metadata"]["labels"][key] == *value)
+    };
+    let is_scraped = |port: &Value| items(&monitor["podMetricsEndpoints"]).iter().any(|it| it["port"] == port["name"]);
+    let mut targets = Vec::new();
+    for pod in pods.iter().filter(is_selected) {
+        let ports = items(&pod["spec"]["containers"]).into_iter().flat_map(|container| items(&container["ports"]));
+        targets.extend(
+            ports.filter(is_scraped).map(|port| format!("{}:{}", text(&pod["status"]["podIP"]), port["containerPort"])),
+        );
+    }
+    targets
 }

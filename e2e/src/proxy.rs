@@ -22,6 +22,8 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use crate::api::{Api, text};
+
 pub enum Verdict {
     Pass,
     /// Answers with this status, and for 429 with `Retry-After: 2`.
@@ -40,6 +42,8 @@ struct State {
     held: watch::Sender<Option<&'static str>>,
     one_may_pass: Notify,
     delay: Mutex<Duration>,
+    /// The version at which the cache seems to be stuck.
+    cached: Mutex<Option<String>>,
     connections: Mutex<CancellationToken>,
     seen: Mutex<Vec<(Instant, String)>>,
 }
@@ -64,6 +68,7 @@ impl Proxy {
             held: watch::Sender::new(None),
             one_may_pass: Notify::new(),
             delay: Mutex::default(),
+            cached: Mutex::default(),
             connections: Mutex::default(),
             seen: Mutex::default(),
         });
@@ -78,6 +83,14 @@ impl Proxy {
     /// Holds back the events of the watches on `resource`, until this is called with none.
     pub fn hold_watches(&self, resource: Option<&'static str>) {
         self.state.held.send_replace(resource);
+    }
+
+    /// From now on, a list from the cache shows this moment, and the watches on `resource` show nothing.
+    pub async fn freeze_cache(&self, api: &Api, resource: &'static str) -> Result<()> {
+        let list = api.call(http::Method::GET, &api.collection("Pod"), None).await?;
+        *self.state.cached.lock() = Some(text(&list["metadata"]["resourceVersion"]).into());
+        self.hold_watches(Some(resource));
+        Ok(())
     }
 
     pub fn let_one_chunk_pass(&self) {
@@ -144,6 +157,10 @@ impl State {
     async fn forward(self: Arc<Self>, request: Request<Incoming>, line: String) -> Result<Response<Body>> {
         let (mut head, body) = request.into_parts();
         head.headers.remove(header::HOST);
+        if let Some(version) = &*self.cached.lock() {
+            let exact = format!("resourceVersion={version}&resourceVersionMatch=Exact");
+            head.uri = head.uri.to_string().replace("resourceVersion=0", &exact).parse()?;
+        }
         let response = self.upstream.send(Request::from_parts(head, body.collect().await?.to_bytes().into())).await?;
         let line = Arc::new(line);
         let delay = move |frame| self.clone().detain(line.clone(), Instant::now()).map(|()| frame);

@@ -17,16 +17,18 @@ csiDriver:
   # Further fields of the CSIDriver's spec, such as fsGroupPolicy.
   spec: {}
 
-# Each has a `name`, and may have `default` and any of a StorageClass's own fields.
+# Each has a `name`, and may have `default`, `annotations` and any of a StorageClass's own fields.
 storageClasses: []
 
-# In each of the next three, `container` is merged over the driver's container and `pod` over the pod's spec. Their
-# env, volumeMounts, containers and volumes are added to the chart's.
+# In each of the next three, `container` has fields of the driver's container, and `pod` fields of the pod's spec. Each
+# replaces the chart's, but env, volumeMounts, volumes, nodeSelector and securityContext are merged with the chart's. So
+# is `containers`, where one with a sidecar's name changes that sidecar by these same rules.
 controller:
   enabled: true
   replicas: 2
   container: {}
   pod: {}
+  podLabels: {}
   podAnnotations: {}
   serviceAccountAnnotations: {}
   # What the driver itself, or a container that you add, needs in the whole cluster.
@@ -34,8 +36,10 @@ controller:
 
 node:
   enabled: true
+  updateStrategy: {}
   container: {}
   pod: {}
+  podLabels: {}
   podAnnotations: {}
   serviceAccountAnnotations: {}
   clusterRules: []
@@ -43,8 +47,10 @@ node:
 # HostProcess pods, with the node's account. `container.image` is required.
 windows:
   enabled: false
+  updateStrategy: {}
   container: {}
   pod: {}
+  podLabels: {}
   podAnnotations: {}
 
 monitoring:

@@ -14,8 +14,8 @@ image:
   digest: ""
   pullPolicy: IfNotPresent
 
-# Of each Linux sidecar. Add runAsUser if the controller's socket allows it; on a node they stay root, whose folders
-# they use.
+# Of each Linux sidecar. If the driver does not run as root, give its runAsUser here. On a node the sidecars stay root,
+# which the kubelet's folders need; there such a driver's socket needs the capability DAC_OVERRIDE.
 securityContext:
   readOnlyRootFilesystem: true
   allowPrivilegeEscalation: false
@@ -34,7 +34,7 @@ features:
   crossNamespaceSources: false
   # Publish CSIStorageCapacity objects, owned by the controller's Deployment.
   capacity: false
-  # Honour VolumeAttributesClasses.
+  # Honour VolumeAttributesClasses. Without it, a new claim that names one fails.
   attributesClasses: false
   # Read pods, for a driver that cannot grow a volume while it is in use.
   offlineExpansion: false
@@ -57,6 +57,7 @@ attacher:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 128Mi}
 
+# Turn it off for a driver that can neither grow nor modify volumes.
 resizer:
   enabled: true
   port: 8082

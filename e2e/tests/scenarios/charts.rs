@@ -17,6 +17,7 @@ scenarios! {
         the_rules_follow_the_features,
         values_override_the_charts_own_and_add_to_its_lists,
         a_vendors_chart_bundles_the_library,
+        another_chart_can_hold_two_drivers,
     ],
 }
 
@@ -136,6 +137,7 @@ async fn the_rules_follow_the_features(w: &mut World) -> Result<()> {
     ] {
         assert_eq!(resources(&granted(json!({"features": {feature: true}}))? - &plain), expected);
     }
+    assert!(granted(json!({"features": {"capacity": true, "topology": false}}))?.contains("watch nodes."));
     for (less, expected) in [
         (json!({"features": {"topology": false}}), "nodes"),
         (json!({"attacher": {"enabled": false}}), "volumeattachments volumeattachments/status"),
@@ -148,16 +150,14 @@ async fn the_rules_follow_the_features(w: &mut World) -> Result<()> {
 
 async fn values_override_the_charts_own_and_add_to_its_lists(w: &mut World) -> Result<()> {
     let digest = format!("sha256:{}", "0".repeat(64));
-    let container =
-        json!({"env": [{"name": "CSI_ENDPOINT", "value": "mine"}], "securityContext": {"privileged": false}});
-    let pod =
-        json!({"tolerations": [], "nodeSelector": {"pool": "a"}, "containers": [{"name": "extra", "image": "i"}]});
+    let container = json!({"env": [{"name": "CSI_ENDPOINT", "value": "mine"}], "securityContext": {"runAsUser": 0}});
+    let pod = json!({"tolerations": [], "nodeSelector": {"pool": "a"}, "containers": [{"name": "extra", "image": "i"}, {"name": "livenessprobe", "workingDir": "/csi"}]});
     let sidecars = json!({"kubeletDir": "/data/kubelet/", "image": {"digest": digest}});
     let objects = w.render(&merged(
         example("minimal")?,
         json!({"outrigger": sidecars, "node": {"container": container, "pod": pod}}),
     ))?;
-    assert!(try_out(w, &objects).unwrap_err().to_string().contains("only to privileged containers"));
+    try_out(w, &objects)?;
 
     let pod = pod_of(&objects, "node");
     let names =
@@ -169,6 +169,8 @@ async fn values_override_the_charts_own_and_add_to_its_lists(w: &mut World) -> R
         [&pod["tolerations"], &pod["nodeSelector"]],
         [&json!([]), &json!({"kubernetes.io/os": "linux", "pool": "a"})]
     );
+    assert_eq!(driver["securityContext"], json!({"privileged": true, "runAsUser": 0}));
+    assert_eq!(pod["containers"][2]["workingDir"], "/csi");
     assert_eq!(registrar["image"], format!("localhost/outrigger@{digest}"));
     assert!(has(&registrar["args"], "--kubelet-registration-path=/data/kubelet/plugins/disk.example.com/csi.sock"));
     Ok(())
@@ -192,5 +194,21 @@ async fn a_vendors_chart_bundles_the_library(w: &mut World) -> Result<()> {
     let objects = helm::documents(&process::output(&mut w.helm("template", &chart, &json!({}))?)?)?;
     assert_eq!(pod_of(&objects, "controller")["containers"].as_array().unwrap().len(), 5);
     assert!(grants(&objects).contains("get secrets."));
+    try_out(w, &objects)
+}
+
+async fn another_chart_can_hold_two_drivers(w: &mut World) -> Result<()> {
+    let (chart, source) = (w.folder.join("both"), format!("file://{}", helm::chart("outrigger-driver").display()));
+    let alias = |name| json!({"name": "outrigger-driver", "version": "*", "repository": source, "alias": name, "condition": format!("{name}.enabled")});
+    let driver = |name| json!({"enabled": true, "outrigger": {"driverName": name}, "driver": {"image": "i"}});
+    fs::create_dir(&chart)?;
+    let description =
+        json!({"apiVersion": "v2", "name": "both", "version": "1.0.0", "dependencies": [alias("a"), alias("b")]});
+    fs::write(chart.join("Chart.yaml"), description.to_string())?;
+    process::output(w.tool("helm")?.args(["dependency", "update"]).arg(&chart))?;
+    let values = json!({"a": driver("a.test"), "b": driver("b.test")});
+    let objects = helm::documents(&process::output(&mut w.helm("template", &chart, &values)?)?)?;
+    let names: BTreeSet<_> = objects.iter().map(|it| (text(&it["kind"]), text(&it["metadata"]["name"]))).collect();
+    assert_eq!((names.len(), names.contains(&("Deployment", "disks-b-controller"))), (objects.len(), true));
     try_out(w, &objects)
 }

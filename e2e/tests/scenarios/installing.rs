@@ -23,6 +23,8 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
         w.api.define(kind).await?;
     }
     w.api.object("ServiceAccount", "default").until("the default account", |_| true).await?;
+    w.api.within("kube-node-lease").object("Lease", node::NAME).until("the node's Lease", |_| true).await?;
+    w.api.object("ConfigMap", "kube-root-ca.crt").until("the cluster's certificate", |_| true).await?;
     let (chart, before) = (package(w)?, everything(w)?);
 
     finish(w, w.helm("install", &chart, &values(w))?.arg("--wait")).await?;

@@ -32,6 +32,7 @@ mod expanding;
 mod installing;
 mod journal;
 mod keeping;
+mod lagging;
 mod liveness;
 mod migration;
 mod modifying;
@@ -60,6 +61,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         windows::ALL,
         journal::ALL,
         keeping::ALL,
+        lagging::ALL,
         capacity::ALL,
         roles::ALL,
         starting::ALL,

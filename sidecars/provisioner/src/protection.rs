@@ -79,6 +79,7 @@ impl Releaser {
     }
 
     async fn release(self: Arc<Self>, key: Key) -> Outcome {
+        self.shared.claims.catch_up().await;
         // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
         let is_due = self.kind == SourceKind::Snapshot
             || self.shared.claims.get(key.as_str()).is_some_and(|claim| claim.is_held);

@@ -44,7 +44,7 @@ const PAGE_SIZE: &str = "2000";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
     Current,
-    /// From the API server's cache, which is several times cheaper and lags as a watch does.
+    /// From the API server's cache, which is several times cheaper and may be behind.
     Cached,
 }
 
@@ -187,6 +187,16 @@ impl Api {
         }
     }
 
+    /// The version that a list which began now would have.
+    pub(crate) async fn current_version(&self, kind: Kind, selection: &Selection) -> Result<Version, ApiError> {
+        let mut items = Items::default();
+        items.feed(
+            &self.exchange(&Request::collection("list", kind, selection, &[("limit", "1")])?).await?.0,
+            &mut |_| {},
+        );
+        Ok(items.finish()?.resource_version)
+    }
+
     /// Opens a stream of the changes after `since`, one JSON event a line.
     pub(crate) async fn watch(&self, kind: Kind, selection: &Selection, since: Version) -> Result<Body, ApiError> {
         // Spread out, so that the watches do not all start again together.
@@ -246,6 +256,8 @@ impl Api {
     async fn open(&self, request: &Request) -> Result<(Body, Permit<'_>), ApiError> {
         let mut attempts = 1..MAX_ATTEMPTS;
         loop {
+            // A person may have to log in, which no deadline should cut short.
+            self.transport.log_in().await.map_err(|error| ApiError::unreachable(&*error))?;
             let arrived = Instant::now();
             let permit = self.pacer.admit(self.priority).await;
             let sent = Instant::now();

@@ -53,11 +53,17 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         let mut position = None;
         let mut pause = FIRST_PAUSE;
         let mut reported = false;
-        let mut freshness = self.first_list;
+        let mut freshness = if self.lags() { Freshness::Cached } else { Freshness::Current };
         loop {
             let started = Instant::now();
             let outcome = match &mut position {
-                Some(position) => self.watch(api, position).await,
+                Some(at) => tokio::select! {
+                    outcome = self.watch(api, at) => outcome,
+                    () = self.wants_list.notified(), if self.lags() => {
+                        position.take_if(|_| self.lags());
+                        continue;
+                    }
+                },
                 // Only once: later, a cache could take the store back in time, or be too large to send in one piece.
                 None => match self.list(api, std::mem::replace(&mut freshness, Freshness::Current)).await {
                     Ok(snapshot) => {
@@ -95,6 +101,10 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
     }
 
     async fn list(&self, api: &Api, freshness: Freshness) -> Result<Version, ApiError> {
+        let horizon = match freshness {
+            Freshness::Cached => Some(api.current_version(self.kind, &self.selection).await?),
+            Freshness::Current => None,
+        };
         self.table.lock().begin_list();
         let mut each = |json: &[u8]| {
             let change = self.decode(json).and_then(|(sighting, _)| self.table.lock().listed(sighting));
@@ -102,6 +112,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         };
         let snapshot = api.snapshot(self.kind, &self.selection, freshness, &mut each).await?;
         let gone = self.table.lock().end_list(snapshot);
+        self.horizon.send_replace(horizon.filter(|horizon| snapshot < *horizon));
         self.access.send_replace(Access::Ready);
         self.announce(gone);
         Ok(snapshot)
@@ -141,6 +152,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             "BOOKMARK" => {
                 *position = serde_json::from_slice::<Bookmark>(json)?.metadata.resource_version;
                 self.table.lock().advance(*position);
+                self.reach(*position);
             }
             kind => self.decode(json).into_iter().for_each(|(sighting, _)| self.take_change(kind, sighting, position)),
         }
@@ -151,7 +163,12 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         sighting.record.take_if(|_| kind == "DELETED");
         *position = sighting.version;
         let change = self.table.lock().watched(sighting);
+        self.reach(*position);
         self.announce(change);
+    }
+
+    fn reach(&self, position: Version) {
+        self.horizon.send_if_modified(|horizon| horizon.take_if(|horizon| position >= *horizon).is_some());
     }
 }
 

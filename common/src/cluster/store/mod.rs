@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 pub use self::table::{Change, Indexer, Versioned};
 use self::table::{Sighting, Table};
 use super::{
     Key, Kind, Meta, Object, Version,
-    api::{Api, ApiError, Freshness, Reply, Selection},
+    api::{Api, ApiError, Reply, Selection},
 };
 
 /// Whether a store can be trusted.
@@ -35,7 +35,9 @@ type Listener<R> = Arc<dyn Fn(&Change<R>) + Send + Sync>;
 pub struct Store<R> {
     kind: Kind,
     selection: Selection,
-    first_list: Freshness,
+    /// For a store that starts from the cache, the version that it must reach to know all that came before its start.
+    horizon: watch::Sender<Option<Version>>,
+    wants_list: Notify,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
     /// Also tells whether the object is as good as gone: deleted, with no finalizer left.
@@ -58,7 +60,8 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         Self {
             kind: O::KIND,
             selection: Selection::default(),
-            first_list: Freshness::Current,
+            horizon: watch::Sender::new(None),
+            wants_list: Notify::new(),
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),
@@ -77,10 +80,10 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         Self { selection, ..self }
     }
 
-    /// For a large kind, if whatever cannot be undone is checked against the API server first.
+    /// For a large kind. While it [`lags`](Self::lags), nothing that cannot be undone may rest on it.
     #[must_use]
     pub fn starting_from_cache(self) -> Self {
-        Self { first_list: Freshness::Cached, ..self }
+        Self { horizon: watch::Sender::new(Some(Version(u64::MAX))), ..self }
     }
 
     #[must_use]
@@ -128,6 +131,19 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
     pub async fn settled(&self) -> Access {
         let _ = self.access.subscribe().wait_for(|access| *access != Access::Loading).await;
         self.access()
+    }
+
+    /// Whether it may lack changes from before its start. The first new change ends that.
+    pub fn lags(&self) -> bool {
+        self.horizon.borrow().is_some()
+    }
+
+    /// Returns once it no longer lags, which may take a list.
+    pub async fn catch_up(&self) {
+        if self.lags() {
+            self.wants_list.notify_one();
+            let _ = self.horizon.subscribe().wait_for(Option::is_none).await;
+        }
     }
 
     /// Takes in the reply to our own read or write. Older watch events are ignored from then on.

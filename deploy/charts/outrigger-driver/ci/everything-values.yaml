@@ -31,6 +31,7 @@ storageClasses:
     reclaimPolicy: Retain
     allowVolumeExpansion: false
     mountOptions: [noatime]
+    annotations: {example.com/tier: archive}
 controller:
   container:
     args: [controller, --endpoint=$(CSI_ENDPOINT)]
@@ -39,10 +40,12 @@ controller:
   pod:
     hostNetwork: true
     nodeSelector: {pool: system}
+  podLabels: {example.com/identity: "true"}
   serviceAccountAnnotations: {example.com/role: disks}
   clusterRules:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
 node:
+  updateStrategy: {type: OnDelete}
   container:
     args: [node, --endpoint=$(CSI_ENDPOINT)]
     volumeMounts:

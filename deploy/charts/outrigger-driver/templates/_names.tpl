@@ -1,3 +1,8 @@
+{{/* As another chart's dependency, it may be there twice, under two aliases. */}}
+{{- define "driver.name" -}}
+{{ .Release.Name }}{{ if not .Chart.IsRoot }}-{{ .Chart.Name }}{{ end }}
+{{- end }}
+
 {{- define "driver.labels" -}}
 {{ include "driver.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
@@ -11,7 +16,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{/* The metadata of a namespaced object. It takes root and component; and labels and annotations. */}}
 {{- define "driver.metadata" -}}
-name: {{ .root.Release.Name }}-{{ .component }}
+name: {{ include "driver.name" .root }}-{{ .component }}
 namespace: {{ .root.Release.Namespace | quote }}
 labels: {{- include "driver.labels" .root | fromYaml | merge (deepCopy (.labels | default dict)) | toYaml | nindent 2 }}
 {{- with .annotations }}
@@ -26,7 +31,7 @@ kind: ServiceAccount
 metadata: {{- include "driver.metadata" . | nindent 2 }}
 {{- if .rules }}
 {{- $release := .root.Release }}
-{{- $name := printf "%s-%s-%s" $release.Namespace $release.Name .component }}
+{{- $name := printf "%s-%s-%s" $release.Namespace (include "driver.name" .root) .component }}
 {{- $metadata := dict "name" $name "labels" (include "driver.labels" .root | fromYaml) "annotations" (.roleAnnotations | default dict) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -39,6 +44,6 @@ kind: ClusterRoleBinding
 metadata: {{- toYaml $metadata | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name | quote }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $release.Name }}-{{ .component }}, namespace: {{ $release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ include "driver.name" .root }}-{{ .component }}, namespace: {{ $release.Namespace | quote }}}
 {{- end }}
 {{- end }}

@@ -24,26 +24,29 @@ selector:
     app.kubernetes.io/component: {{ .component }}
 template:
   metadata:
-    labels:
-      {{- include "driver.labels" .root | nindent 6 }}
-      app.kubernetes.io/component: {{ .component }}
+    labels: {{- merge (dict "app.kubernetes.io/component" .component) (include "driver.labels" .root | fromYaml) .settings.podLabels | toYaml | nindent 6 }}
     annotations: {{- dict "kubectl.kubernetes.io/default-container" $container.name | merge (deepCopy .settings.podAnnotations) | toYaml | nindent 6 }}
   spec: {{- toYaml $pod | nindent 4 }}
 {{- end }}
 
-{{/* Changes `base`. Sprig's merge would not let false, zero or an empty list win. */}}
+{{/* Changes `base`, by the rules in values.yaml. Sprig's merge would not let false, zero or an empty list win. */}}
 {{- define "driver.overlay" -}}
 {{- range $key, $value := .over -}}
+{{- $old := get $.base $key -}}
 {{- if has $key (list "env" "volumeMounts" "containers" "volumes") -}}
-{{- $names := list -}}
-{{- range $value }}{{ $names = append $names (.mountPath | default .name) }}{{ end -}}
-{{- $kept := list -}}
-{{- range get $.base $key | default list -}}
-{{- if not (has (.mountPath | default .name) $names) }}{{ $kept = append $kept . }}{{ end -}}
+{{- $items := $old | default list -}}
+{{- range $new := $value -}}
+{{- $same := dict -}}
+{{- range $items }}{{ if eq (.mountPath | default .name) ($new.mountPath | default $new.name) }}{{ $same = . }}{{ end }}{{ end -}}
+{{- if and $same (eq $key "containers") -}}
+{{- include "driver.overlay" (dict "base" $same "over" $new) -}}
+{{- else -}}
+{{- $items = append (without $items $same) $new -}}
 {{- end -}}
-{{- $_ := set $.base $key (concat $kept $value) -}}
-{{- else if and (eq $key "nodeSelector") $value -}}
-{{- $_ := set $.base $key (merge (deepCopy $value) $.base.nodeSelector) -}}
+{{- end -}}
+{{- $_ := set $.base $key $items -}}
+{{- else if and (has $key (list "nodeSelector" "securityContext")) $old (kindIs "map" $value) -}}
+{{- include "driver.overlay" (dict "base" $old "over" $value) -}}
 {{- else -}}
 {{- $_ := set $.base $key $value -}}
 {{- end -}}

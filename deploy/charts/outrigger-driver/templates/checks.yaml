@@ -30,7 +30,7 @@
 {{- fail (printf "the storage class %q allows expansion, which needs outrigger.resizer.enabled" .name) -}}
 {{- end -}}
 {{- range $key, $_ := .parameters -}}
-{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$" $key) (not $sidecars.features.secrets) (not $values.controller.clusterRules) -}}
+{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.controller.clusterRules) -}}
 {{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, or grant that Secret in controller.clusterRules" $class.name $key) -}}
 {{- end -}}
 {{- end -}}

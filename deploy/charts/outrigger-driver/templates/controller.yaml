@@ -3,7 +3,7 @@ container:
   volumeMounts:
     - {name: socket-dir, mountPath: /csi}
 pod:
-  serviceAccountName: {{ .Release.Name }}-controller
+  serviceAccountName: {{ include "driver.name" . }}-controller
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:
@@ -24,7 +24,7 @@ pod:
 
 {{- with .Values.controller }}
 {{- if .enabled }}
-{{- $name := printf "%s-controller" $.Release.Name }}
+{{- $name := printf "%s-controller" (include "driver.name" $) }}
 {{- $owner := dict "root" $ "name" $name "serviceAccount" $name "labels" (include "driver.labels" $ | fromYaml) "extraClusterRules" .clusterRules }}
 apiVersion: apps/v1
 kind: Deployment

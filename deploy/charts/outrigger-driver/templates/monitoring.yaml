@@ -15,7 +15,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "driver.metadata" $object | nindent 2 }}
 # Narrowed to the PodMonitor's job, so that two releases do not both alert on one driver.
-{{- $job := printf "job=\"%s/%s-sidecars\"" .Release.Namespace .Release.Name }}
+{{- $job := printf "job=\"%s/%s-sidecars\"" .Release.Namespace (include "driver.name" .) }}
 spec: {{- .Files.Get "files/rules.yaml" | replace "job!=\"\"" $job | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}

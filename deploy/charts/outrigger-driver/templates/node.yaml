@@ -6,7 +6,7 @@ container:
     - {name: socket-dir, mountPath: /csi}
     - {name: kubelet-dir, mountPath: {{ quote $kubelet }}, mountPropagation: Bidirectional}
 pod:
-  serviceAccountName: {{ .Release.Name }}-node
+  serviceAccountName: {{ include "driver.name" . }}-node
   priorityClassName: system-node-critical
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:
@@ -23,7 +23,7 @@ container:
   volumeMounts:
     - {name: socket-dir, mountPath: 'C:\csi'}
 pod:
-  serviceAccountName: {{ .Release.Name }}-node
+  serviceAccountName: {{ include "driver.name" . }}-node
   priorityClassName: system-node-critical
   nodeSelector: {kubernetes.io/os: windows}
   tolerations:
@@ -44,6 +44,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "driver.metadata" (dict "root" $ "component" $component) | nindent 2 }}
 spec:
+  updateStrategy: {{- toYaml $settings.updateStrategy | nindent 4 }}
   {{- include "driver.pods" (dict "root" $ "component" $component "settings" $settings "endpoint" $endpoint "defaults" (printf "driver.%sDefaults" $component)) | nindent 2 }}
 {{- end }}
 {{- end }}

@@ -16,10 +16,10 @@ spec:
   ttlSecondsAfterFinished: 86400
   template:
     spec:
-      serviceAccountName: {{ .Release.Name }}-preflight
+      serviceAccountName: {{ include "driver.name" . }}-preflight
       restartPolicy: Never
       nodeSelector: {kubernetes.io/os: linux}
-      tolerations: {{- .Values.controller.pod.tolerations | default list | toYaml | nindent 8 }}
+      tolerations: {{- .Values.controller.pod.tolerations | default (include "driver.controllerDefaults" . | fromYaml).pod.tolerations | toYaml | nindent 8 }}
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       securityContext:
         runAsNonRoot: true

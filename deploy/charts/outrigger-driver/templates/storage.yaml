@@ -19,10 +19,10 @@ kind: StorageClass
 metadata:
   name: {{ .name | quote }}
   labels: {{- include "driver.labels" $ | nindent 4 }}
-  {{- if .default }}
-  annotations: {storageclass.kubernetes.io/is-default-class: "true"}
+  {{- with .annotations | default dict | merge (.default | default false | ternary (dict "storageclass.kubernetes.io/is-default-class" "true") dict) }}
+  annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- $class := dict "provisioner" $sidecars.driverName "allowVolumeExpansion" (and $hasController $sidecars.resizer.enabled) }}
-{{- include "driver.overlay" (dict "base" $class "over" (omit . "name" "default")) }}
+{{- include "driver.overlay" (dict "base" $class "over" (omit . "name" "default" "annotations")) }}
 {{ toYaml $class }}
 {{- end }}

@@ -3,15 +3,15 @@
 {{- $values := .Values.outrigger -}}
 {{- $features := $values.features -}}
 {{- include "outrigger.checkPorts" (dict "root" . "names" (list "provisioner" "attacher" "resizer" "livenessProbe")) -}}
-{{- $attributes := printf "VolumeAttributesClass=%t" $features.attributesClasses -}}
-{{- $gates := printf "--feature-gates=Topology=%t,CrossNamespaceVolumeDataSource=%t,%s" $features.topology $features.crossNamespaceSources $attributes -}}
+{{- /* The provisioner keeps its attributes gate on, so that a claim with a class fails rather than go without. */ -}}
+{{- $gates := printf "--feature-gates=Topology=%t,CrossNamespaceVolumeDataSource=%t" $features.topology $features.crossNamespaceSources -}}
 {{- $args := dict
   "provisioner" (concat
     (list $gates)
     ($features.snapshots | ternary list (list "--snapshot-orphan-sweep-interval=0"))
     ($features.capacity | ternary (list "--enable-capacity" "--capacity-ownerref-level=2") list))
   "attacher" list
-  "resizer" (list (printf "--feature-gates=%s" $attributes) (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion))
+  "resizer" (list (printf "--feature-gates=VolumeAttributesClass=%t" $features.attributesClasses) (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion))
 -}}
 {{- range $name := list "provisioner" "attacher" "resizer" }}
 {{- $settings := get $values $name }}

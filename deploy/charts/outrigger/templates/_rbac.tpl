@@ -6,7 +6,7 @@
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
-{{- if $features.topology }}
+{{- if or $features.topology $features.capacity }}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
 {{- end }}

@@ -213,14 +213,16 @@ async fn relist(world: &World) -> Result<f64> {
         };
         settle().await;
         steady += sidecar.mebibytes("VmRSS")?;
-        let (lists, mut expired) = (proxy.seen(&["limit="]).len(), std::collections::HashSet::new());
+        let listed =
+            || proxy.seen(&["limit="]).len() - proxy.seen(&["limit=1"]).len() - proxy.seen(&["continue="]).len();
+        let (lists, mut expired) = (listed(), std::collections::HashSet::new());
         proxy.judge(move |line| match line.split_once("?watch=true") {
             Some((resource, _)) if expired.insert(resource.to_owned()) => Verdict::Refuse(410),
             _ => Verdict::Pass,
         });
         proxy.cut_connections();
         settle().await;
-        anyhow::ensure!(proxy.seen(&["limit="]).len() >= 2 * lists, "not everything was listed again");
+        anyhow::ensure!(listed() >= 2 * lists, "not everything was listed again");
         peak += sidecar.mebibytes("VmHWM")?;
     }
     Ok(peak / steady)

@@ -95,9 +95,9 @@ impl Attacher {
         }
     }
 
-    /// Asks the API server for a PV that the watch has not shown yet, or that names another driver.
+    /// Asks the API server for a PV that the watch may not have shown as it is, or that names another driver.
     async fn volume(&self, name: &Key) -> Result<Option<Arc<Volume>>, ApiError> {
-        if let Some(known) = self.volumes.get(name.as_str()) {
+        if let Some(known) = self.volumes.get(name.as_str()).filter(|_| !self.volumes.lags()) {
             return Ok(Some(known));
         }
         let reply = self.term.api.get_raw(storage::Volume::KIND, name).await?;

@@ -83,7 +83,7 @@ impl Attacher {
             term: term.clone(),
             attachments: attachments.indexed(AnyAttachment::terms).into(),
             volumes: volumes.starting_from_cache().into(),
-            node_ids: node_ids.starting_from_cache().into(),
+            node_ids: node_ids.into(),
             settings: Settings {
                 publishes: capabilities.can(ControllerRpc::PublishUnpublishVolume),
                 honours_read_only: capabilities.can(ControllerRpc::PublishReadonly),

@@ -64,7 +64,9 @@ impl Pass<'_> {
             }
             Some(_) => return Err(anyhow!("the PV {name} exists already, and is not this claim's").into()),
             // Asking again could bring back a volume that was retained, under a policy that deletes it.
-            None if self.memory.has_had_volume && self.demand(&name).await?.0 != Demand::Here => {
+            None if (self.memory.has_had_volume || shared.claims.lags())
+                && self.demand(&name).await?.0 != Demand::Here =>
+            {
                 return Ok(Outcome::Idle);
             }
             None => {}

@@ -98,8 +98,8 @@ impl Deleter {
             _ => self.queue.wake(key),
         }
         match (old, new_chore) {
-            // An earlier process may have recovered a PV that is released when first seen.
-            (None, Some(Chore::Delete(_))) => {
+            // An earlier process may have recovered a PV that was released before this one knew it.
+            (_, Some(Chore::Delete(_))) if old.is_none() || self.shared.volumes.lags() => {
                 self.shared.recovered.lock().insert(key.clone());
             }
             _ if new.is_none() => {
@@ -134,6 +134,8 @@ impl Deleter {
     }
 
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
+        // Another PV may name the same volume.
+        self.shared.volumes.catch_up().await;
         let Some(chore) = self.chore(&key) else {
             self.emptied.lock().remove(&key);
             return Outcome::Idle;

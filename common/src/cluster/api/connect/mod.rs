@@ -4,6 +4,7 @@ mod buffered;
 mod credentials;
 mod kubeconfig;
 mod plugin;
+mod proxy;
 mod tls;
 mod token_file;
 mod transport;

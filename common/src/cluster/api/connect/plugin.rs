@@ -27,7 +27,7 @@ pub struct Plugin {
     is_interactive: bool,
     install_hint: String,
     /// Locked while the program runs, so that it runs once for all who wait.
-    issued: Mutex<Option<Arc<Issued>>>,
+    issued: Arc<Mutex<Option<Arc<Issued>>>>,
 }
 
 pub struct Issued {
@@ -65,41 +65,43 @@ impl Plugin {
             environment,
             is_interactive,
             install_hint: exec.text("installHint")?.unwrap_or_default(),
-            issued: Mutex::default(),
+            issued: Arc::default(),
         })
     }
 
     pub async fn credential(&self) -> anyhow::Result<Arc<Issued>> {
-        let mut issued = self.issued.lock().await;
+        let mut issued = self.issued.clone().lock_owned().await;
         if let Some(valid) = issued.as_ref().filter(|it| it.expires.is_none_or(|at| Timestamp::now() < at)) {
             return Ok(valid.clone());
         }
-        let fresh = self.run().await.with_context(|| format!("the exec plugin {} failed", self.program.display()))?;
-        Ok(issued.insert(fresh.into()).clone())
+        let (mut command, hint) = (Command::new(&self.program), self.install_hint.clone());
+        command.args(&self.arguments).envs(self.environment.iter().cloned()).stderr(Stdio::inherit());
+        command.stdin(if self.is_interactive { Stdio::inherit() } else { Stdio::null() });
+        // The lock goes with the run, so that a caller who gives up does not make way for a second.
+        let run = move || anyhow::Ok(issued.insert(run(command, &hint)?.into()).clone());
+        tokio::task::spawn_blocking(run)
+            .await?
+            .with_context(|| format!("the exec plugin {} failed", self.program.display()))
     }
 
     /// For when the server has refused the credential.
     pub async fn forget(&self) {
         self.issued.lock().await.take();
     }
+}
 
-    async fn run(&self) -> anyhow::Result<Issued> {
-        let mut command = Command::new(&self.program);
-        command.args(&self.arguments).envs(self.environment.iter().cloned()).stderr(Stdio::inherit());
-        command.stdin(if self.is_interactive { Stdio::inherit() } else { Stdio::null() });
-        let output = tokio::task::spawn_blocking(move || command.output()).await?;
-        let output = output.map_err(|error| anyhow!(format!("{error} {}", self.install_hint).trim().to_owned()))?;
-        ensure!(output.status.success(), "it ended with {}", output.status);
-        let status = &serde_json::from_slice::<Value>(&output.stdout).context("it did not print JSON")?["status"];
-        let pair = status.text("clientCertificateData")?.zip(status.text("clientKeyData")?);
-        let issued = Issued {
-            header: status.text("token")?.map(|token| authorization("Bearer", &token)).transpose()?,
-            identity: pair.map(|(certificate, key)| [certificate, key].map(|pem| Pem::Data(pem.into()))),
-            expires: status.text("expirationTimestamp")?.map(|at| at.parse()).transpose()?,
-        };
-        ensure!(issued.header.is_some() || issued.identity.is_some(), "it printed neither a token nor a certificate");
-        Ok(issued)
-    }
+fn run(mut command: Command, install_hint: &str) -> anyhow::Result<Issued> {
+    let output = command.output().map_err(|error| anyhow!(format!("{error} {install_hint}").trim().to_owned()))?;
+    ensure!(output.status.success(), "it ended with {}", output.status);
+    let status = &serde_json::from_slice::<Value>(&output.stdout).context("it did not print JSON")?["status"];
+    let pair = status.text("clientCertificateData")?.zip(status.text("clientKeyData")?);
+    let issued = Issued {
+        header: status.text("token")?.map(|token| authorization("Bearer", &token)).transpose()?,
+        identity: pair.map(|(certificate, key)| [certificate, key].map(|pem| Pem::Data(pem.into()))),
+        expires: status.text("expirationTimestamp")?.map(|at| at.parse()).transpose()?,
+    };
+    ensure!(issued.header.is_some() || issued.identity.is_some(), "it printed neither a token nor a certificate");
+    Ok(issued)
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! The connection to the API server. All watches and requests share one, in HTTP/2, and it is pinged.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode, Uri, header};
@@ -15,7 +15,7 @@ use hyper_util::{
             Client,
             connect::{HttpConnector, proxy::Tunnel},
         },
-        proxy::matcher::{Intercept, Matcher},
+        proxy::matcher::Intercept,
     },
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
@@ -25,6 +25,7 @@ use tower::{BoxError, Service, ServiceExt, service_fn};
 use super::{
     buffered::Buffered,
     credentials::{Config, Login},
+    proxy,
 };
 
 /// A silent connection is dropped after twice this.
@@ -44,7 +45,11 @@ impl Transport {
         let name = config.tls.server_name.as_ref();
         let name = name.map(|name| name.clone().try_into().with_context(|| format!("bad tls-server-name {name:?}")));
         let (server_name, config) = (name.transpose()?, Arc::new(config));
-        let dialer = Dialer { proxy: proxy(&config)?, server_name, config: config.clone() };
+        let dialer = Dialer {
+            proxy: proxy::choose(&config, |name| std::env::var(name).ok())?,
+            server_name,
+            config: config.clone(),
+        };
         let client = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
@@ -56,6 +61,13 @@ impl Transport {
             .http2_initial_connection_window_size(1 << 20)
             .build(dialer);
         Ok(Self { client, base: config.server.to_string().trim_end_matches('/').into(), config })
+    }
+
+    pub async fn log_in(&self) -> anyhow::Result<()> {
+        if let Login::Plugin(plugin) = &self.config.login {
+            Box::pin(plugin.credential()).await?;
+        }
+        Ok(())
     }
 
     pub async fn send(&self, mut request: Request<Full<Bytes>>) -> anyhow::Result<Response<Incoming>> {
@@ -76,20 +88,6 @@ impl Transport {
         }
         Ok(response)
     }
-}
-
-/// The kubeconfig's proxy, or else the environment's, which Go never applies to loopback.
-fn proxy(config: &Config) -> anyhow::Result<Option<Intercept>> {
-    let host = config.server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-    let proxy = match &config.proxy {
-        Some(url) => Some(Matcher::builder().all(url).build().intercept(&config.server).context("bad proxy-url")?),
-        None if is_loopback => None,
-        None => Matcher::from_env().intercept(&config.server),
-    };
-    let scheme = proxy.as_ref().and_then(|proxy| proxy.uri().scheme_str()).unwrap_or("http");
-    ensure!(scheme == "http", "the proxy for the API server must be http, not {scheme}");
-    Ok(proxy)
 }
 
 #[derive(Clone)]
