@@ -11,7 +11,7 @@ const LONGEST: Duration = Duration::from_millis(50);
 /// A pause is at most this fraction of the API server's recent round trips.
 const SHARE: u32 = 2;
 const ROUND_TRIP_COUNTS_FOR: Duration = Duration::from_secs(1);
-/// Quick wake-ups in a row. One volume's work needs fewer, and so never pauses.
+/// Quick wake-ups in a row, not counting those for something urgent. One volume's work needs fewer, and so never pauses.
 const BUSY_AFTER: u32 = 32;
 /// For an older driver call, a pause is small beside the time that its metrics show.
 const URGENT_FOR: Duration = LONGEST.saturating_mul(10);
@@ -50,7 +50,7 @@ impl Pace {
 
     fn woke(&mut self, now: Instant) {
         let was_quick = self.waiting_since.is_some_and(|since| now.saturating_duration_since(since) < LONGEST * 2);
-        self.quick_wake_ups = if was_quick { self.quick_wake_ups.saturating_add(1) } else { 0 };
+        self.quick_wake_ups = if was_quick { self.quick_wake_ups.saturating_add((self.urgent == 0).into()) } else { 0 };
     }
 }
 

@@ -11,6 +11,7 @@ scenarios! {
         an_infeasible_size_is_held_and_a_smaller_one_recovers,
         an_unfinished_target_is_driven_to_its_end_first,
         a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
+        unless_the_flag_turns_that_off,
     ],
     differs: [
         expansion_resumes_when_the_pod_goes,
@@ -167,6 +168,13 @@ async fn a_volume_in_use_is_not_tried_again_while_a_pod_has_it(w: &mut World) ->
     assert_eq!(claim.read().await?["status"]["capacity"]["storage"], "1Gi");
     pod.patch_status(json!({"phase": "Succeeded"})).await?;
     claim.until_field(CAPACITY, "2Gi").await.map(drop)
+}
+
+async fn unless_the_flag_turns_that_off(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, "--retry-interval-start=1s --handle-volume-inuse-error=false").await?;
+    refused_as_in_use(w).await?.0.until_field(CAPACITY, "2Gi").await?;
+    assert_eq!(requests(w, "list", "pods"), 0);
+    Ok(())
 }
 
 async fn expansion_resumes_when_the_pod_goes(w: &mut World) -> Result<()> {

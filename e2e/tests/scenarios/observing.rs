@@ -6,7 +6,7 @@ use outrigger_e2e::life_cycle::{self, Narrator};
 use crate::prelude::*;
 
 scenarios! {
-    same: [upstreams_metrics_keep_their_names_and_labels],
+    same: [upstreams_metrics_keep_their_names_and_labels, the_metrics_path_can_be_moved],
     differs: [our_own_metrics_show_waiting_and_finished_work, a_secret_shows_nowhere, json_logs_name_the_object_and_keep_text_as_text],
 }
 
@@ -44,6 +44,12 @@ async fn upstreams_metrics_keep_their_names_and_labels(w: &mut World) -> Result<
             assert!(metrics.lines().any(|line| line.starts_with(&start)), "no {start}");
         }
     }
+    Ok(())
+}
+
+async fn the_metrics_path_can_be_moved(w: &mut World) -> Result<()> {
+    let attacher = w.start(Attacher, "--metrics-path=/elsewhere").await?;
+    assert_eq!((attacher.get("/elsewhere")?.0, attacher.get("/metrics")?.0), (200, 404));
     Ok(())
 }
 

@@ -6,6 +6,7 @@ scenarios! {
     same: [
         a_snapshot_is_held_while_it_is_restored,
         a_restore_into_another_mode_needs_leave,
+        or_the_flag_that_waives_it,
         a_clone_source_is_held_until_it_is_deleted,
         a_populators_claim_is_left_alone,
         another_namespace_needs_the_gate_and_a_grant,
@@ -89,6 +90,13 @@ async fn a_restore_into_another_mode_needs_leave(w: &mut World) -> Result<()> {
         )
         .await?;
     w.bound(&claim).await.map(drop)
+}
+
+async fn or_the_flag_that_waives_it(w: &mut World) -> Result<()> {
+    snapshot(w, &w.name).await?;
+    let _provisioner = w.start(Provisioner, "--prevent-volume-mode-conversion=false").await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("data", merged(from_snapshot(), json!({"spec": {"volumeMode": "Block"}}))).await?).await.map(drop)
 }
 
 async fn a_clone_source_is_held_until_it_is_deleted(w: &mut World) -> Result<()> {

@@ -3,6 +3,7 @@
 mod connect;
 mod error;
 mod items;
+mod listing;
 mod pacer;
 mod permissions;
 mod request;
@@ -18,9 +19,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
+pub(crate) use self::listing::Freshness;
 use self::{
     connect::Transport,
-    items::Items,
     pacer::{Pacer, Permit, Priority},
     permissions::{Permissions, Rule},
     request::Request,
@@ -31,22 +32,12 @@ pub use self::{
     pacer::Rate,
     request::{Part, Patch, Selection},
 };
-use super::{Key, Kind, Object, Version};
-use crate::process::linger::{self, Urgent};
+use super::{Key, Kind, Object};
+use crate::process::linger;
 
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 const MAX_ATTEMPTS: u32 = 10;
-/// It costs us nothing, because pages are read as they come. For each page, etcd counts all that is left.
-const PAGE_SIZE: &str = "2000";
-
-/// How new a list must be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Freshness {
-    Current,
-    /// From the API server's cache, which is several times cheaper and may be behind.
-    Cached,
-}
 
 #[derive(Clone)]
 pub struct Api {
@@ -150,66 +141,6 @@ impl Api {
     /// `None` if the object was gone already.
     pub async fn delete(&self, kind: Kind, key: &Key, preconditions: &Value) -> Result<Option<Reply>, ApiError> {
         unless_absent(self.exchange(&Request::delete(kind, key, preconditions)?).await)
-    }
-
-    /// Hands over each object's JSON as it arrives.
-    pub async fn list(
-        &self,
-        kind: Kind,
-        selection: &Selection,
-        mut each: impl FnMut(&[u8]) + Send,
-    ) -> Result<(), ApiError> {
-        self.snapshot(kind, selection, Freshness::Current, &mut each).await.map(drop)
-    }
-
-    /// A list that gives its version.
-    pub(crate) async fn snapshot(
-        &self,
-        kind: Kind,
-        selection: &Selection,
-        freshness: Freshness,
-        each: &mut (dyn FnMut(&[u8]) + Send),
-    ) -> Result<Version, ApiError> {
-        let mut start = ("resourceVersion", if freshness == Freshness::Cached { "0" } else { "" }.to_owned());
-        loop {
-            let request = Request::collection("list", kind, selection, &[("limit", PAGE_SIZE), (start.0, &start.1)])?;
-            let (mut body, _permit) = self.open(&request).await?;
-            let (mut items, mut _urgent) = (Items::default(), Urgent::begin());
-            while let Some(frame) = in_time(async { body.frame().await.transpose().map_err(ApiError::from) }).await? {
-                items.feed(&frame.into_data().unwrap_or_default(), each);
-                _urgent = Urgent::begin();
-            }
-            let page = items.finish()?;
-            if page.r#continue.is_empty() {
-                return Ok(page.resource_version);
-            }
-            start = ("continue", page.r#continue);
-        }
-    }
-
-    /// The version that a list which began now would have.
-    pub(crate) async fn current_version(&self, kind: Kind, selection: &Selection) -> Result<Version, ApiError> {
-        let mut items = Items::default();
-        items.feed(
-            &self.exchange(&Request::collection("list", kind, selection, &[("limit", "1")])?).await?.0,
-            &mut |_| {},
-        );
-        Ok(items.finish()?.resource_version)
-    }
-
-    /// Opens a stream of the changes after `since`, one JSON event a line.
-    pub(crate) async fn watch(&self, kind: Kind, selection: &Selection, since: Version) -> Result<Body, ApiError> {
-        // Spread out, so that the watches do not all start again together.
-        let (since, seconds) = (since.0.to_string(), fastrand::u32(300..600).to_string());
-        let query = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", &since),
-            ("timeoutSeconds", &seconds),
-        ];
-        self.pacer.unpaused().await;
-        let request = Request::collection("watch", kind, selection, &query)?;
-        in_time(self.send(&request)).await.map_err(|failure| failure.error)
     }
 
     /// Whether discovery lists `kind`.

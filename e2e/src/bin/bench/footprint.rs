@@ -11,7 +11,7 @@ use outrigger_e2e::{
     proxy::Verdict,
     roles::Role,
     sidecar::Sidecar,
-    wait::{self, many},
+    wait::many,
     world::World,
 };
 use serde_json::{Value, json};
@@ -23,6 +23,8 @@ const OTHER_DRIVER: &str = "other.outrigger.test";
 const IDLE_TIME: Duration = Duration::from_secs(15);
 /// The size at which the slower measurements are made too.
 const CLOSE_LOOK: usize = 10_000;
+/// There the start is timed this often, because one garbage collection in the API server can add a second.
+const STARTS: usize = 5;
 
 pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut Figures) -> Result<()> {
     let mut world = World::new(Plane::on_loopback().await?.into(), &sides[0].1).await?;
@@ -45,49 +47,34 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
         loaded = size;
         for (side, binaries) in sides {
             world.binaries = binaries.clone();
-            let (sidecars, took) = serve_one_each(&world, &key, &format!("{side:?}-{size}").to_lowercase()).await?;
-            figures.note(
-                *side,
-                &format!("Peak memory of the controllers, {size} volumes"),
-                total(&sidecars, "VmHWM")?,
-                "MiB",
-            )?;
-            figures.note(*side, &format!("Start to first result, summed, {size} volumes"), took.as_secs_f64(), "s")?;
+            let mut note =
+                |name: &str, value, unit| figures.note(*side, &format!("{name}, {size} volumes"), value, unit);
+            let name = format!("{side:?}-{size}").to_lowercase();
+            let (mut sidecars, mut times) = (Vec::new(), Vec::new());
+            for round in 0..if size == CLOSE_LOOK { STARTS } else { 1 } {
+                sidecars.clear();
+                times.push(serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?);
+            }
+            times.sort_unstable();
+            note("Start to first result, summed", times[times.len() / 2].as_secs_f64(), "s")?;
+            note("Peak memory of the controllers", total(&sidecars, "VmHWM")?, "MiB")?;
+            delete_one(&world, &key, &name).await?;
+            note("The same after a delete", total(&sidecars, "VmHWM")?, "MiB")?;
             for (role, sidecar) in Role::ALL.into_iter().zip(&sidecars).filter(|_| counts.last() == Some(&size)) {
-                figures.note(
-                    *side,
-                    &format!("Peak memory of {}, {size} volumes", role.program()),
-                    sidecar.mebibytes("VmHWM")?,
-                    "MiB",
-                )?;
+                note(&format!("Of that, {}", role.program()), sidecar.mebibytes("VmHWM")?, "MiB")?;
             }
             if size == CLOSE_LOOK {
                 let cpu = || sidecars.iter().map(|sidecar| cpu_seconds(sidecar.id())).sum::<Result<f64>>();
                 let before = cpu()?;
                 tokio::time::sleep(IDLE_TIME).await;
-                figures.note(
-                    *side,
-                    &format!("Idle CPU, {size} volumes"),
-                    (cpu()? - before) * 1000. / IDLE_TIME.as_secs_f64(),
-                    "ms/s",
-                )?;
+                note("Idle CPU", (cpu()? - before) * 1000. / IDLE_TIME.as_secs_f64(), "ms/s")?;
             }
             drop(sidecars);
             if *side == Side::Ours {
-                figures.note(
-                    *side,
-                    &format!("Peak memory of one node's provisioner, {size} volumes"),
-                    on_one_node(&world, &key, size).await?,
-                    "MiB",
-                )?;
+                note("Peak memory of one node's provisioner", on_one_node(&world, &key, size).await?, "MiB")?;
             }
             if *side == Side::Ours && size == CLOSE_LOOK {
-                figures.note(
-                    *side,
-                    &format!("Peak memory in a relist over steady memory, {size} volumes"),
-                    relist(&world).await?,
-                    "",
-                )?;
+                note("Peak memory in a relist over steady memory", relist(&world).await?, "")?;
             }
         }
     }
@@ -168,7 +155,7 @@ async fn pending_claim(world: &World, name: &str, special: Value) -> Result<Obje
 }
 
 /// Starts the controllers one after another, each with one request waiting. Gives the time until all were served.
-async fn serve_one_each(world: &World, key: &str, name: &str) -> Result<(Vec<Sidecar>, Duration)> {
+async fn serve_one_each(world: &World, key: &str, name: &str, sidecars: &mut Vec<Sidecar>) -> Result<Duration> {
     let (claim, volume) = add_pair(world, key, name, &world.driver_name(), "n0").await?;
     world.driver.storage().add(&format!("id-{}", volume.name), 1 << 30)?;
     claim.patch(json!({"spec": {"resources": {"requests": {"storage": "2Gi"}}}})).await?;
@@ -177,7 +164,7 @@ async fn serve_one_each(world: &World, key: &str, name: &str) -> Result<(Vec<Sid
         (world.attachment(name, &volume, "n0").await?, "/status/attached", json!(true)),
         (claim, "/status/capacity/storage", json!("2Gi")),
     ];
-    let (mut sidecars, started) = (Vec::new(), Instant::now());
+    let started = Instant::now();
     for (role, (object, pointer, value)) in Role::ALL.into_iter().zip(results) {
         sidecars.push(world.launch(role).await?.spawn()?);
         while object.get().await?.is_none_or(|found| found.pointer(pointer) != Some(&value)) {
@@ -185,7 +172,14 @@ async fn serve_one_each(world: &World, key: &str, name: &str) -> Result<(Vec<Sid
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
-    Ok((sidecars, started.elapsed()))
+    Ok(started.elapsed())
+}
+
+/// Our provisioner lists the attachments only then.
+async fn delete_one(world: &World, key: &str, name: &str) -> Result<()> {
+    let (_, volume) = add_pair(world, key, &format!("{name}-old"), &world.driver_name(), "n0").await?;
+    volume.patch_status(json!({"phase": "Released"})).await?;
+    volume.until("the delete", |volume| volume["metadata"]["deletionTimestamp"].is_string()).await.map(drop)
 }
 
 async fn on_one_node(world: &World, key: &str, size: usize) -> Result<f64> {
@@ -195,8 +189,7 @@ async fn on_one_node(world: &World, key: &str, size: usize) -> Result<f64> {
     let provisioner =
         world.launch(Role::Provisioner).await?.flags("--node-deployment").env("NODE_NAME", "n0").spawn()?;
     volume.until("the PV", |_| true).await?;
-    // It serves deletes once it has listed the attachments.
-    wait::until("the last list", || provisioner.metric("workqueue_adds_total", &["\"volumes\""]).is_some()).await?;
+    delete_one(world, key, &format!("local-{size}")).await?;
     provisioner.mebibytes("VmHWM")
 }
 

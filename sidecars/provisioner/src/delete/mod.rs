@@ -23,7 +23,7 @@ use outrigger_common::{
     text,
 };
 use outrigger_proto::csi::DeleteVolumeRequest;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -42,6 +42,7 @@ pub struct Deleter {
     claim_queue: Arc<Queue>,
     /// None for a driver that attaches nothing.
     attachments: Option<Arc<Store<Attached>>>,
+    watching: Once,
     /// The UIDs of PVs whose volume is gone, until the PV is too.
     emptied: Mutex<HashMap<Key, String>>,
 }
@@ -65,25 +66,29 @@ impl Deleter {
                 .capabilities
                 .can(ControllerRpc::PublishUnpublishVolume)
                 .then(|| attachments.if_forbidden("no volume is deleted, because it may be attached").into()),
+            watching: Once::new(),
             emptied: Mutex::default(),
         })
     }
 
     pub fn start(self: &Arc<Self>) {
-        let (this, term) = (self.clone(), &self.shared.term);
-        if let Some(attachments) = &self.attachments {
-            term.watch(attachments, self, Self::attachment_changed);
-        }
-        term.spawn(async move {
-            if let Some(attachments) = &this.attachments {
-                attachments.settled().await;
-            }
-            this.shared.term.work(&this.queue, &this, Self::settle);
-            if let Some(attachments) = &this.attachments {
-                attachments.ready().await;
-                this.queue.wake_all();
-            }
+        self.shared.term.work(&self.queue, self, Self::settle);
+    }
+
+    /// Only deletes need them, and their list would slow the first claims. Returns once they are known, or refused.
+    async fn watch_attachments(self: &Arc<Self>) {
+        let Some(attachments) = &self.attachments else { return };
+        self.watching.call_once(|| {
+            self.shared.term.watch(attachments, self, Self::attachment_changed);
+            let (attachments, queue) = (attachments.clone(), self.queue.clone());
+            self.shared.term.spawn(async move {
+                if attachments.settled().await != Access::Ready {
+                    attachments.ready().await;
+                    queue.wake_all();
+                }
+            });
         });
+        attachments.settled().await;
     }
 
     pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
@@ -136,6 +141,9 @@ impl Deleter {
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
         // Another PV may name the same volume.
         self.shared.volumes.catch_up().await;
+        if self.chore(&key).is_some_and(|chore| matches!(*chore, Chore::Delete(_))) {
+            self.watch_attachments().await;
+        }
         let Some(chore) = self.chore(&key) else {
             self.emptied.lock().remove(&key);
             return Outcome::Idle;
