@@ -39,7 +39,8 @@ features:
   # Read pods, for a driver that cannot grow a volume while it is in use.
   offlineExpansion: false
 
-# `args` come last, so they override the chart's. The memory limits leave room for 100,000 volumes.
+# `args` come last, so they override the chart's. The memory requests are about what the benchmark shows for 10,000
+# volumes, and the limits over three times that for 50,000.
 provisioner:
   enabled: true
   port: 8080
