@@ -52,6 +52,8 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
         w.plane.audit(&w.name)?.into_iter().filter(|it| it["responseStatus"]["code"] == 403).collect();
     assert!(refused.is_empty(), "{refused:?}");
 
+    // The roles go while the pods are still ending.
+    w.expects_refusals = true;
     finish(w, w.tool("helm")?.args(["uninstall", RELEASE, "--wait", "--cascade=foreground"])).await?;
     w.api.object("CSINode", node::NAME).until_field("/spec/drivers", Value::Null).await?;
     let driver = w.driver_name().replace('.', "-");
