@@ -143,7 +143,7 @@ impl State {
             Verdict::Pass => self.forward(request, line).await,
             Verdict::Swallow => std::future::pending().await,
             Verdict::Refuse(code) => {
-                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "refused by the proxy"});
+                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "refused by the proxy, so you cannot do that"});
                 let mut response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
                 if code == 429 {
                     response = response.header(header::RETRY_AFTER, 2);

@@ -4,6 +4,7 @@ use crate::{prelude::*, topology::start_on_node};
 
 scenarios! {
     differs: [
+        a_passing_refusal_does_not_turn_the_journal_off,
         a_lost_reply_and_a_crash_leak_nothing,
         nor_when_the_class_is_gone_too,
         nor_when_admission_refused_the_pv,
@@ -369,4 +370,25 @@ async fn the_journal_stays_bounded_while_the_driver_fails_thousands(w: &mut Worl
         )
         .await?;
     w.api.until_listed("Lease", "the other namespace's entry", |leases| entries(leases).len() == 513).await.map(drop)
+}
+
+/// As from an API server that has just restarted.
+async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("first", json!({})).await?).await?;
+    w.api.until_listed("Lease", "an empty journal", <[Value]>::is_empty).await?;
+    let mut refusals = 0..2;
+    proxy.judge(move |line| {
+        if line.starts_with("POST") && line.contains("/leases") && refusals.next().is_some() {
+            Verdict::Refuse(403)
+        } else {
+            Verdict::Pass
+        }
+    });
+    w.driver.play::<Create>(vec![Act::Hold]);
+    w.claim("second", json!({})).await?;
+    w.driver.call::<Create>(2).await?;
+    assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
+    Ok(())
 }

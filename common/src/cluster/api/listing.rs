@@ -77,6 +77,6 @@ impl Api {
         ];
         self.pacer.unpaused().await;
         let request = Request::collection("watch", kind, selection, &query)?;
-        in_time(self.send(&request)).await.map_err(|failure| failure.error)
+        in_time(self.send(&request, false)).await.map_err(|failure| failure.error)
     }
 }

@@ -38,6 +38,7 @@ use crate::process::linger;
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 const MAX_ATTEMPTS: u32 = 10;
+const DOUBT_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Api {
@@ -193,7 +194,9 @@ impl Api {
             let permit = self.pacer.admit(self.priority).await;
             let sent = Instant::now();
             histogram!("csi_sidecar_api_throttled_seconds").record(sent - arrived);
-            let outcome = in_time(self.send(request)).await;
+            // A starting API server refuses until it has loaded the roles, and that must not turn the journal off.
+            let doubts = !attempts.is_empty() && self.permissions.was_allowed(&request.rule);
+            let outcome = in_time(self.send(request, doubts)).await;
             if self.priority == Priority::Normal {
                 linger::note_round_trip(sent.elapsed());
             }
@@ -204,7 +207,8 @@ impl Api {
         }
     }
 
-    async fn send(&self, request: &Request) -> Result<Body, Failure> {
+    /// If it `doubts` a lack of permission, it asks to be tried again.
+    async fn send(&self, request: &Request, doubts: bool) -> Result<Body, Failure> {
         let response = self.transport.send(request.to_http(&self.transport.base, &self.user_agent)?).await;
         let rule = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
@@ -224,7 +228,10 @@ impl Api {
             return Ok(response.into_body());
         }
         let error = ApiError::from_status(Some(status), &read(response.into_body()).await?);
-        if error.lacks_permission() {
+        if error.lacks_permission() && doubts {
+            tokio::time::sleep(DOUBT_PAUSE).await;
+            return Err(Failure { error, try_again: true });
+        } else if error.lacks_permission() {
             self.permissions.refused(rule, self.consequence);
         } else if error.is_not_found() || error.is_conflict() {
             self.permissions.allowed(rule);

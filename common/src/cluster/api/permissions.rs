@@ -30,6 +30,10 @@ impl Permissions {
         }
     }
 
+    pub fn was_allowed(&self, rule: &Rule) -> bool {
+        self.0.lock().get(rule) == Some(&false)
+    }
+
     /// Gives whether it was missing before.
     fn note(&self, rule: &Rule, is_missing: bool) -> bool {
         let mut known = self.0.lock();
