@@ -2,17 +2,14 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    num::NonZeroUsize,
     time::Duration,
 };
 
 use jiff::Timestamp;
-use lru::LruCache;
 use tokio::time::Instant;
 
-use super::{Event, Severity};
+use super::{Event, Severity, recent::Recent};
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_mins(5);
 const DISTINCT_MESSAGES: usize = 10;
@@ -30,16 +27,15 @@ pub struct Series {
 pub struct Correlator {
     hasher: RandomState,
     /// When each object's allowance is whole again.
-    allowances: LruCache<u64, Instant>,
-    similar: LruCache<u64, (Instant, Vec<u64>)>,
-    series: LruCache<u64, Series>,
+    allowances: Recent<Instant>,
+    /// When the last similar event came, and the distinct messages so far. Zero is a free place.
+    similar: Recent<(Instant, [u32; DISTINCT_MESSAGES - 1])>,
+    series: Recent<Series>,
 }
 
 impl Correlator {
     pub fn new() -> Self {
-        let (allowances, similar, series) =
-            (LruCache::sparse(REMEMBERED), LruCache::sparse(REMEMBERED), LruCache::sparse(REMEMBERED));
-        Self { hasher: RandomState::new(), allowances, similar, series }
+        Self { hasher: RandomState::new(), allowances: Recent::new(), similar: Recent::new(), series: Recent::new() }
     }
 
     /// `None` drops the occurrence, which still counts in the next one written.
@@ -49,21 +45,19 @@ impl Correlator {
         let group = self.hasher.hash_one((source, event.reason));
         let exact = self.hasher.hash_one((group, &event.message));
 
-        let (last, messages) = self.similar.get_or_insert_mut(group, || (now, Vec::new()));
+        let (last, messages) = self.similar.get_or_insert(group, (now, Default::default()));
         if now - std::mem::replace(last, now) > SIMILARITY_GAP {
-            messages.clear();
+            messages.fill(0);
         }
-        if !messages.contains(&exact) {
-            messages.push(exact);
-        }
-        let combined = messages.len() >= DISTINCT_MESSAGES;
-        messages.truncate(DISTINCT_MESSAGES - 1);
+        let message = ((exact >> 32) as u32).max(1);
+        let place = messages.iter_mut().find(|known| [0, message].contains(known));
+        let combined = place.map(|place| *place = message).is_none();
 
-        let fresh = || Series { first: event.time, count: 0, combined };
-        let series = self.series.get_or_insert_mut(if combined { group } else { exact }, fresh);
+        let fresh = Series { first: event.time, count: 0, combined };
+        let series = self.series.get_or_insert(if combined { group } else { exact }, fresh);
         series.count = series.count.saturating_add(1);
 
-        let whole = self.allowances.get_or_insert_mut(self.hasher.hash_one(source), || now);
+        let whole = self.allowances.get_or_insert(self.hasher.hash_one(source), now);
         let owed = whole.saturating_duration_since(now);
         (owed <= REFILL * (BURST - 1)).then(|| {
             *whole = now + owed + REFILL;

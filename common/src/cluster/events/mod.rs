@@ -1,6 +1,7 @@
 //! Core v1 Events, written in the background with the request budget that other work leaves.
 
 mod correlator;
+mod recent;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
