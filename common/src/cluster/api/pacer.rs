@@ -33,7 +33,7 @@ impl Rate {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
     Normal,
-    /// Goes only when no normal request is waiting.
+    /// Goes only when no normal request is waiting, and leaves most of the burst to those that may come.
     Spare,
 }
 
@@ -72,7 +72,7 @@ impl Pacer {
         loop {
             let changed = self.changed.notified();
             let yields = priority == Priority::Spare && self.line.try_lock().is_err();
-            match if yields { Err(None) } else { self.try_admit(Instant::now()) } {
+            match if yields { Err(None) } else { self.try_admit(priority, Instant::now()) } {
                 Ok(()) => return Permit(self),
                 Err(Some(later)) => sleep_until(later).await,
                 // The limit covers a normal request that gave up waiting, and so never made way.
@@ -82,7 +82,7 @@ impl Pacer {
     }
 
     /// On refusal, when to ask again; or none, if that is when another request ends.
-    fn try_admit(&self, now: Instant) -> Result<(), Option<Instant>> {
+    fn try_admit(&self, priority: Priority, now: Instant) -> Result<(), Option<Instant>> {
         let mut state = self.state.lock();
         if now < state.paused_until {
             return Err(Some(state.paused_until));
@@ -92,7 +92,8 @@ impl Pacer {
         }
         if let Some(Rate { interval, burst }) = self.rate {
             let owed = state.refilled.saturating_duration_since(now);
-            let wait = owed.saturating_sub(interval.saturating_mul(burst - 1));
+            let credit = if priority == Priority::Spare { burst / 8 } else { burst - 1 };
+            let wait = owed.saturating_sub(interval.saturating_mul(credit));
             if !wait.is_zero() {
                 return Err(Some(now + wait));
             }
@@ -155,6 +156,10 @@ mod tests {
     async fn spare_requests_take_what_is_left() {
         let pacer = Pacer::new(Rate::from_flags(10., 1).unwrap());
         assert_eq!(admission_millis(&pacer, &[Normal, Spare, Normal, Normal]).await, [0, 300, 100, 200]);
+
+        let pacer = Pacer::new(Rate::from_flags(10., 8).unwrap());
+        let requests = [&[Spare; 3][..], &[Normal; 6]].concat();
+        assert_eq!(admission_millis(&pacer, &requests).await, [0, 0, 700, 0, 0, 0, 0, 0, 0]);
     }
 
     #[tokio::test(start_paused = true)]
