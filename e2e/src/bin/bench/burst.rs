@@ -71,25 +71,23 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
 /// One volume in five is also attached and grown.
 pub async fn churn(ours: &Binaries, figures: &mut Figures) -> Result<()> {
     const BURST: usize = 500;
-    const TOTAL: usize = 20_000;
     /// The sidecars give freed memory back every five seconds.
     const TIDYING: Duration = Duration::from_secs(6);
     let (world, sidecars) = set_up(ours, "").await?;
-    for round in 0..=TOTAL / BURST {
-        if [0, 1, TOTAL / BURST / 4, TOTAL / BURST / 2, TOTAL / BURST].contains(&round) {
-            until_quiet(&world).await?;
-            tokio::time::sleep(TIDYING).await;
-            let memory = sidecars.iter().map(|it| it.mebibytes("VmRSS")).sum::<Result<_>>()?;
-            figures.note(
-                Side::Ours,
-                &format!("Memory after {} volumes have come and gone", round * BURST),
-                memory,
-                "MiB",
-            )?;
+    let mut done = 0;
+    // The first life reads in the code that it needs, and makes the metrics' series.
+    for total in [0, 1, BURST, 5000, 10_000, 20_000] {
+        while done < total {
+            let count = BURST.min(total - done);
+            eprintln!("Churning: {done} of {total} volumes");
+            burst(&world, &format!("r{done}-"), count, count.div_ceil(5)).await?;
+            done += count;
         }
-        if round < TOTAL / BURST {
-            eprintln!("Burst {} of {}", round + 1, TOTAL / BURST);
-            burst(&world, &format!("r{round}-"), BURST, BURST / 5).await?;
+        until_quiet(&world).await?;
+        tokio::time::sleep(TIDYING).await;
+        for (name, field) in [("Memory", "VmRSS"), ("Of that, data", "RssAnon")] {
+            let memory = sidecars.iter().map(|it| it.mebibytes(field)).sum::<Result<_>>()?;
+            figures.note(Side::Ours, &format!("{name}, after {total} volumes have come and gone"), memory, "MiB")?;
         }
     }
     Ok(())

@@ -23,7 +23,7 @@ const OTHER_DRIVER: &str = "other.outrigger.test";
 const IDLE_TIME: Duration = Duration::from_secs(15);
 /// The size at which the slower measurements are made too.
 const CLOSE_LOOK: usize = 10_000;
-/// There the start is timed this often, because one garbage collection in the API server can add a second.
+/// The start is timed this often, because one garbage collection in the API server can add a second.
 const STARTS: usize = 5;
 
 pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut Figures) -> Result<()> {
@@ -51,7 +51,7 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
                 |name: &str, value, unit| figures.note(*side, &format!("{name}, {size} volumes"), value, unit);
             let name = format!("{side:?}-{size}").to_lowercase();
             let (mut sidecars, mut times) = (Vec::new(), Vec::new());
-            for round in 0..if size == CLOSE_LOOK { STARTS } else { 1 } {
+            for round in 0..STARTS {
                 sidecars.clear();
                 times.push(serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?);
             }
@@ -206,8 +206,7 @@ async fn relist(world: &World) -> Result<f64> {
         };
         settle().await;
         steady += sidecar.mebibytes("VmRSS")?;
-        let listed =
-            || proxy.seen(&["limit="]).len() - proxy.seen(&["limit=1"]).len() - proxy.seen(&["continue="]).len();
+        let listed = || proxy.seen(&["limit=10000"]).len() - proxy.seen(&["continue="]).len();
         let (lists, mut expired) = (listed(), std::collections::HashSet::new());
         proxy.judge(move |line| match line.split_once("?watch=true") {
             Some((resource, _)) if expired.insert(resource.to_owned()) => Verdict::Refuse(410),
@@ -215,7 +214,7 @@ async fn relist(world: &World) -> Result<f64> {
         });
         proxy.cut_connections();
         settle().await;
-        anyhow::ensure!(listed() >= 2 * lists, "not everything was listed again");
+        anyhow::ensure!(lists > 0 && listed() >= 2 * lists, "not everything was listed again");
         peak += sidecar.mebibytes("VmHWM")?;
     }
     Ok(peak / steady)
