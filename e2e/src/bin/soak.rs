@@ -25,9 +25,9 @@ async fn main() -> Result<()> {
     let mut world = World::new(Plane::on_loopback().await?.into(), &binaries).await?;
     let started = Instant::now();
     let line = |tally: &Tally| {
-        let Tally { lives, faults, spoilt_replies, violations, .. } = tally;
+        let Tally { lives, faults, api_restarts, spoilt_replies, violations, .. } = tally;
         format!(
-            "{} s: {lives} lives, {faults} faults, {spoilt_replies} spoilt replies, {} violations",
+            "{} s: {lives} lives, {faults} faults ({api_restarts} API server restarts), {spoilt_replies} spoilt replies, {} violations",
             started.elapsed().as_secs(),
             violations.len()
         )

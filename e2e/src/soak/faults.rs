@@ -85,8 +85,11 @@ impl Soak<'_> {
             let victim = random.usize(..crew.replicas.len());
             let replica = &mut crew.replicas[victim];
             match random.u8(..100) {
-                0 => self.world.plane.restart_api_server().await?,
-                1..15 => {
+                0..4 => {
+                    self.world.plane.restart_api_server().await?;
+                    self.tally.lock().api_restarts += 1;
+                }
+                4..15 => {
                     driver.stop();
                     sleep(Duration::from_millis(random.u64(..500))).await;
                     driver.listen()?;

@@ -37,6 +37,8 @@ pub struct Tally {
     pub lives: usize,
     /// Kills, restarts and cuts. Spoilt replies are counted apart.
     pub faults: usize,
+    /// Those of the faults that restarted the API server.
+    pub api_restarts: usize,
     pub spoilt_replies: usize,
     pub terms: usize,
     pub violations: Vec<String>,

@@ -1,10 +1,14 @@
 //! No volume is leaked, whenever the provisioner dies, and the journal never stops provisioning.
 
+use outrigger_e2e::proxy::Proxy;
+
 use crate::{prelude::*, topology::start_on_node};
 
 scenarios! {
     differs: [
         a_passing_refusal_does_not_turn_the_journal_off,
+        nor_does_an_api_server_that_is_starting,
+        nor_does_an_api_server_that_is_away_for_long,
         a_lost_reply_and_a_crash_leak_nothing,
         nor_when_the_class_is_gone_too,
         nor_when_admission_refused_the_pv,
@@ -372,7 +376,7 @@ async fn the_journal_stays_bounded_while_the_driver_fails_thousands(w: &mut Worl
     w.api.until_listed("Lease", "the other namespace's entry", |leases| entries(leases).len() == 513).await.map(drop)
 }
 
-/// As from an API server that has just restarted.
+/// As from one API server of several, which has just restarted.
 async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     w.class(json!({})).await?;
@@ -388,6 +392,50 @@ async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Resul
     });
     w.driver.play::<Create>(vec![Act::Hold]);
     w.claim("second", json!({})).await?;
+    w.driver.call::<Create>(2).await?;
+    assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
+    Ok(())
+}
+
+/// The provisioner has never been allowed the request that is refused: its first list, or its first write.
+async fn nor_does_an_api_server_that_is_starting(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    for (number, (method, code)) in [("GET", 403), ("POST", 403), ("POST", 401)].into_iter().enumerate() {
+        let proxy = Proxy::start(&w.kubeconfig(Provisioner).await?).await?;
+        let mut unready = 0..4;
+        proxy.judge(move |line| {
+            let is_refused = match line {
+                "GET /readyz" => unready.next().is_some(),
+                _ => !unready.is_empty() && line.starts_with(method) && line.contains("/leases"),
+            };
+            if is_refused { Verdict::Refuse(code) } else { Verdict::Pass }
+        });
+        w.driver.play::<Create>(vec![Act::Hold]);
+        let claim = w.claim(&format!("c{number}"), json!({})).await?;
+        let provisioner = w.launch(Provisioner).await?.path("--kubeconfig", &proxy.kubeconfig).spawn()?;
+        w.driver.call::<Create>(number + 1).await?;
+        assert_eq!(entries(&w.api.list("Lease").await?).len(), 1, "{method} {code}");
+        assert!(!provisioner.log().lines().any(|line| line.starts_with('W')), "{}", provisioner.log());
+        w.driver.release();
+        w.bound(&claim).await?;
+        w.api.until_listed("Lease", "an empty journal", <[Value]>::is_empty).await?;
+    }
+    Ok(())
+}
+
+/// A volume made meanwhile could have neither an entry nor a PV.
+async fn nor_does_an_api_server_that_is_away_for_long(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("first", json!({})).await?).await?;
+    w.api.until_listed("Lease", "an empty journal", <[Value]>::is_empty).await?;
+    proxy.judge(|_| Verdict::Refuse(503));
+    w.driver.play::<Create>(vec![Act::Hold]);
+    w.claim("second", json!({})).await?;
+    let calls = || w.driver.calls::<Create>().len();
+    wait::until("the journal's patience to be overrun", || proxy.seen(&["/readyz"]).len() >= 3 || calls() > 1).await?;
+    assert_eq!(calls(), 1);
+    proxy.judge(|_| Verdict::Pass);
     w.driver.call::<Create>(2).await?;
     assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
     Ok(())

@@ -8,8 +8,10 @@ use crate::{
     process::linger::Urgent,
 };
 
-/// It costs us nothing, because pages are read as they come. For each page, etcd counts all that is left.
+/// Pages are read as they come, so their size costs only the API server's memory.
 const PAGE_SIZE: &str = "2000";
+/// A start waits for these, and for each page etcd counts all that is left.
+const SNAPSHOT_PAGE_SIZE: &str = "10000";
 
 /// How new a list must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,7 @@ impl Api {
         selection: &Selection,
         mut each: impl FnMut(&[u8]) + Send,
     ) -> Result<(), ApiError> {
-        self.snapshot(kind, selection, Freshness::Current, &mut each).await.map(drop)
+        self.pages(kind, selection, PAGE_SIZE, Freshness::Current, &mut each).await.map(drop)
     }
 
     /// A list that gives its version.
@@ -38,9 +40,20 @@ impl Api {
         freshness: Freshness,
         each: &mut (dyn FnMut(&[u8]) + Send),
     ) -> Result<Version, ApiError> {
+        self.pages(kind, selection, SNAPSHOT_PAGE_SIZE, freshness, each).await
+    }
+
+    async fn pages(
+        &self,
+        kind: Kind,
+        selection: &Selection,
+        size: &str,
+        freshness: Freshness,
+        each: &mut (dyn FnMut(&[u8]) + Send),
+    ) -> Result<Version, ApiError> {
         let mut start = ("resourceVersion", if freshness == Freshness::Cached { "0" } else { "" }.to_owned());
         loop {
-            let request = Request::collection("list", kind, selection, &[("limit", PAGE_SIZE), (start.0, &start.1)])?;
+            let request = Request::collection("list", kind, selection, &[("limit", size), (start.0, &start.1)])?;
             let (mut body, _permit) = self.open(&request).await?;
             let (mut items, mut _urgent) = (Items::default(), Urgent::begin());
             while let Some(frame) = in_time(async { body.frame().await.transpose().map_err(ApiError::from) }).await? {
@@ -75,8 +88,14 @@ impl Api {
             ("resourceVersion", &since),
             ("timeoutSeconds", &seconds),
         ];
-        self.pacer.unpaused().await;
-        let request = Request::collection("watch", kind, selection, &query)?;
-        in_time(self.send(&request, false)).await.map_err(|failure| failure.error)
+        let (request, mut refusals) = (Request::collection("watch", kind, selection, &query)?, 0);
+        loop {
+            self.pacer.unpaused().await;
+            match in_time(self.send(&request)).await.map_err(|failure| failure.error) {
+                Err(error)
+                    if error.lacks_permission() && !self.believes_refusal(&request.rule, &mut refusals).await => {}
+                outcome => return outcome,
+            }
+        }
     }
 }

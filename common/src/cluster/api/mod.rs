@@ -6,6 +6,7 @@ mod items;
 mod listing;
 mod pacer;
 mod permissions;
+mod readiness;
 mod request;
 
 use std::{sync::Arc, time::Duration};
@@ -38,7 +39,6 @@ use crate::process::linger;
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 const MAX_ATTEMPTS: u32 = 10;
-const DOUBT_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Api {
@@ -169,14 +169,14 @@ impl Api {
         let attributes = json!({"verb": verb, "group": kind.group(), "resource": kind.plural});
         let review =
             json!({"apiVersion": REVIEW.api_version, "kind": REVIEW.name, "spec": {"resourceAttributes": attributes}});
-        let allowed = self.create(REVIEW, "", &review).await?.decode::<Value>()?["status"]["allowed"] == true;
-        let rule = Rule { verb, group: kind.group().into(), resource: kind.plural.into() };
-        if allowed {
-            self.permissions.allowed(&rule);
-        } else {
-            self.permissions.refused(&rule, self.consequence);
+        let (rule, mut refusals) = (Rule { verb, group: kind.group().into(), resource: kind.plural.into() }, 0);
+        while self.create(REVIEW, "", &review).await?.decode::<Value>()?["status"]["allowed"] != true {
+            if self.believes_refusal(&rule, &mut refusals).await {
+                return Ok(false);
+            }
         }
-        Ok(allowed)
+        self.permissions.allowed(&rule);
+        Ok(true)
     }
 
     async fn exchange(&self, request: &Request) -> Result<Reply, ApiError> {
@@ -186,7 +186,7 @@ impl Api {
 
     /// Sends a request in its turn, and again when the server asks for that.
     async fn open(&self, request: &Request) -> Result<(Body, Permit<'_>), ApiError> {
-        let mut attempts = 1..MAX_ATTEMPTS;
+        let (mut attempts, mut refusals) = (1..MAX_ATTEMPTS, 0);
         loop {
             // A person may have to log in, which no deadline should cut short.
             self.transport.log_in().await.map_err(|error| ApiError::unreachable(&*error))?;
@@ -194,21 +194,24 @@ impl Api {
             let permit = self.pacer.admit(self.priority).await;
             let sent = Instant::now();
             histogram!("csi_sidecar_api_throttled_seconds").record(sent - arrived);
-            // A starting API server refuses until it has loaded the roles, and that must not turn the journal off.
-            let doubts = !attempts.is_empty() && self.permissions.was_allowed(&request.rule);
-            let outcome = in_time(self.send(request, doubts)).await;
+            let outcome = in_time(self.send(request)).await;
             if self.priority == Priority::Normal {
                 linger::note_round_trip(sent.elapsed());
             }
             match outcome {
                 Err(Failure { try_again: true, .. }) if attempts.next().is_some() => {}
+                Err(Failure { error, .. }) if error.lacks_permission() => {
+                    drop(permit);
+                    if self.believes_refusal(&request.rule, &mut refusals).await {
+                        return Err(error);
+                    }
+                }
                 outcome => return outcome.map(|body| (body, permit)).map_err(|failure| failure.error),
             }
         }
     }
 
-    /// If it `doubts` a lack of permission, it asks to be tried again.
-    async fn send(&self, request: &Request, doubts: bool) -> Result<Body, Failure> {
+    async fn send(&self, request: &Request) -> Result<Body, Failure> {
         let response = self.transport.send(request.to_http(&self.transport.base, &self.user_agent)?).await;
         let rule = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
@@ -228,12 +231,7 @@ impl Api {
             return Ok(response.into_body());
         }
         let error = ApiError::from_status(Some(status), &read(response.into_body()).await?);
-        if error.lacks_permission() && doubts {
-            tokio::time::sleep(DOUBT_PAUSE).await;
-            return Err(Failure { error, try_again: true });
-        } else if error.lacks_permission() {
-            self.permissions.refused(rule, self.consequence);
-        } else if error.is_not_found() || error.is_conflict() {
+        if error.is_not_found() || error.is_conflict() {
             self.permissions.allowed(rule);
         }
         Err(Failure { error, try_again: pause.is_some() })

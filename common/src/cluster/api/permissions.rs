@@ -30,8 +30,9 @@ impl Permissions {
         }
     }
 
-    pub fn was_allowed(&self, rule: &Rule) -> bool {
-        self.0.lock().get(rule) == Some(&false)
+    /// `None` if the rule has not been put to the test.
+    pub fn is_missing(&self, rule: &Rule) -> Option<bool> {
+        self.0.lock().get(rule).copied()
     }
 
     /// Gives whether it was missing before.

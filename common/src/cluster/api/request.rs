@@ -74,6 +74,10 @@ impl Request {
         Self::plain("get", Method::GET, api_version, "discovery", root(api_version))
     }
 
+    pub fn readiness() -> Self {
+        Self::plain("get", Method::GET, "", "readyz", "/readyz".into())
+    }
+
     pub fn get_discovered(api_version: &str, plural: &str, key: &Key) -> Result<Self, ApiError> {
         let path =
             format!("{}/namespaces/{}/{plural}/{}", root(api_version), segment(key.namespace())?, segment(key.name())?);

@@ -81,7 +81,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
                     if position.take().is_none() {
                         self.access.send_replace(if error.is_forbidden() { Access::Forbidden } else { Access::Absent });
                     }
-                    // A starting API server refuses for a moment, before it has loaded the roles.
+                    // A role or an API is often installed moments after the sidecar.
                     if pause < LONGEST_PAUSE { pause } else { RECHECK_INTERVAL }
                 }
                 Err(error) => {

@@ -88,9 +88,7 @@ impl Journal {
         if !self.is_enabled {
             return tracing::warn!("--journal=false: {UNPROTECTED}");
         }
-        let _ = timeout(PATIENCE, self.leases.settled()).await;
-        // An API server that has just started refuses for a moment.
-        let is_blind = timeout(Duration::from_millis(500), self.leases.ready()).await.is_err();
+        let is_blind = self.patiently(self.leases.settled()).await != Some(Access::Ready);
         self.book.lock().is_blind = is_blind;
     }
 
@@ -110,10 +108,8 @@ impl Journal {
         self.note(entry, is_trusted, before);
         self.urgent.notify_one();
         let mut changes = self.failing.subscribe();
-        if timeout(PATIENCE, changes.wait_for(|failing| *failing || self.book.lock().recorded(&key).is_some()))
-            .await
-            .is_err()
-        {
+        let written = changes.wait_for(|failing| *failing || self.book.lock().recorded(&key).is_some());
+        if self.patiently(async { drop(written.await) }).await.is_none() {
             self.fail(&"a write took too long");
         }
         self.book.lock().recorded(&key).unwrap_or(Recorded::InMemory)
@@ -211,7 +207,7 @@ impl Journal {
                     self.failing.send_replace(true);
                     return Some(PATIENCE);
                 }
-                Err(error) if error.code().is_some_and(|code| code.is_client_error()) => {
+                Err(error) if error.code().is_some_and(|code| code.is_client_error()) && self.api.is_ready().await => {
                     self.fail(&error);
                     return Some(PATIENCE);
                 }
@@ -255,6 +251,22 @@ impl Journal {
         };
         self.leases.absorb(&reply);
         Ok(())
+    }
+
+    /// `None` once the patience is spent. It lasts while the API server is away, because no PV could be written then.
+    async fn patiently<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let patience = async {
+            let mut halves = 0;
+            while halves < 2 {
+                sleep(PATIENCE / 2).await;
+                halves = if self.api.is_ready().await { halves + 1 } else { 0 };
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = wait => Some(outcome),
+            () = patience => None,
+        }
     }
 
     fn fail(&self, cause: &dyn std::fmt::Display) {
