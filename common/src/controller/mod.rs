@@ -90,7 +90,7 @@ pub async fn run<C: Controller>(controller: C, shutdown: Shutdown) -> Result<(),
         outcome = Box::pin(leadership.run(elector)) => outcome?,
         other_driver = link::maintain(&controller, &dialer, &driver_name, &current) => return Err(other_driver),
     }
-    let _ = tokio::time::timeout(Duration::from_secs(1), leadership.events.flushed()).await;
+    let _ = tokio::time::timeout(Duration::from_secs(2), leadership.events.flushed()).await;
     Ok(())
 }
 

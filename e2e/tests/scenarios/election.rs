@@ -15,6 +15,7 @@ scenarios! {
         a_terminated_leader_drains_and_hands_over_at_once @ Replicas,
         a_leader_that_is_cut_off_stops_first_and_stands_by @ Replicas,
         a_frozen_leader_starts_no_call_when_it_resumes @ Replicas,
+        a_passing_refusal_from_an_unready_server_ends_no_term @ Replicas,
         a_standby_with_a_live_driver_takes_over @ Replicas,
         our_replicas_and_upstreams_hand_over_to_each_other @ WithUpstream,
     ],
@@ -143,6 +144,22 @@ async fn a_leader_that_is_cut_off_stops_first_and_stands_by(w: &mut World) -> Re
     proxy.judge(|_| Verdict::Pass);
     standby.terminate().await?;
     until_called_by(w, &["a", "b", "a"]).await
+}
+
+async fn a_passing_refusal_from_an_unready_server_ends_no_term(w: &mut World) -> Result<()> {
+    let (leader, proxy) = w.start_behind_proxy(Attacher, &format!("--leader-election {BRISK}")).await?;
+    leader.until_metric(LEADS, &[], 1).await?;
+    let mut refusals = 0..1;
+    proxy.judge(move |line| match line {
+        "GET /readyz" => Verdict::Refuse(500),
+        _ if line.starts_with("PUT") && refusals.next().is_some() => Verdict::Refuse(403),
+        _ => Verdict::Pass,
+    });
+    let renewals = || proxy.seen(&["PUT", "/leases/"]).len();
+    let before = renewals();
+    wait::until("more renewals", || renewals() >= before + 3).await?;
+    assert_eq!(leader.log().matches("Standing by").count(), 1, "{}", leader.log());
+    Ok(())
 }
 
 async fn a_frozen_leader_starts_no_call_when_it_resumes(w: &mut World) -> Result<()> {

@@ -9,6 +9,7 @@ scenarios! {
         a_passing_refusal_does_not_turn_the_journal_off,
         nor_does_an_api_server_that_is_starting,
         nor_does_an_api_server_that_is_away_for_long,
+        a_server_that_is_never_ready_does_not_stop_provisioning,
         a_lost_reply_and_a_crash_leak_nothing,
         nor_when_the_class_is_gone_too,
         nor_when_admission_refused_the_pv,
@@ -382,13 +383,10 @@ async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Resul
     w.class(json!({})).await?;
     w.bound(&w.claim("first", json!({})).await?).await?;
     w.api.until_listed("Lease", "an empty journal", <[Value]>::is_empty).await?;
-    let mut refusals = 0..2;
+    let mut refusals = [403, 403, 401].into_iter();
     proxy.judge(move |line| {
-        if line.starts_with("POST") && line.contains("/leases") && refusals.next().is_some() {
-            Verdict::Refuse(403)
-        } else {
-            Verdict::Pass
-        }
+        let is_write = line.starts_with("POST") && line.contains("/leases");
+        is_write.then(|| refusals.next()).flatten().map_or(Verdict::Pass, Verdict::Refuse)
     });
     w.driver.play::<Create>(vec![Act::Hold]);
     w.claim("second", json!({})).await?;
@@ -406,6 +404,7 @@ async fn nor_does_an_api_server_that_is_starting(w: &mut World) -> Result<()> {
         proxy.judge(move |line| {
             let is_refused = match line {
                 "GET /readyz" => unready.next().is_some(),
+                _ if line.ends_with("persistentvolumes?limit=1") => !unready.is_empty(),
                 _ => !unready.is_empty() && line.starts_with(method) && line.contains("/leases"),
             };
             if is_refused { Verdict::Refuse(code) } else { Verdict::Pass }
@@ -438,5 +437,20 @@ async fn nor_does_an_api_server_that_is_away_for_long(w: &mut World) -> Result<(
     proxy.judge(|_| Verdict::Pass);
     w.driver.call::<Create>(2).await?;
     assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
+    Ok(())
+}
+
+async fn a_server_that_is_never_ready_does_not_stop_provisioning(w: &mut World) -> Result<()> {
+    let proxy = Proxy::start(&w.kubeconfig(Provisioner).await?).await?;
+    w.class(json!({})).await?;
+    for method in ["GET", "POST"] {
+        proxy.judge(move |line| {
+            let fails = line == "GET /readyz" || line.starts_with(method) && line.contains("/leases");
+            if fails { Verdict::Refuse(500) } else { Verdict::Pass }
+        });
+        let provisioner = w.launch(Provisioner).await?.path("--kubeconfig", &proxy.kubeconfig).spawn()?;
+        w.bound(&w.claim(&method.to_lowercase(), json!({})).await?).await?;
+        provisioner.until_metric("csi_sidecar_journal_active", &[], 0).await?;
+    }
     Ok(())
 }

@@ -90,7 +90,7 @@ async fn it_finds_what_would_break_and_says_when_it_cannot_tell(w: &mut World) -
     w.expects_refusals = true;
     let (code, table) = run(w, &w.kubeconfig(Provisioner).await?, &[])?;
     assert!(code == 2 && table.contains("permission to list pods") && table.ends_with("Cannot tell.\n"), "{table}");
-    assert!(w.plane.audit(&w.name)?.iter().all(|request| request["verb"] == "list"));
+    assert!(w.plane.audit(&w.name)?.iter().all(|request| ["list", "get"].contains(&text(&request["verb"]))));
     for arguments in [["--context", "absent"], ["--kubeconfig", "/absent"], ["-o", "yaml"]] {
         assert_eq!(run(w, &admin, &arguments)?, (2, String::new()));
     }

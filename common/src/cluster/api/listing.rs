@@ -2,7 +2,7 @@
 
 use http_body_util::BodyExt;
 
-use super::{Api, ApiError, Body, Selection, in_time, items::Items, request::Request};
+use super::{Api, ApiError, Body, Selection, in_time, items::Items, readiness::Doubt, request::Request};
 use crate::{
     cluster::{Kind, Version},
     process::linger::Urgent,
@@ -88,12 +88,11 @@ impl Api {
             ("resourceVersion", &since),
             ("timeoutSeconds", &seconds),
         ];
-        let (request, mut refusals) = (Request::collection("watch", kind, selection, &query)?, 0);
+        let (request, mut doubt) = (Request::collection("watch", kind, selection, &query)?, Doubt::default());
         loop {
             self.pacer.unpaused().await;
             match in_time(self.send(&request)).await.map_err(|failure| failure.error) {
-                Err(error)
-                    if error.lacks_permission() && !self.believes_refusal(&request.rule, &mut refusals).await => {}
+                Err(error) if error.lacks_permission() && !self.believes_refusal(&request.rule, &mut doubt).await => {}
                 outcome => return outcome,
             }
         }

@@ -25,6 +25,7 @@ use self::{
     connect::Transport,
     pacer::{Pacer, Permit, Priority},
     permissions::{Permissions, Rule},
+    readiness::Doubt,
     request::Request,
 };
 pub use self::{
@@ -169,9 +170,10 @@ impl Api {
         let attributes = json!({"verb": verb, "group": kind.group(), "resource": kind.plural});
         let review =
             json!({"apiVersion": REVIEW.api_version, "kind": REVIEW.name, "spec": {"resourceAttributes": attributes}});
-        let (rule, mut refusals) = (Rule { verb, group: kind.group().into(), resource: kind.plural.into() }, 0);
+        let rule = Rule { verb, group: kind.group().into(), resource: kind.plural.into() };
+        let mut doubt = Doubt::default();
         while self.create(REVIEW, "", &review).await?.decode::<Value>()?["status"]["allowed"] != true {
-            if self.believes_refusal(&rule, &mut refusals).await {
+            if self.believes_refusal(&rule, &mut doubt).await {
                 return Ok(false);
             }
         }
@@ -186,7 +188,7 @@ impl Api {
 
     /// Sends a request in its turn, and again when the server asks for that.
     async fn open(&self, request: &Request) -> Result<(Body, Permit<'_>), ApiError> {
-        let (mut attempts, mut refusals) = (1..MAX_ATTEMPTS, 0);
+        let (mut attempts, mut doubt) = (1..MAX_ATTEMPTS, Doubt::default());
         loop {
             // A person may have to log in, which no deadline should cut short.
             self.transport.log_in().await.map_err(|error| ApiError::unreachable(&*error))?;
@@ -202,7 +204,7 @@ impl Api {
                 Err(Failure { try_again: true, .. }) if attempts.next().is_some() => {}
                 Err(Failure { error, .. }) if error.lacks_permission() => {
                     drop(permit);
-                    if self.believes_refusal(&request.rule, &mut refusals).await {
+                    if self.believes_refusal(&request.rule, &mut doubt).await {
                         return Err(error);
                     }
                 }

@@ -1,9 +1,13 @@
 //! Reports a missing RBAC rule once, and notices when it is granted.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use metrics::gauge;
 use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// A role may allow a rule in some namespaces only, so one success does not wipe out a refusal.
+const REFUSAL_MEMORY: Duration = Duration::from_mins(1);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
@@ -12,9 +16,20 @@ pub struct Rule {
     pub resource: String,
 }
 
-/// For each rule that has been put to the test, whether it is missing.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Standing {
+    Untried,
+    Allowed,
+    Refused,
+}
+
+struct History {
+    is_missing: bool,
+    last_refused: Option<Instant>,
+}
+
 #[derive(Default)]
-pub struct Permissions(Mutex<BTreeMap<Rule, bool>>);
+pub struct Permissions(Mutex<BTreeMap<Rule, History>>);
 
 impl Permissions {
     pub fn refused(&self, rule: &Rule, consequence: &str) {
@@ -30,20 +45,46 @@ impl Permissions {
         }
     }
 
-    /// `None` if the rule has not been put to the test.
-    pub fn is_missing(&self, rule: &Rule) -> Option<bool> {
-        self.0.lock().get(rule).copied()
+    pub fn standing(&self, rule: &Rule) -> Standing {
+        match self.0.lock().get(rule) {
+            None => Standing::Untried,
+            Some(History { is_missing: true, .. }) => Standing::Refused,
+            Some(History { last_refused: Some(time), .. }) if time.elapsed() < REFUSAL_MEMORY => Standing::Refused,
+            Some(_) => Standing::Allowed,
+        }
     }
 
     /// Gives whether it was missing before.
     fn note(&self, rule: &Rule, is_missing: bool) -> bool {
         let mut known = self.0.lock();
-        let before = known.get(rule).copied();
-        if before != Some(is_missing) {
-            known.insert(rule.clone(), is_missing);
+        let before = known.get(rule).map(|history| (history.is_missing, history.last_refused));
+        let was_missing = before.map(|(was_missing, _)| was_missing);
+        if is_missing || was_missing != Some(false) {
+            let last_refused = if is_missing { Some(Instant::now()) } else { before.and_then(|(_, time)| time) };
+            known.insert(rule.clone(), History { is_missing, last_refused });
             gauge!("csi_sidecar_permission_missing", "resource" => rule.resource.clone(), "verb" => rule.verb)
                 .set(u8::from(is_missing));
         }
-        before == Some(true)
+        was_missing == Some(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refusal_outlasts_a_success_for_a_while() {
+        let permissions = Permissions::default();
+        let rule = Rule { verb: "get", group: String::new(), resource: "secrets".into() };
+        assert_eq!(permissions.standing(&rule), Standing::Untried);
+        permissions.refused(&rule, "");
+        tokio::time::advance(REFUSAL_MEMORY).await;
+        assert_eq!(permissions.standing(&rule), Standing::Refused);
+        permissions.refused(&rule, "");
+        permissions.allowed(&rule);
+        assert_eq!(permissions.standing(&rule), Standing::Refused);
+        tokio::time::advance(REFUSAL_MEMORY).await;
+        assert_eq!(permissions.standing(&rule), Standing::Allowed);
     }
 }

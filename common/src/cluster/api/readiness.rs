@@ -3,20 +3,41 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Api, MAX_ATTEMPTS, permissions::Rule, read, request::Request};
+use super::{
+    Api, MAX_ATTEMPTS, Selection,
+    permissions::{Rule, Standing},
+    read,
+    request::Request,
+};
+use crate::cluster::Kind;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 /// A server that never says that it is ready must not hold a refusal back for ever.
 const START_LIMIT: Duration = Duration::from_secs(30);
 
+/// The refusals of one request so far.
+#[derive(Default)]
+pub(super) struct Doubt {
+    since: Option<Instant>,
+    /// How many times in a row it has been sent again to a ready server.
+    repeats: u32,
+}
+
 impl Api {
-    /// Whether the API server is there, and has loaded its roles. A gateway that does not know the path counts as ready.
-    pub async fn is_ready(&self) -> bool {
+    /// Whether the API server is at work: it says so, or it lists `kind` although one of its checks fails.
+    pub async fn is_serving(&self, kind: Kind) -> bool {
+        let list = Request::collection("list", kind, &Selection::default(), &[("limit", "1")]);
+        let Ok(list) = list else { return false };
+        self.answers(&Request::readiness()).await || self.answers(&list).await
+    }
+
+    /// A gateway that does not know the path counts as an answer.
+    async fn answers(&self, request: &Request) -> bool {
         let ask = async {
-            match self.send(&Request::readiness()).await {
+            match self.send(request).await {
                 Ok(body) => read(body).await.is_ok(),
                 Err(failure) => failure.error.code() == Some(StatusCode::NOT_FOUND),
             }
@@ -26,23 +47,20 @@ impl Api {
 
     /// Reports the rule as missing, or else returns when it is time to ask again. A starting API server refuses
     /// everything, and that must not turn a feature off.
-    pub(super) async fn believes_refusal(&self, rule: &Rule, refusals: &mut u32) -> bool {
-        *refusals += 1;
-        match (self.permissions.is_missing(rule), *refusals) {
-            (None | Some(false), 1) => {
-                let started = async {
-                    while !self.is_ready().await {
-                        sleep(PAUSE).await;
-                    }
-                };
-                let _ = timeout(START_LIMIT, started).await;
-            }
+    pub(super) async fn believes_refusal(&self, rule: &Rule, doubt: &mut Doubt) -> bool {
+        let needed = match self.permissions.standing(rule) {
+            Standing::Refused => 0,
+            Standing::Untried => 1,
             // Behind a load balancer, the server that is ready may not be the one that refused.
-            (Some(false), ..MAX_ATTEMPTS) => sleep(PAUSE).await,
-            _ => {
-                self.permissions.refused(rule, self.consequence);
-                return true;
-            }
+            Standing::Allowed => MAX_ATTEMPTS - 1,
+        };
+        if doubt.repeats >= needed || doubt.since.get_or_insert_with(Instant::now).elapsed() > START_LIMIT {
+            self.permissions.refused(rule, self.consequence);
+            return true;
+        }
+        doubt.repeats = if self.answers(&Request::readiness()).await { doubt.repeats + 1 } else { 0 };
+        if doubt.repeats != 1 {
+            sleep(PAUSE).await;
         }
         false
     }

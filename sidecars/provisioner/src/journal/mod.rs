@@ -13,11 +13,12 @@ use jiff::Timestamp;
 use metrics::gauge;
 use outrigger_common::{
     cluster::{
-        Key,
+        Key, Object,
         api::{Api, ApiError, Selection},
         election::LEASE,
         store::{Access, Change, Store, Versioned},
     },
+    storage::Volume,
     text,
 };
 use parking_lot::Mutex;
@@ -190,16 +191,12 @@ impl Journal {
         self.failing.send_modify(|_| {});
         let mut pause = None;
         for (write, base) in writes.iter().zip(bases) {
-            let outcome = match self.write(write, base).await {
-                Err(error)
-                    if error.is_conflict()
-                        || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
-                {
-                    self.urgent.notify_one();
-                    self.leases.refresh(&self.api, &write.shard).await
-                }
-                outcome => outcome.inspect(|()| self.recover()),
-            };
+            let mut outcome = self.write_or_refresh(write, base.clone()).await;
+            // A starting API server may turn down even a good token, so only a repeat counts.
+            let is_repeat = outcome.as_ref().is_err_and(is_rejection) && self.api.is_serving(Volume::KIND).await;
+            if is_repeat {
+                outcome = self.write_or_refresh(write, base).await;
+            }
             pause = Some(COMMIT_SPACING);
             match outcome {
                 Ok(()) => {}
@@ -207,7 +204,7 @@ impl Journal {
                     self.failing.send_replace(true);
                     return Some(PATIENCE);
                 }
-                Err(error) if error.code().is_some_and(|code| code.is_client_error()) && self.api.is_ready().await => {
+                Err(error) if is_repeat && is_rejection(&error) => {
                     self.fail(&error);
                     return Some(PATIENCE);
                 }
@@ -215,6 +212,18 @@ impl Journal {
             }
         }
         pause
+    }
+
+    async fn write_or_refresh(&self, write: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<(), ApiError> {
+        match self.write(write, base).await {
+            Err(error)
+                if error.is_conflict() || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
+            {
+                self.urgent.notify_one();
+                self.leases.refresh(&self.api, &write.shard).await
+            }
+            outcome => outcome.inspect(|()| self.recover()),
+        }
     }
 
     async fn write(
@@ -259,7 +268,7 @@ impl Journal {
             let mut halves = 0;
             while halves < 2 {
                 sleep(PATIENCE / 2).await;
-                halves = if self.api.is_ready().await { halves + 1 } else { 0 };
+                halves = if self.api.is_serving(Volume::KIND).await { halves + 1 } else { 0 };
             }
         };
         tokio::select! {
@@ -280,4 +289,9 @@ impl Journal {
             tracing::info!("The journal can be written again");
         }
     }
+}
+
+/// The request itself was turned down, and not for want of a permission.
+fn is_rejection(error: &ApiError) -> bool {
+    error.code().is_some_and(|code| code.is_client_error()) && !error.lacks_permission()
 }
