@@ -14,6 +14,7 @@ scenarios! {
         an_inline_spec_needs_no_pv,
         a_missing_pv_or_secret_never_counts_as_detached,
         a_volume_that_the_driver_does_not_list_is_published_again,
+        a_resync_ends_the_pause_after_a_failure,
     ],
     differs: [
         hanging_detaches_on_one_node_leave_room_for_others,
@@ -259,6 +260,12 @@ async fn a_long_error_is_cut_between_characters(w: &mut World) -> Result<()> {
             && error["errorCode"] == 13
     );
     Ok(())
+}
+
+async fn a_resync_ends_the_pause_after_a_failure(w: &mut World) -> Result<()> {
+    let _attacher = start(w, &format!("{NO_RETRIES} --resync=1s")).await?;
+    w.driver.play::<Publish>((0..5).map(|_| Act::fail(Code::Internal)).collect());
+    attached(w, "data", json!({})).await.map(drop)
 }
 
 async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Result<()> {

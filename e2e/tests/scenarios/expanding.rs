@@ -12,6 +12,7 @@ scenarios! {
         an_unfinished_target_is_driven_to_its_end_first,
         a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
         unless_the_flag_turns_that_off,
+        a_resync_ends_the_pause_after_a_failure,
     ],
     differs: [
         expansion_resumes_when_the_pod_goes,
@@ -184,6 +185,12 @@ async fn expansion_resumes_when_the_pod_goes(w: &mut World) -> Result<()> {
     assert_eq!(w.driver.count::<Expand>(), 1);
     pod.delete().await?;
     claim.until_field(CAPACITY, "2Gi").await.map(drop)
+}
+
+async fn a_resync_ends_the_pause_after_a_failure(w: &mut World) -> Result<()> {
+    let _resizer = w.start(Resizer, &format!("{NO_RETRIES} --resync-period=1s")).await?;
+    w.driver.play::<Expand>((0..5).map(|_| Act::fail(Code::Internal)).collect());
+    growing(w, "data", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await.map(drop)
 }
 
 async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Result<()> {

@@ -59,7 +59,13 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     let driver = w.driver_name().replace('.', "-");
     let leases = ["external-attacher-leader-", "external-resizer-", ""]
         .map(|stem| format!("lease.coordination.k8s.io/{stem}{driver}"));
-    assert_eq!(&everything(w)? - &before, leases.into());
+    // Helm's wait can end before the pods have.
+    let is_ending =
+        |name: &String| ["pod/", "replicaset.", "deployment.", "daemonset."].iter().any(|kind| name.starts_with(kind));
+    let left = wait::find("the workloads to go", async || {
+        Ok(Some(&everything(w)? - &before).filter(|left| !left.iter().any(is_ending)))
+    });
+    assert_eq!(left.await?, leases.into());
     Ok(())
 }
 

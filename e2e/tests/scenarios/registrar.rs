@@ -22,6 +22,7 @@ scenarios! {
     same: [
         it_answers_whatever_the_authority,
         health_follows_the_socket_and_sigterm_removes_it,
+        a_socket_that_is_missing_gives_404,
         a_refusal_ends_it_and_leaves_the_socket,
         it_replaces_an_old_socket_but_no_other_file,
     ],
@@ -119,6 +120,16 @@ async fn health_follows_the_socket_and_sigterm_removes_it(w: &mut World) -> Resu
     std::fs::write(w.folder.join("plain"), "")?;
     std::fs::rename(w.folder.join("plain"), &socket)?;
     registrar.until_status("/healthz", 500).await
+}
+
+/// The whole folder goes, so that the socket cannot be made again.
+async fn a_socket_that_is_missing_gives_404(w: &mut World) -> Result<()> {
+    let folder = w.folder.join("r");
+    std::fs::create_dir(&folder)?;
+    let registrar = registrar(w).0.path("--plugin-registration-path", &folder).spawn()?;
+    registrar.until_status("/healthz", 200).await?;
+    std::fs::rename(&folder, w.folder.join("moved"))?;
+    registrar.until_status("/healthz", 404).await
 }
 
 async fn a_refusal_ends_it_and_leaves_the_socket(w: &mut World) -> Result<()> {

@@ -12,6 +12,7 @@ scenarios! {
         retries_repeat_the_topology_after_the_node_has_gone,
         a_node_serves_only_its_own_claims_and_volumes,
         nodes_with_room_compete_for_an_immediate_claim,
+        without_immediate_binding_a_node_waits_to_be_chosen,
     ],
     differs: [a_claim_starts_when_its_nodes_driver_registers, a_node_competes_without_topology_and_for_a_beta_class_annotation],
 }
@@ -185,6 +186,18 @@ async fn nodes_with_room_compete_for_an_immediate_claim(w: &mut World) -> Result
         assert!(claim.read().await?["metadata"]["annotations"][SELECTED_NODE].is_null());
     }
     Ok(())
+}
+
+async fn without_immediate_binding_a_node_waits_to_be_chosen(w: &mut World) -> Result<()> {
+    let flags = "--node-deployment-base-delay=1ms --node-deployment-immediate-binding=false";
+    let _provisioner = start_on_node(w, "here", flags).await?;
+    w.class(json!({})).await?;
+    let open = w.claim("open", json!({})).await?;
+    w.bound(&w.claim("chosen", on_node(w, "here")).await?).await?;
+    a_while().await;
+    assert_eq!(w.driver.count::<Create>(), 1);
+    open.patch(on_node(w, "here")).await?;
+    w.bound(&open).await.map(drop)
 }
 
 async fn a_node_competes_without_topology_and_for_a_beta_class_annotation(w: &mut World) -> Result<()> {
