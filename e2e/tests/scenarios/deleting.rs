@@ -10,7 +10,7 @@ scenarios! {
         a_failed_delete_is_reported_and_retried,
         another_drivers_pv_is_left_alone,
     ],
-    differs: [a_delete_starts_when_the_last_attachment_goes, a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept],
+    differs: [a_delete_starts_when_the_last_attachment_goes, a_broken_watch_cannot_hide_an_attachment, a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept],
 }
 
 async fn provisioned(w: &World) -> Result<(Object, Object)> {
@@ -101,6 +101,25 @@ async fn a_delete_starts_when_the_last_attachment_goes(w: &mut World) -> Result<
     let warnings = volume.events("VolumeFailedDelete").await?;
     assert_eq!((warnings.len(), &warnings[0]["count"], w.driver.count::<Delete>()), (1, &json!(1), 1));
     Ok(())
+}
+
+/// After a restart of the API server, the watch on PVs may be back first.
+async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    let (first, its_volume) = provisioned(w).await?;
+    first.delete().await?;
+    its_volume.until_gone().await?;
+    let claim = w.claim("second", json!({})).await?;
+    let volume = w.bound(&claim).await?;
+    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Refuse(503) } else { Verdict::Pass });
+    proxy.cut_connections();
+    let attachment = w.attachment("a", &volume, "n").await?;
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", "still attached").await?;
+    assert_eq!(w.driver.count::<Delete>(), 1);
+    proxy.judge(|_| Verdict::Pass);
+    attachment.delete().await?;
+    volume.until_gone().await
 }
 
 async fn a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept(w: &mut World) -> Result<()> {

@@ -404,7 +404,7 @@ async fn nor_does_an_api_server_that_is_starting(w: &mut World) -> Result<()> {
         proxy.judge(move |line| {
             let is_refused = match line {
                 "GET /readyz" => unready.next().is_some(),
-                _ if line.ends_with("persistentvolumes?limit=1") => !unready.is_empty(),
+                _ if line.ends_with("persistentvolumes?limit=1") => (1..4).contains(&unready.start),
                 _ => !unready.is_empty() && line.starts_with(method) && line.contains("/leases"),
             };
             if is_refused { Verdict::Refuse(code) } else { Verdict::Pass }

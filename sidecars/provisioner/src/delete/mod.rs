@@ -57,7 +57,8 @@ impl Deleter {
                 local.as_ref().is_none_or(|local| local.name == spec.node_name || volumes.get(&volume).is_some());
             matters.then(|| (volume.as_str().into(), spec.node_name.as_str().into()))
         };
-        let attachments = Store::new(reduce).indexed(|(volume, _): &Attached| vec![volume.clone()]);
+        let attachments =
+            Store::new(reduce).indexed(|(volume, _): &Attached| vec![volume.clone()]).lagging_after_breaks();
         Arc::new(Self {
             queue: Queue::new("volumes", "delete", options.workers, options.common.backoff),
             shared: shared.clone(),
@@ -89,6 +90,10 @@ impl Deleter {
             });
         });
         attachments.settled().await;
+        tokio::select! {
+            () = attachments.catch_up() => {}
+            () = attachments.refused() => {}
+        }
     }
 
     pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
