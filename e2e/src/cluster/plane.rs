@@ -30,7 +30,7 @@ pub struct Plane {
     pub admin_kubeconfig: PathBuf,
     url: String,
     api_server: Mutex<(Command, Process)>,
-    manager: Process,
+    manager: Mutex<(Command, Process)>,
     _etcd: Process,
 }
 
@@ -114,10 +114,11 @@ impl Plane {
         ]);
         manager.args(["--kube-api-qps=1000", "--kube-api-burst=1000", "--pvclaimbinder-sync-period=5s"]);
         manager.arg("--flex-volume-plugin-dir=flex").arg(format!("--controllers={}", controllers.join(",")));
-        let manager = Process::spawn(&mut manager, &log("kube-controller-manager"))?;
+        let controllers = Process::spawn(&mut manager, &log("kube-controller-manager"))?;
         let account = api.object("ServiceAccount", "default");
-        wait::find("the controller manager", async || manager.ensure_running().and(account.get().await)).await?;
-        Ok(Self { api, folder, admin_kubeconfig, url, api_server: (server, api_server).into(), manager, _etcd: etcd })
+        wait::find("the controller manager", async || controllers.ensure_running().and(account.get().await)).await?;
+        let (api_server, manager) = ((server, api_server).into(), (manager, controllers).into());
+        Ok(Self { api, folder, admin_kubeconfig, url, api_server, manager, _etcd: etcd })
     }
 
     pub fn kubeconfig(&self, user: Value) -> Value {
@@ -125,17 +126,17 @@ impl Plane {
     }
 
     pub async fn restart_api_server(&self) -> Result<()> {
-        {
-            let (command, process) = &mut *self.api_server.lock();
-            process.kill();
-            *process = Process::spawn(command, &process.log_file)?;
-        }
+        restart(&self.api_server)?;
         wait::find("the API server", async || Ok(self.api.call(Method::GET, "/readyz", None).await.ok().map(drop)))
             .await
     }
 
     pub fn stop_controllers(&self) {
-        self.manager.kill();
+        self.manager.lock().1.kill();
+    }
+
+    pub fn restart_controllers(&self) -> Result<()> {
+        restart(&self.manager)
     }
 
     pub fn api_server_id(&self) -> u32 {
@@ -148,6 +149,13 @@ impl Plane {
             (fs::read_to_string(self.folder.join("audit.jsonl"))?, format!("\"system:serviceaccount:{namespace}:"));
         Ok(log.lines().filter(|line| line.contains(&user)).filter_map(|line| serde_json::from_str(line).ok()).collect())
     }
+}
+
+fn restart(program: &Mutex<(Command, Process)>) -> Result<()> {
+    let (command, process) = &mut *program.lock();
+    process.kill();
+    *process = Process::spawn(command, &process.log_file)?;
+    Ok(())
 }
 
 pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {

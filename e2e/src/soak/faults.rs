@@ -87,6 +87,8 @@ impl Soak<'_> {
             match random.u8(..100) {
                 0..4 => {
                     self.world.plane.restart_api_server().await?;
+                    // Their watches would back off further at each restart, until no claim was bound any more.
+                    self.world.plane.restart_controllers()?;
                     self.tally.lock().api_restarts += 1;
                 }
                 4..15 => {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Access, Change, Sighting, Store, UNKNOWN_HORIZON};
+use super::{Access, Change, Sighting, Store};
 use crate::cluster::{
     Meta, Version,
     api::{Api, ApiError, Freshness},
@@ -75,10 +75,6 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             };
             if started.elapsed() >= HEALTHY_AFTER && position.is_some() {
                 (pause, reported) = (FIRST_PAUSE, false);
-            }
-            // A watch that ends in good order is back at once.
-            if self.lags_after_breaks && (outcome.is_err() || pause > FIRST_PAUSE) {
-                self.horizon.send_replace(Some(UNKNOWN_HORIZON));
             }
             let wait = match outcome {
                 Err(error) if error.is_forbidden() || error.is_not_found() => {

@@ -17,9 +17,6 @@ use super::{
     api::{Api, ApiError, Reply, Selection},
 };
 
-/// No watch reaches it, so only a list ends the lag.
-const UNKNOWN_HORIZON: Version = Version(u64::MAX);
-
 /// Whether a store can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -38,9 +35,8 @@ type Listener<R> = Arc<dyn Fn(&Change<R>) + Send + Sync>;
 pub struct Store<R> {
     kind: Kind,
     selection: Selection,
-    /// While it lags, the version that it must reach.
+    /// For a store that starts from the cache, the version that it must reach to know all that came before its start.
     horizon: watch::Sender<Option<Version>>,
-    lags_after_breaks: bool,
     wants_list: Notify,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
@@ -65,7 +61,6 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             kind: O::KIND,
             selection: Selection::default(),
             horizon: watch::Sender::new(None),
-            lags_after_breaks: false,
             wants_list: Notify::new(),
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
@@ -88,13 +83,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
     /// For a large kind. While it [`lags`](Self::lags), nothing that cannot be undone may rest on it.
     #[must_use]
     pub fn starting_from_cache(self) -> Self {
-        Self { horizon: watch::Sender::new(Some(UNKNOWN_HORIZON)), ..self }
-    }
-
-    /// For a kind whose absence allows what cannot be undone. Watches resume apart, so another may be far ahead.
-    #[must_use]
-    pub fn lagging_after_breaks(self) -> Self {
-        Self { lags_after_breaks: true, ..self }
+        Self { horizon: watch::Sender::new(Some(Version(u64::MAX))), ..self }
     }
 
     #[must_use]
@@ -144,12 +133,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         self.access()
     }
 
-    /// Returns once a list has been refused.
-    pub async fn refused(&self) {
-        let _ = self.access.subscribe().wait_for(|access| matches!(access, Access::Forbidden | Access::Absent)).await;
-    }
-
-    /// Whether it may lack changes from before its start, or from a break in its watch.
+    /// Whether it may lack changes from before its start. The first new change ends that.
     pub fn lags(&self) -> bool {
         self.horizon.borrow().is_some()
     }
