@@ -102,6 +102,13 @@ impl Proxy {
         *self.state.delay.lock() = delay;
     }
 
+    /// Cuts every connection, and lets all watches come back but those on `resource`.
+    pub fn break_watches(&self, resource: &str) {
+        let watch = format!("/{resource}?watch");
+        self.judge(move |line| if line.contains(&watch) { Verdict::Refuse(503) } else { Verdict::Pass });
+        self.cut_connections();
+    }
+
     pub fn cut_connections(&self) {
         std::mem::take(&mut *self.state.connections.lock()).cancel();
     }

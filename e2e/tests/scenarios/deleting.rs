@@ -10,7 +10,13 @@ scenarios! {
         a_failed_delete_is_reported_and_retried,
         another_drivers_pv_is_left_alone,
     ],
-    differs: [a_delete_starts_when_the_last_attachment_goes, a_broken_watch_cannot_hide_an_attachment, a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept],
+    differs: [
+        a_delete_starts_when_the_last_attachment_goes,
+        a_broken_watch_cannot_hide_an_attachment,
+        nor_can_one_that_never_opens,
+        a_policy_that_was_taken_back_costs_no_finalizer,
+        a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept,
+    ],
 }
 
 async fn provisioned(w: &World) -> Result<(Object, Object)> {
@@ -111,8 +117,7 @@ async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     its_volume.until_gone().await?;
     let claim = w.claim("second", json!({})).await?;
     let volume = w.bound(&claim).await?;
-    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Refuse(503) } else { Verdict::Pass });
-    proxy.cut_connections();
+    proxy.break_watches("volumeattachments");
     let attachment = w.attachment("a", &volume, "n").await?;
     claim.delete().await?;
     volume.event("VolumeFailedDelete", "still attached").await?;
@@ -120,6 +125,40 @@ async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     proxy.judge(|_| Verdict::Pass);
     attachment.delete().await?;
     volume.until_gone().await
+}
+
+async fn nor_can_one_that_never_opens(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Swallow } else { Verdict::Pass });
+    let (first, its_volume) = provisioned(w).await?;
+    first.delete().await?;
+    its_volume.until_gone().await?;
+    let claim = w.claim("second", json!({})).await?;
+    let volume = w.bound(&claim).await?;
+    w.attachment("a", &volume, "n").await?;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", "still attached").await.map(drop)
+}
+
+async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    let (claim, volume) = provisioned(w).await?;
+    a_while().await;
+    proxy.hold_watches(Some("persistentvolumes"));
+    volume.patch(reclaim("Retain")).await?;
+    a_while().await;
+    volume.patch(reclaim("Delete")).await?;
+    volume.delete().await?;
+    let patches = || proxy.seen(&["PATCH", &volume.name]).len();
+    let before = patches();
+    proxy.let_one_chunk_pass();
+    wait::until("the late patch", || patches() > before).await?;
+    proxy.hold_watches(None);
+    claim.delete().await?;
+    volume.until_gone().await?;
+    assert_eq!(w.driver.storage().folders(), 0);
+    Ok(())
 }
 
 async fn a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept(w: &mut World) -> Result<()> {

@@ -11,6 +11,7 @@ scenarios! {
         nor_one_whose_policy_changed_while_the_provisioner_was_down,
         nor_one_that_someone_imported_meanwhile,
         nor_one_imported_while_its_recovered_pv_awaits_deletion,
+        nor_one_imported_while_the_watch_on_pvs_is_broken,
         nor_one_that_was_imported_while_its_claim_waited,
         a_stale_entry_yields_a_retained_pv_and_a_warning,
         a_forged_entry_gets_no_secret_and_no_volume,
@@ -80,6 +81,16 @@ async fn nor_one_imported_while_its_recovered_pv_awaits_deletion(w: &mut World) 
     volume.event("VolumeFailedDelete", "names the same volume").await?;
     assert_eq!(w.driver.storage().folders(), 1);
     Ok(())
+}
+
+async fn nor_one_imported_while_the_watch_on_pvs_is_broken(w: &mut World) -> Result<()> {
+    let (_, volume) = orphan(w, json!({})).await?;
+    w.driver.script::<Delete>(|_| Act::fail(Code::Internal));
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, QUICK_RETRIES).await?;
+    w.driver.call::<Delete>(1).await?;
+    proxy.break_watches("persistentvolumes");
+    import(w, &volume).await?;
+    volume.event("VolumeFailedDelete", "names the same volume").await.map(drop)
 }
 
 async fn nor_one_that_was_imported_while_its_claim_waited(w: &mut World) -> Result<()> {

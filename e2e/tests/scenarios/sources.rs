@@ -16,6 +16,7 @@ scenarios! {
         a_source_waits_for_the_unfinished_volume_of_a_deleted_claim @ Alone,
         a_source_does_not_wait_for_a_volume_that_cannot_be_reached @ Alone,
         the_sweep_frees_snapshots_even_if_their_api_comes_later @ Alone,
+        a_broken_watch_cannot_hide_a_restore_from_the_sweep @ Alone,
     ],
 }
 
@@ -219,6 +220,20 @@ async fn the_sweep_frees_snapshots_even_if_their_api_comes_later(w: &mut World) 
     let left = w.api.create("VolumeSnapshot", "left", held).await?;
     w.api.create("VolumeSnapshot", "broken", json!({"status": {"readyToUse": "perhaps"}})).await?;
     left.until_field("/metadata/finalizers", Value::Null).await?;
+    assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
+    Ok(())
+}
+
+async fn a_broken_watch_cannot_hide_a_restore_from_the_sweep(w: &mut World) -> Result<()> {
+    let [needed, _] = snapshot(w, &w.name).await?;
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "--snapshot-orphan-sweep-interval=200ms").await?;
+    proxy.break_watches("persistentvolumeclaims");
+    provisioner.until_logged("Cannot watch").await?;
+    w.claim("pending", from_snapshot()).await?;
+    let held = json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}});
+    needed.patch(held.clone()).await?;
+    w.api.create("VolumeSnapshot", "unused", held).await?.until_field("/metadata/finalizers", Value::Null).await?;
+    a_while().await;
     assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
     Ok(())
 }

@@ -86,6 +86,7 @@ impl Releaser {
         if !is_due || self.is_needed(&key) {
             return Outcome::Idle;
         }
+        self.shared.claims.close_gaps().await;
         let remove = |raw: &mut Value| !self.is_needed(&key) && finalizers::set_in(raw, self.kind.finalizer(), false);
         match self.shared.term.api.edit(self.kind.object(), &key, remove).await {
             Err(error) if self.kind == SourceKind::Clone || !error.is_forbidden() => {

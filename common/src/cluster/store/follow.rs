@@ -20,6 +20,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How often a missing permission or API is tried again. A role that may list but not watch is polled at this rate.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// A watch that ends in good order and is back within this time leaves no gap.
+const PROMPT_OPENING: Duration = Duration::from_secs(1);
 /// A watch that lasted this long counts as a success, however it ended.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
 
@@ -59,8 +61,8 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             let outcome = match &mut position {
                 Some(at) => tokio::select! {
                     outcome = self.watch(api, at) => outcome,
-                    () = self.wants_list.notified(), if self.lags() => {
-                        position.take_if(|_| self.lags());
+                    () = self.list_is_wanted() => {
+                        position = None;
                         continue;
                     }
                 },
@@ -75,6 +77,9 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             };
             if started.elapsed() >= HEALTHY_AFTER && position.is_some() {
                 (pause, reported) = (FIRST_PAUSE, false);
+            }
+            if outcome.is_err() || pause > FIRST_PAUSE {
+                self.has_gap.send_replace(true);
             }
             let wait = match outcome {
                 Err(error) if error.is_forbidden() || error.is_not_found() => {
@@ -100,6 +105,15 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         }
     }
 
+    async fn list_is_wanted(&self) {
+        loop {
+            self.wants_list.notified().await;
+            if self.lags() || *self.has_gap.borrow() {
+                return;
+            }
+        }
+    }
+
     async fn list(&self, api: &Api, freshness: Freshness) -> Result<Version, ApiError> {
         let horizon = match freshness {
             Freshness::Cached => Some(api.current_version(self.kind, &self.selection).await?),
@@ -113,15 +127,23 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         let snapshot = api.snapshot(self.kind, &self.selection, freshness, &mut each).await?;
         let gone = self.table.lock().end_list(snapshot);
         self.horizon.send_replace(horizon.filter(|horizon| snapshot < *horizon));
+        self.has_gap.send_replace(false);
         self.access.send_replace(Access::Ready);
         self.announce(gone);
         Ok(snapshot)
     }
 
     async fn watch(&self, api: &Api, position: &mut Version) -> Result<(), ApiError> {
-        let mut stream = api.watch(self.kind, &self.selection, *position).await?;
+        let mut opening = Box::pin(api.watch(self.kind, &self.selection, *position));
+        let mut stream = if let Ok(opened) = timeout(PROMPT_OPENING, &mut opening).await {
+            opened?
+        } else {
+            self.has_gap.send_replace(true);
+            opening.await?
+        };
         let mut partial = Vec::new();
-        while let Ok(Some(frame)) = timeout(SILENCE_LIMIT, stream.frame()).await {
+        while let Ok(frame) = timeout(SILENCE_LIMIT, stream.frame()).await {
+            let Some(frame) = frame else { return Ok(()) };
             let chunk = frame?.into_data().unwrap_or_default();
             let mut start = 0;
             for end in memchr::memchr_iter(b'\n', &chunk) {
@@ -135,6 +157,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             }
             partial.extend_from_slice(&chunk[start..]);
         }
+        self.has_gap.send_replace(true);
         Ok(())
     }
 

@@ -37,6 +37,8 @@ pub struct Store<R> {
     selection: Selection,
     /// For a store that starts from the cache, the version that it must reach to know all that came before its start.
     horizon: watch::Sender<Option<Version>>,
+    /// The watch has been away since the last list, and nothing shows when it has made up for that.
+    has_gap: watch::Sender<bool>,
     wants_list: Notify,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
@@ -61,6 +63,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             kind: O::KIND,
             selection: Selection::default(),
             horizon: watch::Sender::new(None),
+            has_gap: watch::Sender::new(false),
             wants_list: Notify::new(),
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
@@ -133,6 +136,11 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         self.access()
     }
 
+    /// Returns once a list has been refused.
+    pub async fn refused(&self) {
+        let _ = self.access.subscribe().wait_for(|access| matches!(access, Access::Forbidden | Access::Absent)).await;
+    }
+
     /// Whether it may lack changes from before its start. The first new change ends that.
     pub fn lags(&self) -> bool {
         self.horizon.borrow().is_some()
@@ -143,6 +151,16 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         if self.lags() {
             self.wants_list.notify_one();
             let _ = self.horizon.subscribe().wait_for(Option::is_none).await;
+        }
+    }
+
+    /// Catches up, and lists again if the watch has been away. Watches resume apart, so this comes before anything that
+    /// cannot be undone and rests on the absence of a record.
+    pub async fn close_gaps(&self) {
+        self.catch_up().await;
+        if *self.has_gap.borrow() {
+            self.wants_list.notify_one();
+            let _ = self.has_gap.subscribe().wait_for(|has_gap| !has_gap).await;
         }
     }
 

@@ -57,8 +57,7 @@ impl Deleter {
                 local.as_ref().is_none_or(|local| local.name == spec.node_name || volumes.get(&volume).is_some());
             matters.then(|| (volume.as_str().into(), spec.node_name.as_str().into()))
         };
-        let attachments =
-            Store::new(reduce).indexed(|(volume, _): &Attached| vec![volume.clone()]).lagging_after_breaks();
+        let attachments = Store::new(reduce).indexed(|(volume, _): &Attached| vec![volume.clone()]);
         Arc::new(Self {
             queue: Queue::new("volumes", "delete", options.workers, options.common.backoff),
             shared: shared.clone(),
@@ -91,7 +90,7 @@ impl Deleter {
         });
         attachments.settled().await;
         tokio::select! {
-            () = attachments.catch_up() => {}
+            () = attachments.close_gaps() => {}
             () = attachments.refused() => {}
         }
     }
@@ -147,6 +146,9 @@ impl Deleter {
         // Another PV may name the same volume.
         self.shared.volumes.catch_up().await;
         if self.chore(&key).is_some_and(|chore| matches!(*chore, Chore::Delete(_))) {
+            if self.shared.recovered.lock().contains(&key) {
+                self.shared.volumes.close_gaps().await;
+            }
             self.watch_attachments().await;
         }
         let Some(chore) = self.chore(&key) else {
@@ -168,7 +170,7 @@ impl Deleter {
                 let left = foreign_since.map(|made| STALE_AFTER - Timestamp::now().duration_since(made));
                 match left.and_then(|left| Duration::try_from(left).ok()) {
                     Some(left) => Ok(Outcome::Wait(left + Duration::from_secs(1))),
-                    None => self.patch(&key, finalizers::remove(uid, FINALIZER)).await,
+                    None => self.unprotect(&key, uid).await,
                 }
             }
             Chore::Delete(volume) => Box::pin(self.delete(&key, volume)).await,
@@ -185,6 +187,14 @@ impl Deleter {
             .patch(&self.shared.term.api, key, Part::Object, &Patch::Strategic(patch))
             .await
             .map(|_| Outcome::Idle)
+    }
+
+    /// Guarded by the version: the policy may be `Delete` again, and a PV that is being deleted takes no new finalizer.
+    async fn unprotect(&self, key: &Key, uid: &str) -> Result<Outcome, ApiError> {
+        let remove = |volume: &VolumeRecord| {
+            matches!(volume.chore.as_deref(), Some(Chore::Unprotect { .. })).then(|| finalizers::remove(uid, FINALIZER))
+        };
+        self.shared.volumes.amend(&self.shared.term.api, key, Part::Object, remove).await.map(|_| Outcome::Idle)
     }
 
     async fn delete(&self, key: &Key, volume: &Volume) -> Result<Outcome, ApiError> {
