@@ -46,6 +46,11 @@ impl Term {
         self.last_words.lock().push(Box::pin(task));
     }
 
+    /// For a pass that waits on a store before it acts, which must not hold up a shutdown while the API server is away.
+    pub async fn unless_closing<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        self.closing.run_until_cancelled(wait).await
+    }
+
     /// Runs `action` after each `period`, or never if that is zero.
     pub fn every(&self, period: Duration, action: impl Fn() + Send + 'static) {
         self.spawn(async move {

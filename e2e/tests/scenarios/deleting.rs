@@ -14,6 +14,8 @@ scenarios! {
         a_delete_starts_when_the_last_attachment_goes,
         a_broken_watch_cannot_hide_an_attachment,
         nor_can_one_that_never_opens,
+        nor_that_a_class_now_keeps_its_volumes,
+        work_that_waits_for_a_list_does_not_hold_up_a_shutdown,
         a_policy_that_was_taken_back_costs_no_finalizer,
         a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept,
     ],
@@ -139,6 +141,37 @@ async fn nor_can_one_that_never_opens(w: &mut World) -> Result<()> {
     tokio::time::sleep(Duration::from_secs(2)).await;
     claim.delete().await?;
     volume.event("VolumeFailedDelete", "still attached").await.map(drop)
+}
+
+async fn nor_that_a_class_now_keeps_its_volumes(w: &mut World) -> Result<()> {
+    let class = w.class(json!({})).await?;
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    w.bound(&w.claim("before", json!({})).await?).await?;
+    proxy.break_watches("storageclasses");
+    class.delete().await?;
+    w.class(json!({"reclaimPolicy": "Retain"})).await?;
+    let volume = w.bound(&w.claim("after", json!({})).await?).await?;
+    assert_eq!(volume.read().await?["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    Ok(())
+}
+
+async fn work_that_waits_for_a_list_does_not_hold_up_a_shutdown(w: &mut World) -> Result<()> {
+    const LISTS: [&str; 2] = ["/storageclasses?limit", "/volumeattachments?limit"];
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    let (claim, _) = provisioned(w).await?;
+    let is_refused = |line: &str| line.contains("/storageclasses?") || line.contains("/volumeattachments?");
+    proxy.judge(move |line| if is_refused(line) { Verdict::Refuse(503) } else { Verdict::Pass });
+    let before = LISTS.map(|list| proxy.seen(&[list]).len());
+    proxy.cut_connections();
+    claim.delete().await?;
+    w.claim("second", json!({})).await?;
+    for (list, before) in LISTS.into_iter().zip(before) {
+        wait::until(list, || proxy.seen(&[list]).len() > before).await?;
+    }
+    assert_eq!(provisioner.terminate().await?, Some(0));
+    assert!(!provisioner.log().contains("still running"));
+    assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>()), (1, 0));
+    Ok(())
 }
 
 async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Result<()> {

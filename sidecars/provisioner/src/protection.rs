@@ -79,14 +79,9 @@ impl Releaser {
     }
 
     async fn release(self: Arc<Self>, key: Key) -> Outcome {
-        self.shared.claims.catch_up().await;
-        // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
-        let is_due = self.kind == SourceKind::Snapshot
-            || self.shared.claims.get(key.as_str()).is_some_and(|claim| claim.is_held);
-        if !is_due || self.is_needed(&key) {
+        if self.shared.term.unless_closing(self.is_due(&key)).await != Some(true) {
             return Outcome::Idle;
         }
-        self.shared.claims.close_gaps().await;
         let remove = |raw: &mut Value| !self.is_needed(&key) && finalizers::set_in(raw, self.kind.finalizer(), false);
         match self.shared.term.api.edit(self.kind.object(), &key, remove).await {
             Err(error) if self.kind == SourceKind::Clone || !error.is_forbidden() => {
@@ -95,6 +90,20 @@ impl Releaser {
             }
             _ => Outcome::Idle,
         }
+    }
+
+    /// If so, it also waits until no claim can be missing from the store.
+    async fn is_due(&self, source: &Key) -> bool {
+        let claims = &self.shared.claims;
+        claims.catch_up().await;
+        // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
+        let may_go =
+            self.kind == SourceKind::Snapshot || claims.get(source.as_str()).is_some_and(|claim| claim.is_held);
+        let is_due = may_go && !self.is_needed(source);
+        if is_due {
+            claims.close_gaps().await;
+        }
+        is_due
     }
 
     /// A journal entry counts too: the driver may need the source to answer a repeated request.

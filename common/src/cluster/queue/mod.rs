@@ -51,10 +51,6 @@ impl Queue {
         self.trigger(key, Trigger::Nudge, None);
     }
 
-    pub fn revisit(&self, key: &Key) {
-        self.trigger(key, Trigger::Revisit, None);
-    }
-
     pub fn trigger(&self, key: &Key, trigger: Trigger, lane: Option<Lane>) {
         self.schedule.lock().trigger(key, trigger, lane, Instant::now());
         self.changed.notify_one();

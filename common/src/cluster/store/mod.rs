@@ -136,11 +136,6 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         self.access()
     }
 
-    /// Returns once a list has been refused.
-    pub async fn refused(&self) {
-        let _ = self.access.subscribe().wait_for(|access| matches!(access, Access::Forbidden | Access::Absent)).await;
-    }
-
     /// Whether it may lack changes from before its start. The first new change ends that.
     pub fn lags(&self) -> bool {
         self.horizon.borrow().is_some()
@@ -161,6 +156,15 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         if *self.has_gap.borrow() {
             self.wants_list.notify_one();
             let _ = self.has_gap.subscribe().wait_for(|has_gap| !has_gap).await;
+        }
+    }
+
+    /// Gives up when a list is refused, and leaves the caller to judge by [`Self::access`].
+    pub async fn close_gaps_if_allowed(&self) {
+        let mut access = self.access.subscribe();
+        tokio::select! {
+            () = self.close_gaps() => {}
+            _ = access.wait_for(|access| matches!(access, Access::Forbidden | Access::Absent)) => {}
         }
     }
 

@@ -89,10 +89,7 @@ impl Deleter {
             });
         });
         attachments.settled().await;
-        tokio::select! {
-            () = attachments.close_gaps() => {}
-            () = attachments.refused() => {}
-        }
+        attachments.close_gaps_if_allowed().await;
     }
 
     pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
@@ -142,15 +139,20 @@ impl Deleter {
         attachments.get(attachments.lookup(volume).first()?.as_str()).map(|(_, node)| node)
     }
 
-    async fn settle(self: Arc<Self>, key: Key) -> Outcome {
+    /// Returns once the stores know all that could stand in the way of a delete.
+    async fn learn_obstacles(self: &Arc<Self>, key: &Key) {
         // Another PV may name the same volume.
         self.shared.volumes.catch_up().await;
-        if self.chore(&key).is_some_and(|chore| matches!(*chore, Chore::Delete(_))) {
-            if self.shared.recovered.lock().contains(&key) {
+        if self.chore(key).is_some_and(|chore| matches!(*chore, Chore::Delete(_))) {
+            if self.shared.recovered.lock().contains(key) {
                 self.shared.volumes.close_gaps().await;
             }
             self.watch_attachments().await;
         }
+    }
+
+    async fn settle(self: Arc<Self>, key: Key) -> Outcome {
+        let Some(()) = self.shared.term.unless_closing(self.learn_obstacles(&key)).await else { return Outcome::Idle };
         let Some(chore) = self.chore(&key) else {
             self.emptied.lock().remove(&key);
             return Outcome::Idle;
