@@ -12,17 +12,21 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use http::{Request, Response, header};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::{
-    net::TcpListener,
-    sync::{Notify, watch},
-};
+use tokio::{net::TcpListener, sync::watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::api::{Api, text};
+use crate::{
+    api::{Api, text},
+    wait,
+};
 
 pub enum Verdict {
     Pass,
@@ -40,7 +44,8 @@ struct State {
     judge: Mutex<Judge>,
     /// The resource whose watch events are held back.
     held: watch::Sender<Option<&'static str>>,
-    one_may_pass: Notify,
+    /// Held events pass until one with this text has.
+    passing_until: watch::Sender<Option<String>>,
     delay: Mutex<Duration>,
     /// The version at which the cache seems to be stuck.
     cached: Mutex<Option<String>>,
@@ -66,7 +71,7 @@ impl Proxy {
             upstream: crate::cluster::connect(direct).await?,
             judge: Mutex::new(Box::new(|_| Verdict::Pass)),
             held: watch::Sender::new(None),
-            one_may_pass: Notify::new(),
+            passing_until: watch::Sender::new(None),
             delay: Mutex::default(),
             cached: Mutex::default(),
             connections: Mutex::default(),
@@ -93,8 +98,15 @@ impl Proxy {
         Ok(())
     }
 
-    pub fn let_one_chunk_pass(&self) {
-        self.state.one_may_pass.notify_one();
+    /// Shows the held events that have `mark` one at a time, until the sidecar has `reacted`. Those between them pass
+    /// at once: they are bookmarks, or other scenarios' objects.
+    pub async fn step_watches(&self, mark: &str, what: &str, reacted: impl Fn() -> bool) -> Result<()> {
+        let step = async || {
+            self.state.passing_until.send_replace(Some(mark.into()));
+            wait::a_while().await;
+            Ok(reacted().then_some(()))
+        };
+        wait::find(what, step).await
     }
 
     /// Makes each event of every watch late.
@@ -170,21 +182,27 @@ impl State {
         }
         let response = self.upstream.send(Request::from_parts(head, body.collect().await?.to_bytes().into())).await?;
         let line = Arc::new(line);
-        let delay = move |frame| self.clone().detain(line.clone(), Instant::now()).map(|()| frame);
+        let delay = move |frame: Result<Frame<Bytes>, _>| {
+            let chunk = frame.as_ref().ok().and_then(Frame::data_ref).cloned().unwrap_or_default();
+            self.clone().detain(line.clone(), chunk, Instant::now()).map(|()| frame)
+        };
         Ok(response.map(|body| StreamBody::new(BodyStream::new(body).then(delay)).boxed_unsync()))
     }
 
-    async fn detain(self: Arc<Self>, line: Arc<String>, arrived: Instant) {
+    async fn detain(self: Arc<Self>, line: Arc<String>, chunk: Bytes, arrived: Instant) {
         if !line.contains("watch=true") {
             return;
         }
         let due = arrived + *self.delay.lock();
         tokio::time::sleep_until(due.into()).await;
-        let mut held = self.held.subscribe();
+        let (mut held, mut passing) = (self.held.subscribe(), self.passing_until.subscribe());
         tokio::select! {
             biased;
             () = held.wait_for(|held| held.is_none_or(|resource| !line.contains(&format!("/{resource}?")))).map(drop) => {}
-            () = self.one_may_pass.notified() => {}
+            () = passing.wait_for(Option::is_some).map(drop) => {
+                let is_last = |mark: &mut String| String::from_utf8_lossy(&chunk).contains(mark.as_str());
+                self.passing_until.send_if_modified(|mark| mark.take_if(is_last).is_some());
+            }
         }
     }
 }

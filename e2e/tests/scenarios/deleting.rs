@@ -185,8 +185,7 @@ async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Resul
     volume.delete().await?;
     let patches = || proxy.seen(&["PATCH", &volume.name]).len();
     let before = patches();
-    proxy.let_one_chunk_pass();
-    wait::until("the late patch", || patches() > before).await?;
+    proxy.step_watches(&volume.name, "the late patch", || patches() > before).await?;
     proxy.hold_watches(None);
     claim.delete().await?;
     volume.until_gone().await?;

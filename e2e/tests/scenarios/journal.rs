@@ -203,12 +203,8 @@ async fn nor_when_an_old_copy_of_the_claim_arrives_late(w: &mut World) -> Result
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
     nothing_remains(w, &volume).await?;
-    let show_more = async || {
-        proxy.let_one_chunk_pass();
-        a_while().await;
-        Ok((requests(w, "get", "persistentvolumeclaims") > 0).then_some(()))
-    };
-    wait::find("the old copy to be checked", show_more).await?;
+    let is_checked = || requests(w, "get", "persistentvolumeclaims") > 0;
+    proxy.step_watches(&format!(r#""namespace":"{}""#, w.name), "the old copy to be checked", is_checked).await?;
     a_while().await;
     assert_eq!(w.driver.count::<Create>(), 1);
     nothing_remains(w, &volume).await
