@@ -26,12 +26,13 @@ const NODES: usize = 10;
 const PHASE_LIMIT: Duration = Duration::from_mins(10);
 
 pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Result<()> {
-    let runs = [
-        ("Burst of 1000, no limit", 1000, NO_LIMIT),
+    // With no limit to set the pace, the machine's own speed does, and that drifts. So the sides take three turns each.
+    let unlimited = [("Burst of 1000, no limit", 1000, NO_LIMIT); 3];
+    let limited = [
         ("Burst of 100, 20 requests a second", 100, "--kube-api-qps=20 --kube-api-burst=20"),
         ("Burst of 100, default flags", 100, ""),
     ];
-    for (name, count, flags) in runs {
+    for (name, count, flags) in unlimited.into_iter().chain(limited) {
         for (side, binaries) in sides {
             let (world, sidecars) = set_up(binaries, flags).await?;
             let cpu = || {

@@ -15,17 +15,23 @@ pub enum Side {
 struct Figure {
     name: String,
     unit: &'static str,
-    values: [Option<f64>; 2],
+    /// Each side's, in the order taken.
+    samples: [Vec<f64>; 2],
 }
 
 impl Figure {
+    fn median(&self, side: Side) -> Option<f64> {
+        let mut samples = self.samples[side as usize].clone();
+        samples.sort_by(f64::total_cmp);
+        samples.get(samples.len() / 2).copied()
+    }
+
     fn ratio(&self) -> Option<f64> {
-        Some(self.values[Side::Upstream as usize]? / self.values[Side::Ours as usize]?)
-            .filter(|ratio| ratio.is_finite())
+        Some(self.median(Side::Upstream)? / self.median(Side::Ours)?).filter(|ratio| ratio.is_finite())
     }
 
     fn show(&self, side: Side) -> String {
-        self.values[side as usize]
+        self.median(side)
             .map(|value| format!("{} {}", rounded(value), self.unit).trim_end().to_owned())
             .unwrap_or_default()
     }
@@ -41,17 +47,27 @@ impl Figures {
         Self { all: Vec::new(), folder }
     }
 
-    /// The files are rewritten each time, so that a run that is cut short leaves what it has.
+    /// A figure that is noted again counts by its median. The files are rewritten each time, so that a run that is
+    /// cut short leaves what it has.
     pub fn note(&mut self, side: Side, name: &str, value: f64, unit: &'static str) -> Result<()> {
         eprintln!("{side:?}: {name}: {} {unit}", rounded(value));
         if !self.all.iter().any(|figure| figure.name == name) {
-            self.all.push(Figure { name: name.into(), unit, values: [None; 2] });
+            self.all.push(Figure { name: name.into(), unit, samples: Default::default() });
         }
         self.all
             .iter_mut()
             .filter(|figure| figure.name == name)
-            .for_each(|figure| figure.values[side as usize] = Some(value));
-        let entry = |it: &Figure| json!({"figure": it.name, "unit": it.unit, "upstream": it.values[0], "outrigger": it.values[1], "ratio": it.ratio()});
+            .for_each(|figure| figure.samples[side as usize].push(value));
+        let entry = |it: &Figure| {
+            json!({
+                "figure": it.name,
+                "unit": it.unit,
+                "upstream": it.median(Side::Upstream),
+                "outrigger": it.median(Side::Ours),
+                "ratio": it.ratio(),
+                "samples": {"upstream": it.samples[0], "outrigger": it.samples[1]},
+            })
+        };
         fs::create_dir_all(&self.folder)?;
         fs::write(self.folder.join("bench.json"), format!("{:#}\n", self.all.iter().map(entry).collect::<Value>()))?;
         Ok(fs::write(self.folder.join("bench.svg"), self.chart()?)?)
@@ -77,9 +93,12 @@ impl Figures {
         let (mut body, mut top) = (String::new(), 30);
         for figure in self.all.iter().filter(|figure| !compares || figure.ratio().is_some()) {
             writeln!(body, r#"<text x="10" y="{}">{}</text>"#, top + 16, figure.name)?;
-            let largest = figure.values.into_iter().flatten().fold(f64::MIN_POSITIVE, f64::max);
+            let largest = [Side::Upstream, Side::Ours]
+                .into_iter()
+                .filter_map(|side| figure.median(side))
+                .fold(f64::MIN_POSITIVE, f64::max);
             for (side, colour) in [(Side::Upstream, "#999"), (Side::Ours, "#0a6")] {
-                let width = 300. * figure.values[side as usize].unwrap_or_default() / largest;
+                let width = 300. * figure.median(side).unwrap_or_default() / largest;
                 writeln!(body, r#"<rect x="420" y="{top}" width="{width:.1}" height="11" fill="{colour}"/>"#)?;
                 writeln!(body, r#"<text x="{:.1}" y="{}">{}</text>"#, 425. + width, top + 10, figure.show(side))?;
                 top += 12;

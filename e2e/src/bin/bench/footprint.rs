@@ -50,13 +50,12 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             let mut note =
                 |name: &str, value, unit| figures.note(*side, &format!("{name}, {size} volumes"), value, unit);
             let name = format!("{side:?}-{size}").to_lowercase();
-            let (mut sidecars, mut times) = (Vec::new(), Vec::new());
+            let mut sidecars = Vec::new();
             for round in 0..STARTS {
                 sidecars.clear();
-                times.push(serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?);
+                let time = serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?;
+                note("Start to first result, summed", time.as_secs_f64(), "s")?;
             }
-            times.sort_unstable();
-            note("Start to first result, summed", times[times.len() / 2].as_secs_f64(), "s")?;
             note("Peak memory of the controllers", total(&sidecars, "VmHWM")?, "MiB")?;
             delete_one(&world, &key, &name).await?;
             note("The same after a delete", total(&sidecars, "VmHWM")?, "MiB")?;
