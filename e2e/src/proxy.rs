@@ -46,7 +46,8 @@ struct State {
     held: watch::Sender<Option<&'static str>>,
     /// Held events pass until one with this text has.
     passing_until: watch::Sender<Option<String>>,
-    delay: Mutex<Duration>,
+    /// For the watches whose request has this text.
+    delay: Mutex<(&'static str, Duration)>,
     /// The version at which the cache seems to be stuck.
     cached: Mutex<Option<String>>,
     connections: Mutex<CancellationToken>,
@@ -111,7 +112,12 @@ impl Proxy {
 
     /// Makes each event of every watch late.
     pub fn delay_watches(&self, delay: Duration) {
-        *self.state.delay.lock() = delay;
+        self.delay_watches_on("", delay);
+    }
+
+    /// Events that come close together add up their delays.
+    pub fn delay_watches_on(&self, resource: &'static str, delay: Duration) {
+        *self.state.delay.lock() = (resource, delay);
     }
 
     /// Cuts every connection, and lets all watches come back but those on `resource`.
@@ -193,8 +199,10 @@ impl State {
         if !line.contains("watch=true") {
             return;
         }
-        let due = arrived + *self.delay.lock();
-        tokio::time::sleep_until(due.into()).await;
+        let (resource, delay) = *self.delay.lock();
+        if line.contains(resource) {
+            tokio::time::sleep_until((arrived + delay).into()).await;
+        }
         let (mut held, mut passing) = (self.held.subscribe(), self.passing_until.subscribe());
         tokio::select! {
             biased;

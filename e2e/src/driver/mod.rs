@@ -132,6 +132,15 @@ impl Driver {
         self.state.received.lock().iter().map(|(path, at, caller, _)| (*path, *at, *caller)).collect()
     }
 
+    /// The calls that named a volume, in words.
+    pub fn history(&self, id: &str) -> Vec<String> {
+        let describe = |(path, at, caller, _): &Received| {
+            format!("{path} by process {caller} at {}", jiff::Timestamp::try_from(*at).unwrap_or_default())
+        };
+        let received = self.state.received.lock();
+        received.iter().filter(|(.., bytes)| String::from_utf8_lossy(bytes).contains(id)).map(describe).collect()
+    }
+
     pub fn count<R: Call>(&self) -> usize {
         self.state.received.lock().iter().filter(|(path, ..)| *path == R::PATH).count()
     }

@@ -130,6 +130,8 @@ impl Soak<'_> {
             let mut tally = tally.lock();
             let doomed = deletes(request).filter(|id| tally.wanted.contains(*id));
             tally.violations.extend(doomed.map(|id| format!("{id} was deleted while bound or retained")));
+            let in_use = deletes(request).filter(|id| tally.attached.contains(*id));
+            tally.violations.extend(in_use.map(|id| format!("{id} was deleted under its attachment")));
             // Creates fare worst, because they are what can leak.
             let act = match random.u8(..if R::PATH.ends_with("/CreateVolume") { 20 } else { 100 }) {
                 0..4 => Act::LoseReply,

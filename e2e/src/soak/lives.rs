@@ -79,6 +79,7 @@ impl Soak<'_> {
         ensure!(on_disk().is_some(), "the PV {} has no volume", volume.name);
         if attaches {
             create(&attachment, async || world.attachment(name, &volume, &node).await).await?;
+            self.tally.lock().attached.insert(id.clone());
         }
         if attaches && !is_hasty {
             until(&attachment, "/status/attached", true).await?;
@@ -101,6 +102,7 @@ impl Soak<'_> {
         delete(&claim).await?;
         if attaches {
             tokio::time::sleep(moment).await;
+            self.tally.lock().attached.remove(&id);
             // Without the precondition, the API server may remove an object that has just got a finalizer.
             let detach = async || {
                 let Some(found) = attachment.get().await? else { return Ok(Some(())) };

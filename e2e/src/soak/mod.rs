@@ -44,6 +44,8 @@ pub struct Tally {
     pub violations: Vec<String>,
     /// The IDs of the volumes that are bound, or were retained.
     wanted: BTreeSet<String>,
+    /// The IDs of those with an attachment that nobody has deleted, published yet or not.
+    attached: BTreeSet<String>,
 }
 
 struct Soak<'a> {
@@ -80,9 +82,8 @@ pub async fn run(world: &mut World, plan: Plan, progress: impl Fn(&Tally)) -> Re
     let mut tally = std::mem::take(&mut *soak.tally.lock());
     tally.terms = terms.count();
     tally.violations.extend(terms.usurpers(world, &crew.hosts));
-    tally.violations.extend(
-        world.driver.storage().deleted_while_published.iter().map(|id| format!("{id} was deleted while attached")),
-    );
+    let describe = |id: &String| format!("{id} was deleted while published: {}", world.driver.history(id).join(", "));
+    tally.violations.extend(world.driver.storage().deleted_while_published.iter().map(describe));
     Ok(tally)
 }
 

@@ -14,6 +14,8 @@ scenarios! {
         a_delete_starts_when_the_last_attachment_goes,
         a_broken_watch_cannot_hide_an_attachment,
         nor_can_one_that_never_opens,
+        nor_one_that_has_only_begun_to_open,
+        nor_one_that_works_through_a_backlog @ Heavy,
         nor_that_a_class_now_keeps_its_volumes,
         work_that_waits_for_a_list_does_not_hold_up_a_shutdown,
         a_policy_that_was_taken_back_costs_no_finalizer,
@@ -112,35 +114,56 @@ async fn a_delete_starts_when_the_last_attachment_goes(w: &mut World) -> Result<
 }
 
 /// After a restart of the API server, the watch on PVs may be back first.
-async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
-    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
-    let (first, its_volume) = provisioned(w).await?;
-    first.delete().await?;
-    its_volume.until_gone().await?;
+/// Deletes one volume, so that attachments have just been listed. Gives the claim and the PV of another.
+async fn after_a_first_delete(w: &World) -> Result<(Object, Object)> {
+    let (first, _) = provisioned(w).await?;
     let claim = w.claim("second", json!({})).await?;
     let volume = w.bound(&claim).await?;
-    proxy.break_watches("volumeattachments");
+    first.delete().await?;
+    w.driver.call::<Delete>(1).await?;
+    Ok((claim, volume))
+}
+
+async fn waits_for_a_last_moment_attachment(w: &World, (claim, volume): (Object, Object)) -> Result<()> {
     let attachment = w.attachment("a", &volume, "n").await?;
     claim.delete().await?;
     volume.event("VolumeFailedDelete", "still attached").await?;
     assert_eq!(w.driver.count::<Delete>(), 1);
+    attachment.delete().await.map(drop)
+}
+
+async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    let pair = after_a_first_delete(w).await?;
+    proxy.break_watches("volumeattachments");
+    waits_for_a_last_moment_attachment(w, pair.clone()).await?;
     proxy.judge(|_| Verdict::Pass);
-    attachment.delete().await?;
-    volume.until_gone().await
+    pair.1.until_gone().await
+}
+
+async fn with_a_watch_that_never_opens(w: &World, age: Duration) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Swallow } else { Verdict::Pass });
+    let pair = after_a_first_delete(w).await?;
+    tokio::time::sleep(age).await;
+    waits_for_a_last_moment_attachment(w, pair).await
 }
 
 async fn nor_can_one_that_never_opens(w: &mut World) -> Result<()> {
+    with_a_watch_that_never_opens(w, Duration::from_secs(2)).await
+}
+
+async fn nor_one_that_has_only_begun_to_open(w: &mut World) -> Result<()> {
+    with_a_watch_that_never_opens(w, Duration::ZERO).await
+}
+
+async fn nor_one_that_works_through_a_backlog(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
-    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Swallow } else { Verdict::Pass });
-    let (first, its_volume) = provisioned(w).await?;
-    first.delete().await?;
-    its_volume.until_gone().await?;
-    let claim = w.claim("second", json!({})).await?;
-    let volume = w.bound(&claim).await?;
-    w.attachment("a", &volume, "n").await?;
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    claim.delete().await?;
-    volume.event("VolumeFailedDelete", "still attached").await.map(drop)
+    let pair = after_a_first_delete(w).await?;
+    proxy.delay_watches_on("volumeattachments", Duration::from_millis(50));
+    let elsewhere = w.api.object("PersistentVolume", "elsewhere");
+    wait::many(100, async |number| w.attachment(&format!("b{number}"), &elsewhere, "n").await).await?;
+    waits_for_a_last_moment_attachment(w, pair).await
 }
 
 async fn nor_that_a_class_now_keeps_its_volumes(w: &mut World) -> Result<()> {

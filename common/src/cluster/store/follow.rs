@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Access, Change, Sighting, Store};
+use super::{Access, Change, Progress, Sighting, Store};
 use crate::cluster::{
     Meta, Version,
     api::{Api, ApiError, Freshness},
@@ -75,6 +75,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
                     Err(error) => Err(error),
                 },
             };
+            self.note_progress(|progress| progress.is_watching = false);
             if started.elapsed() >= HEALTHY_AFTER && position.is_some() {
                 (pause, reported) = (FIRST_PAUSE, false);
             }
@@ -127,6 +128,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
         let snapshot = api.snapshot(self.kind, &self.selection, freshness, &mut each).await?;
         let gone = self.table.lock().end_list(snapshot);
         self.horizon.send_replace(horizon.filter(|horizon| snapshot < *horizon));
+        self.note_progress(|progress| *progress = Progress { known: snapshot, is_watching: false });
         self.has_gap.send_replace(false);
         self.access.send_replace(Access::Ready);
         self.announce(gone);
@@ -141,6 +143,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             self.has_gap.send_replace(true);
             opening.await?
         };
+        self.note_progress(|progress| progress.is_watching = true);
         let mut partial = Vec::new();
         while let Ok(frame) = timeout(SILENCE_LIMIT, stream.frame()).await {
             let Some(frame) = frame else { return Ok(()) };
@@ -191,6 +194,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
     }
 
     fn reach(&self, position: Version) {
+        self.note_progress(|progress| progress.known = progress.known.max(position));
         self.horizon.send_if_modified(|horizon| horizon.take_if(|horizon| position >= *horizon).is_some());
     }
 }

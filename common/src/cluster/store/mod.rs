@@ -1,5 +1,6 @@
 //! A watched kind, reduced to slim records.
 
+mod abreast;
 mod follow;
 mod table;
 mod write;
@@ -11,7 +12,10 @@ use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 
 pub use self::table::{Change, Indexer, Versioned};
-use self::table::{Sighting, Table};
+use self::{
+    abreast::Progress,
+    table::{Sighting, Table},
+};
 use super::{
     Key, Kind, Meta, Object, Version,
     api::{Api, ApiError, Reply, Selection},
@@ -39,6 +43,7 @@ pub struct Store<R> {
     horizon: watch::Sender<Option<Version>>,
     /// The watch has been away since the last list, and nothing shows when it has made up for that.
     has_gap: watch::Sender<bool>,
+    progress: watch::Sender<Progress>,
     wants_list: Notify,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
@@ -64,6 +69,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             selection: Selection::default(),
             horizon: watch::Sender::new(None),
             has_gap: watch::Sender::new(false),
+            progress: watch::Sender::default(),
             wants_list: Notify::new(),
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
@@ -161,9 +167,13 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
 
     /// Gives up when a list is refused, and leaves the caller to judge by [`Self::access`].
     pub async fn close_gaps_if_allowed(&self) {
+        self.unless_refused(self.close_gaps()).await;
+    }
+
+    async fn unless_refused(&self, wait: impl Future<Output = ()>) {
         let mut access = self.access.subscribe();
         tokio::select! {
-            () = self.close_gaps() => {}
+            () = wait => {}
             _ = access.wait_for(|access| matches!(access, Access::Forbidden | Access::Absent)) => {}
         }
     }

@@ -75,8 +75,9 @@ impl Deleter {
         self.shared.term.work(&self.queue, self, Self::settle);
     }
 
-    /// Only deletes need them, and their list would slow the first claims. Returns once they are known, or refused.
-    async fn watch_attachments(self: &Arc<Self>) {
+    /// Returns once those from before the release of `volume` are known, or refused. Only deletes need them, and
+    /// their list would slow the first claims.
+    async fn learn_attachments(self: &Arc<Self>, volume: &Key) {
         let Some(attachments) = &self.attachments else { return };
         self.watching.call_once(|| {
             self.shared.term.watch(attachments, self, Self::attachment_changed);
@@ -89,7 +90,7 @@ impl Deleter {
             });
         });
         attachments.settled().await;
-        attachments.close_gaps_if_allowed().await;
+        attachments.keep_up_with(&self.shared.volumes, volume.as_str()).await;
     }
 
     pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
@@ -147,7 +148,7 @@ impl Deleter {
             if self.shared.recovered.lock().contains(key) {
                 self.shared.volumes.close_gaps().await;
             }
-            self.watch_attachments().await;
+            self.learn_attachments(key).await;
         }
     }
 
