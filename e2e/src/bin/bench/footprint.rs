@@ -53,8 +53,15 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             let mut sidecars = Vec::new();
             for round in 0..STARTS {
                 sidecars.clear();
+                let api_server_before = cpu_seconds(world.plane.api_server_id())?;
                 let time = serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?;
                 note("Start to first result, summed", time.as_secs_f64(), "s")?;
+                note("In that, the controllers' CPU", total_cpu(&sidecars)?, "s")?;
+                note(
+                    "In that, the API server's CPU",
+                    cpu_seconds(world.plane.api_server_id())? - api_server_before,
+                    "s",
+                )?;
             }
             note("Peak memory of the controllers", total(&sidecars, "VmHWM")?, "MiB")?;
             delete_one(&world, &key, &name).await?;
@@ -63,10 +70,9 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
                 note(&format!("Of that, {}", role.program()), sidecar.mebibytes("VmHWM")?, "MiB")?;
             }
             if size == CLOSE_LOOK {
-                let cpu = || sidecars.iter().map(|sidecar| cpu_seconds(sidecar.id())).sum::<Result<f64>>();
-                let before = cpu()?;
+                let before = total_cpu(&sidecars)?;
                 tokio::time::sleep(IDLE_TIME).await;
-                note("Idle CPU", (cpu()? - before) * 1000. / IDLE_TIME.as_secs_f64(), "ms/s")?;
+                note("Idle CPU", (total_cpu(&sidecars)? - before) * 1000. / IDLE_TIME.as_secs_f64(), "ms/s")?;
             }
             drop(sidecars);
             if *side == Side::Ours {
@@ -82,6 +88,10 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
 
 fn total(sidecars: &[Sidecar], field: &str) -> Result<f64> {
     sidecars.iter().map(|sidecar| sidecar.mebibytes(field)).sum()
+}
+
+fn total_cpu(sidecars: &[Sidecar]) -> Result<f64> {
+    sidecars.iter().map(|sidecar| cpu_seconds(sidecar.id())).sum()
 }
 
 async fn add_node(world: &World, key: &str, number: usize) -> Result<()> {
