@@ -93,17 +93,7 @@ impl Node {
 
         let mut command = Command::new(tools::find("kubelet")?);
         command.arg("--kubeconfig").arg(&plane.admin_kubeconfig).arg("--config").arg(folder.join("kubelet.json"));
-        let kubelet =
-            Process::spawn(command.args(["--hostname-override", NAME, "--node-ip", ADDRESS]), &log("kubelet"))?;
-        let node = plane.api.object("Node", NAME);
-        let is_ready = async || {
-            kubelet.ensure_running()?;
-            Ok(node
-                .get()
-                .await?
-                .filter(|node| node["status"]["conditions"].is_array() && node["spec"]["taints"].is_null()))
-        };
-        wait::find("the node", is_ready).await.with_context(|| process::tail(&kubelet.log_file))?;
+        let kubelet = join(&plane, command.args(["--hostname-override", NAME, "--node-ip", ADDRESS])).await?;
         Ok(Self { plane: plane.into(), kubelet: (command, kubelet).into(), _others: [runtime, scheduler] })
     }
 
@@ -115,6 +105,26 @@ impl Node {
         let (command, process) = &mut *self.kubelet.lock();
         *process = Process::spawn(command, &process.log_file)?;
         Ok(())
+    }
+}
+
+/// Runs the kubelet until its node is ready. It can crash as it starts, so it gets a second try, as a service would.
+async fn join(plane: &Plane, command: &mut Command) -> Result<Process> {
+    let (node, mut second_try) = (plane.api.object("Node", NAME), Some(()));
+    loop {
+        let kubelet = Process::spawn(command, &plane.folder.join("kubelet.log"))?;
+        let is_ready = async || {
+            kubelet.ensure_running()?;
+            let found = node.get().await?;
+            Ok(found.filter(|node| node["status"]["conditions"].is_array() && node["spec"]["taints"].is_null()))
+        };
+        let Err(error) = wait::find("the node", is_ready).await else { return Ok(kubelet) };
+        let log = kubelet.log();
+        let crash = log.lines().find(|line| ["fatal error:", "panic:", "SIG"].iter().any(|it| line.starts_with(it)));
+        match crash.zip(second_try.take()) {
+            Some((crash, ())) => eprintln!("The kubelet crashed as it started, and is started again: {crash}"),
+            None => return Err(error.context(process::tail(&kubelet.log_file))),
+        }
     }
 }
 
