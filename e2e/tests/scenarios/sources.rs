@@ -12,6 +12,7 @@ scenarios! {
         another_namespace_needs_the_gate_and_a_grant,
     ],
     differs: [
+        the_flag_sets_how_many_sources_are_released_at_once @ Alone,
         a_snapshot_is_held_for_the_last_of_its_restores @ Alone,
         a_source_waits_for_the_unfinished_volume_of_a_deleted_claim @ Alone,
         a_source_does_not_wait_for_a_volume_that_cannot_be_reached @ Alone,
@@ -122,6 +123,23 @@ async fn a_clone_source_is_held_until_it_is_deleted(w: &mut World) -> Result<()>
     w.driver.release();
     w.bound(&second).await?;
     source.until_gone().await
+}
+
+async fn the_flag_sets_how_many_sources_are_released_at_once(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CloneVolume]);
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "--cloning-protection-threads=3").await?;
+    let claims = format!("PUT /api/v1/namespaces/{}/persistentvolumeclaims/", w.name);
+    let swallowed = claims.clone();
+    proxy.judge(move |line| if line.starts_with(&swallowed) { Verdict::Swallow } else { Verdict::Pass });
+    for number in 0..5 {
+        let (source, _) = w.bound_claim(&format!("source{number}"), json!({})).await?;
+        source.patch(json!({"metadata": {"finalizers": [CLONE_FINALIZER]}})).await?;
+        source.delete().await?;
+    }
+    wait::until("three releases", || proxy.seen(&[&claims]).len() >= 3).await?;
+    a_while().await;
+    assert_eq!(proxy.seen(&[&claims]).len(), 3);
+    Ok(())
 }
 
 async fn a_populators_claim_is_left_alone(w: &mut World) -> Result<()> {
