@@ -18,6 +18,7 @@ scenarios! {
         nor_one_that_works_through_a_backlog @ Heavy,
         nor_that_a_class_now_keeps_its_volumes,
         work_that_waits_for_a_list_does_not_hold_up_a_shutdown,
+        work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards,
         a_policy_that_was_taken_back_costs_no_finalizer,
         a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept,
     ],
@@ -113,7 +114,6 @@ async fn a_delete_starts_when_the_last_attachment_goes(w: &mut World) -> Result<
     Ok(())
 }
 
-/// After a restart of the API server, the watch on PVs may be back first.
 /// Deletes one volume, so that attachments have just been listed. Gives the claim and the PV of another.
 async fn after_a_first_delete(w: &World) -> Result<(Object, Object)> {
     let (first, _) = provisioned(w).await?;
@@ -132,6 +132,7 @@ async fn waits_for_a_last_moment_attachment(w: &World, (claim, volume): (Object,
     attachment.delete().await.map(drop)
 }
 
+/// After a restart of the API server, the watch on PVs may be back first.
 async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     let pair = after_a_first_delete(w).await?;
@@ -178,12 +179,18 @@ async fn nor_that_a_class_now_keeps_its_volumes(w: &mut World) -> Result<()> {
     Ok(())
 }
 
+fn refusing_classes_and_attachments(code: u16) -> impl FnMut(&str) -> Verdict {
+    move |line| {
+        let is_refused = line.contains("/storageclasses?") || line.contains("/volumeattachments?");
+        if is_refused { Verdict::Refuse(code) } else { Verdict::Pass }
+    }
+}
+
 async fn work_that_waits_for_a_list_does_not_hold_up_a_shutdown(w: &mut World) -> Result<()> {
     const LISTS: [&str; 2] = ["/storageclasses?limit", "/volumeattachments?limit"];
     let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     let (claim, _) = provisioned(w).await?;
-    let is_refused = |line: &str| line.contains("/storageclasses?") || line.contains("/volumeattachments?");
-    proxy.judge(move |line| if is_refused(line) { Verdict::Refuse(503) } else { Verdict::Pass });
+    proxy.judge(refusing_classes_and_attachments(503));
     let before = LISTS.map(|list| proxy.seen(&[list]).len());
     proxy.cut_connections();
     claim.delete().await?;
@@ -195,6 +202,23 @@ async fn work_that_waits_for_a_list_does_not_hold_up_a_shutdown(w: &mut World) -
     assert!(!provisioner.log().contains("still running"));
     assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>()), (1, 0));
     Ok(())
+}
+
+async fn work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards(w: &mut World) -> Result<()> {
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    let (claim, volume) = provisioned(w).await?;
+    proxy.judge(refusing_classes_and_attachments(500));
+    proxy.cut_connections();
+    provisioner.until_logged("Cannot watch; trying again\" kind=\"StorageClass\"").await?;
+    claim.delete().await?;
+    let second = w.claim("second", json!({})).await?;
+    volume.event("VolumeFailedDelete", "waiting for a list of volumeattachments: refused by the proxy").await?;
+    second.event("ProvisioningFailed", "waiting for a list of storageclasses: refused by the proxy").await?;
+    assert!(provisioner.log().contains("Cannot watch; trying again\" kind=\"VolumeAttachment\""));
+    assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>()), (1, 0));
+    proxy.judge(|_| Verdict::Pass);
+    w.bound(&second).await?;
+    volume.until_gone().await
 }
 
 async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Result<()> {

@@ -11,6 +11,7 @@ use outrigger_common::{
         queue::{Outcome, Queue},
     },
     driver::ControllerRpc,
+    text,
 };
 use serde_json::Value;
 
@@ -95,13 +96,15 @@ impl Releaser {
     /// If so, it also waits until no claim can be missing from the store.
     async fn is_due(&self, source: &Key) -> bool {
         let claims = &self.shared.claims;
-        claims.catch_up().await;
+        let tell =
+            |cause: anyhow::Error| tracing::warn!(err = text::with_causes(&*cause), "Cannot remove the finalizer");
+        claims.explaining(claims.catch_up(), tell).await;
         // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
         let may_go =
             self.kind == SourceKind::Snapshot || claims.get(source.as_str()).is_some_and(|claim| claim.is_held);
         let is_due = may_go && !self.is_needed(source);
         if is_due {
-            claims.close_gaps().await;
+            claims.explaining(claims.close_gaps(), tell).await;
         }
         is_due
     }

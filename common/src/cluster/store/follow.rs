@@ -1,6 +1,6 @@
 //! Keeps a store current: list, then watch, whatever the connection does.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, mem::replace, sync::Arc, time::Duration};
 
 use http::StatusCode;
 use http_body_util::BodyExt;
@@ -67,7 +67,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
                     }
                 },
                 // Only once: later, a cache could take the store back in time, or be too large to send in one piece.
-                None => match self.list(api, std::mem::replace(&mut freshness, Freshness::Current)).await {
+                None => match self.noted(self.list(api, replace(&mut freshness, Freshness::Current)).await) {
                     Ok(snapshot) => {
                         position = Some(snapshot);
                         continue;
@@ -91,10 +91,9 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
                     if pause < LONGEST_PAUSE { pause } else { RECHECK_INTERVAL }
                 }
                 Err(error) => {
-                    if needs_list(&error) {
+                    if position.take_if(|_| needs_list(&error)).is_some() {
                         tracing::debug!(kind = self.kind.name, err = %error, "Listing again");
-                        position = None;
-                    } else if !std::mem::replace(&mut reported, true) {
+                    } else if !replace(&mut reported, true) {
                         tracing::warn!(kind = self.kind.name, err = %error, "Cannot watch; trying again");
                     }
                     pause
@@ -150,7 +149,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             let chunk = frame?.into_data().unwrap_or_default();
             let mut start = 0;
             for end in memchr::memchr_iter(b'\n', &chunk) {
-                let line = &chunk[std::mem::replace(&mut start, end + 1)..end];
+                let line = &chunk[replace(&mut start, end + 1)..end];
                 if partial.is_empty() {
                     self.take_event(line, position)?;
                 } else {

@@ -2,6 +2,7 @@
 
 mod abreast;
 mod follow;
+mod stalled;
 mod table;
 mod write;
 
@@ -45,6 +46,8 @@ pub struct Store<R> {
     has_gap: watch::Sender<bool>,
     progress: watch::Sender<Progress>,
     wants_list: Notify,
+    /// Of the last list.
+    list_failure: watch::Sender<Option<ApiError>>,
     /// What is lost if the role may not list the kind.
     consequence: &'static str,
     /// Also tells whether the object is as good as gone: deleted, with no finalizer left.
@@ -71,6 +74,7 @@ impl<R: Clone + PartialEq + Send + 'static> Store<R> {
             has_gap: watch::Sender::new(false),
             progress: watch::Sender::default(),
             wants_list: Notify::new(),
+            list_failure: watch::Sender::new(None),
             consequence: "the work that depends on it waits",
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),

@@ -158,7 +158,7 @@ impl Pass<'_> {
             }
             None => Namesake::None,
         };
-        shared.volumes.close_gaps().await;
+        shared.volumes.explaining(shared.volumes.close_gaps(), |cause| self.warn(&cause)).await;
         let aliases = shared
             .volumes
             .collect(|name, volume| (name.as_str() != made.intent.name && is_same(volume.identity)).then_some(()));

@@ -145,8 +145,9 @@ impl Creator {
             return Outcome::Idle;
         }
         // The class may have been replaced by one that keeps its volumes.
-        let classes = self.shared.classes.close_gaps_if_allowed();
-        let Some(()) = self.shared.term.unless_closing(classes).await else { return Outcome::Idle };
+        let classes = &self.shared.classes;
+        let current = classes.explaining(classes.close_gaps_if_allowed(), |cause| self.pass(&key).warn(&cause));
+        let Some(()) = self.shared.term.unless_closing(current).await else { return Outcome::Idle };
         let mut pass = self.pass(&key);
         pass.memory = self.memories.lock().remove(&key).unwrap_or_default();
         self.awaiting_nodes.lock().remove(&key);

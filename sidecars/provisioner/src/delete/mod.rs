@@ -89,8 +89,11 @@ impl Deleter {
                 }
             });
         });
-        attachments.settled().await;
-        attachments.keep_up_with(&self.shared.volumes, volume.as_str()).await;
+        let learn = async {
+            attachments.settled().await;
+            attachments.keep_up_with(&self.shared.volumes, volume.as_str()).await;
+        };
+        attachments.explaining(learn, |cause| self.explain_wait(volume, &cause)).await;
     }
 
     pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
@@ -142,14 +145,27 @@ impl Deleter {
 
     /// Returns once the stores know all that could stand in the way of a delete.
     async fn learn_obstacles(self: &Arc<Self>, key: &Key) {
+        let volumes = &self.shared.volumes;
         // Another PV may name the same volume.
-        self.shared.volumes.catch_up().await;
+        volumes.explaining(volumes.catch_up(), |cause| self.explain_wait(key, &cause)).await;
         if self.chore(key).is_some_and(|chore| matches!(*chore, Chore::Delete(_))) {
             if self.shared.recovered.lock().contains(key) {
-                self.shared.volumes.close_gaps().await;
+                volumes.explaining(volumes.close_gaps(), |cause| self.explain_wait(key, &cause)).await;
             }
             self.learn_attachments(key).await;
         }
+    }
+
+    fn explain_wait(&self, key: &Key, cause: &anyhow::Error) {
+        if let Some(Chore::Delete(volume)) = self.chore(key).as_deref() {
+            self.warn(volume, cause);
+        }
+    }
+
+    fn warn(&self, volume: &Volume, error: &anyhow::Error) {
+        let cause = text::with_causes(&**error);
+        tracing::warn!(err = cause, "Cannot delete the volume");
+        self.shared.term.events.warning(&Subject::of(volume), "VolumeFailedDelete", &cause);
     }
 
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
@@ -216,9 +232,7 @@ impl Deleter {
                 None => self.empty(volume).await.err().map(|error| (error, Outcome::Retry)),
             };
             if let Some((error, outcome)) = failure {
-                let cause = text::with_causes(&*error);
-                tracing::warn!(err = cause, "Cannot delete the volume");
-                shared.term.events.warning(&Subject::of(volume), "VolumeFailedDelete", &cause);
+                self.warn(volume, &error);
                 counter!("controller_persistentvolume_delete_failed_total", &class).increment(1);
                 return Ok(outcome);
             }
