@@ -31,6 +31,7 @@ mod election;
 mod expanding;
 mod installing;
 mod journal;
+mod journal_outages;
 mod keeping;
 mod lagging;
 mod liveness;
@@ -59,6 +60,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         election::ALL,
         resilience::ALL,
         windows::ALL,
+        journal_outages::ALL,
         journal::ALL,
         keeping::ALL,
         lagging::ALL,
