@@ -159,8 +159,10 @@ fn restart(program: &Mutex<(Command, Process)>) -> Result<()> {
 }
 
 pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
-    let config =
+    let mut config =
         kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default()).await?;
+    // kube takes the machine's proxy even for an API server on loopback.
+    config.proxy_url = None;
     Ok(kube::Client::try_from(config)?)
 }
 

@@ -90,8 +90,7 @@ pub fn find(program: &str) -> Result<PathBuf> {
 
 fn download(package: &Package) -> Result<Vec<u8>> {
     let url = format!("{}/linux-64/{}", env::var(CHANNEL_VARIABLE).as_deref().unwrap_or(CHANNEL), package.file);
-    #[expect(deprecated, reason = "the sidecars use ring, and a second provider in the workspace would reach them too")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
     let agent = ureq::Agent::config_builder().tls_config(tls).build().new_agent();
     let body = agent.get(&url).call().with_context(|| format!("cannot download {url}"))?.into_body();
@@ -124,7 +123,7 @@ fn unpack(package: &Package, bytes: &[u8], folder: &Path) -> Result<()> {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().fold(String::new(), |mut hex, byte| {
+    aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref().iter().fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex
     })

@@ -8,13 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{Labels, Meta, election::LEASE},
     object, text,
 };
-use ring::hmac;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -172,8 +172,8 @@ pub fn proof(intent: &Intent, secret_uid: &str) -> String {
 
 /// The first half of a SHA-256, in hex.
 pub fn digest(bytes: &[u8]) -> String {
-    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    hash.as_ref().iter().take(16).fold(String::new(), |mut hex, byte| {
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    hash.as_ref().iter().take(16).fold(Staws_lc_rs::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex
     })

@@ -44,8 +44,7 @@ pub struct Tls {
 impl Tls {
     /// `issued` is an identity from a plugin.
     pub fn client(&self, issued: Option<&[Pem; 2]>) -> anyhow::Result<ClientConfig> {
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc")]
-        let provider = Arc::new(crypto::ring::default_provider());
+        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
         let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
         let builder = if self.trusts_anyone {
             let verifier = AnyServer(provider.signature_verification_algorithms);
