@@ -173,7 +173,7 @@ pub fn proof(intent: &Intent, secret_uid: &str) -> String {
 /// The first half of a SHA-256, in hex.
 pub fn digest(bytes: &[u8]) -> String {
     let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-    hash.as_ref().iter().take(16).fold(Staws_lc_rs::new(), |mut hex, byte| {
+    hash.as_ref().iter().take(16).fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex
     })
