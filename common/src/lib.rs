@@ -8,6 +8,7 @@ pub mod driver;
 #[cfg(feature = "cluster")]
 pub mod migration;
 pub mod process;
+pub mod retry;
 #[cfg(feature = "cluster")]
 pub mod storage;
 #[cfg(any(test, feature = "testing"))]

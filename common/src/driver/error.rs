@@ -53,6 +53,17 @@ pub struct CallError {
     answered: bool,
 }
 
+/// What a failed call says about the operation that it asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finality {
+    /// Nothing is known: the driver may still be doing it, may have done it, or never got the call.
+    Open,
+    /// The operation has ended in failure. The same call may succeed later.
+    Final,
+    /// The operation has ended in failure, and the same call is expected to fail again.
+    Infeasible,
+}
+
 impl CallError {
     pub fn answer(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), answered: true }
@@ -66,5 +77,39 @@ impl CallError {
     pub fn may_be_running(&self) -> bool {
         !self.answered
             || matches!(self.code, Code::CANCELED | Code::DEADLINE_EXCEEDED | Code::UNAVAILABLE | Code::ABORTED)
+    }
+
+    /// Classifies the failure. Whatever [may be running](Self::may_be_running) is open.
+    ///
+    /// CSI gives some codes another meaning for each call, so the caller names the codes that leave its call open too,
+    /// and those that make it infeasible.
+    pub fn finality(&self, also_open: &[Code], infeasible: &[Code]) -> Finality {
+        if self.may_be_running() || also_open.contains(&self.code) {
+            Finality::Open
+        } else if infeasible.contains(&self.code) {
+            Finality::Infeasible
+        } else {
+            Finality::Final
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_answer_of_the_driver_can_be_final() {
+        let classify = |error: CallError| error.finality(&[Code::RESOURCE_EXHAUSTED], &[Code::OUT_OF_RANGE]);
+        for (code, expected) in [
+            (Code::ABORTED, Finality::Open),
+            (Code::RESOURCE_EXHAUSTED, Finality::Open),
+            (Code::OUT_OF_RANGE, Finality::Infeasible),
+            (Code::INTERNAL, Finality::Final),
+            (Code(42), Finality::Final),
+        ] {
+            assert_eq!(classify(CallError::answer(code, "")), expected, "{code}");
+            assert_eq!(classify(CallError::unanswered(code, "")), Finality::Open, "{code}");
+        }
     }
 }

@@ -13,10 +13,7 @@ use tokio::time::Instant;
 use tower::{Service, ServiceBuilder};
 
 use super::{CallError, Code, Meter, Origin, grpc};
-use crate::{
-    process::{flags::Limit, linger::Urgent},
-    text,
-};
+use crate::{process::flags::Limit, text};
 
 pub struct Call<R> {
     pub request: R,
@@ -65,9 +62,7 @@ pub struct Measured<S> {
 
 service!(Measured<S>, |self, call| {
     let (meter, origin, started) = (self.meter.clone(), call.origin, Instant::now());
-    let urgent = Urgent::begin();
     self.inner.call(call).inspect(move |answer| {
-        drop(urgent);
         let code = answer.as_ref().map_or_else(|error| error.code, |_| Code::OK);
         meter.observe(R::PATH, code, origin, started.elapsed());
     })

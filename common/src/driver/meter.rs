@@ -6,6 +6,25 @@ use metrics::{Label, histogram};
 use parking_lot::Mutex;
 
 use super::Code;
+use crate::process::metrics::{Family, MILLISECOND_TO_TEN_MINUTES};
+
+/// The buckets of upstream's histogram of CSI calls.
+const UPSTREAM_CALLS: &[f64] = &[0.1, 0.25, 0.5, 1., 2.5, 5., 10., 15., 25., 50., 120., 300., 600.];
+
+/// The metrics of every program that calls a CSI driver.
+pub const METRICS: &[Family] = &[
+    Family::histogram(
+        "csi_sidecar_operations_seconds",
+        "[ALPHA] Time that CSI calls took, labelled as upstream labels them.",
+        UPSTREAM_CALLS,
+    ),
+    Family::histogram(
+        "csi_sidecar_duration_seconds",
+        "Time that CSI calls took, always with the migrated label.",
+        MILLISECOND_TO_TEN_MINUTES,
+    ),
+    Family::gauge("csi_sidecar_driver_connected", "1 while the driver is connected and ready."),
+];
 
 const UNKNOWN_DRIVER: &str = "unknown-driver";
 /// A driver can stay unready for ever, and the probes must not pile up.

@@ -3,6 +3,7 @@
 mod address;
 mod capabilities;
 mod connection;
+mod dialer;
 mod error;
 mod grpc;
 mod layers;
@@ -11,6 +12,7 @@ pub mod transport;
 
 pub use address::{Address, Platform};
 pub use capabilities::{Capabilities, ControllerRpc, NodeRpc, PluginService};
-pub use connection::{Connection, Dialer, Options};
-pub use error::{CallError, Code};
-pub use meter::{Meter, Origin};
+pub use connection::Connection;
+pub use dialer::{Dialer, Options, OtherDriver};
+pub use error::{CallError, Code, Finality};
+pub use meter::{METRICS, Meter, Origin};

@@ -3,7 +3,6 @@
 pub mod flags;
 mod heap;
 pub mod http;
-pub(crate) mod linger;
 mod log;
 pub mod metrics;
 mod resources;
@@ -22,6 +21,10 @@ pub struct Program {
     pub name: &'static str,
     pub about: &'static str,
     pub stray_word: StrayWord,
+    /// The program's own crate, whose log lines show beside the engine's: `module_path!()` in its `main.rs`.
+    pub log_target: &'static str,
+    /// The program's metrics, and those of the parts of the engine that it uses.
+    pub metrics: &'static [&'static [metrics::Family]],
 }
 
 /// An error that ends the process, with the exit code that upstream gives it.
@@ -77,7 +80,7 @@ pub fn run<O>(
         Ok(Parsed::Help(text)) => return complain(text, 0),
         Err(error) => return complain(format!("{0}: {error}\nRun {0} --help for the flags.", program.name), 2),
     };
-    if let Err(error) = logging.install() {
+    if let Err(error) = logging.install(program.log_target) {
         return complain(format!("{}: {error}", program.name), 1);
     }
     if version {
@@ -102,14 +105,10 @@ fn serve<O>(
     main: impl AsyncFnOnce(O, Shutdown) -> Result<(), Fatal>,
 ) -> Result<(), Fatal> {
     // One thread: the work is waiting on sockets, and each further thread costs a stack and an allocator arena.
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .on_thread_park(linger::before_waiting)
-        .on_thread_unpark(linger::after_waiting)
-        .build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let shutdown = signals::listen()?;
-        metrics::install(program.name)?;
+        metrics::install(program.name, VERSION, program.metrics)?;
         tokio::spawn(tidy_up());
         main(options, shutdown).await
     });

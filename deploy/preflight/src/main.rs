@@ -25,6 +25,8 @@ const PROGRAM: Program = Program {
     about: "Tells whether a cluster's in-tree volumes will work once they are migrated to CSI.\n\
         Exits 0 if they will, 1 if they will not, and 2 if it cannot tell.",
     stray_word: StrayWord::IsSkipped,
+    log_target: module_path!(),
+    metrics: &[],
 };
 
 struct Options {

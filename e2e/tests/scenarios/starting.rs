@@ -12,7 +12,6 @@ use crate::prelude::*;
 scenarios! {
     same: [
         bad_input_ends_a_controller_with_its_cause,
-        a_missing_socket_ends_it_after_half_a_minute,
         a_controller_waits_for_a_driver_that_is_not_ready,
         a_later_flag_wins_and_the_environment_beats_the_kubeconfig_flag,
     ],
@@ -48,13 +47,6 @@ async fn bad_input_ends_a_controller_with_its_cause(w: &mut World) -> Result<()>
     w.driver.storage().controller.clear();
     w.driver.storage().node.clear();
     ends(w.launch(Resizer).await?, 255, "").await
-}
-
-async fn a_missing_socket_ends_it_after_half_a_minute(w: &mut World) -> Result<()> {
-    let started = std::time::Instant::now();
-    ends(w.launch(Attacher).await?.path("--csi-address", &w.folder.join("absent.sock")), 1, "absent.sock").await?;
-    assert!(started.elapsed() >= Duration::from_secs(30));
-    Ok(())
 }
 
 async fn a_controller_waits_for_a_driver_that_is_not_ready(w: &mut World) -> Result<()> {

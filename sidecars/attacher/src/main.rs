@@ -9,8 +9,9 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::anyhow;
 use outrigger_common::{
+    cluster,
     controller::{self, Controller, Term},
-    driver::{Capabilities, Connection},
+    driver::{self, Capabilities, Connection},
     process::{
         self, Fatal, Program,
         flags::{Flags, Gate, Limit, StrayWord},
@@ -21,6 +22,8 @@ const PROGRAM: Program = Program {
     name: "csi-attacher",
     about: "Attaches and detaches a CSI driver's volumes, as VolumeAttachments ask.",
     stray_word: StrayWord::EndsFlags,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS, cluster::METRICS],
 };
 
 const ERROR_CODES: Gate = Gate::stable("MutableCSINodeAllocatableCount", "Record the gRPC code of a failed attach.");

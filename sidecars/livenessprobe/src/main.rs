@@ -18,6 +18,8 @@ const PROGRAM: Program = Program {
     name: "livenessprobe",
     about: "Serves /healthz, which answers as a CSI driver's Probe does.",
     stray_word: StrayWord::EndsFlags,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS],
 };
 
 const DEFAULT_PORT: &str = "9808";
@@ -55,7 +57,7 @@ async fn start(options: &Options) -> anyhow::Result<()> {
 
     let dialer = Dialer::new(&options.driver)?;
     // A driver may open its socket long before it serves, and that is no reason to exit.
-    let name = dialer.wait(None).await?.with_timeout(Duration::from_hours(24)).driver_name().await?;
+    let name = dialer.wait().await.with_timeout(Duration::from_hours(24)).driver_name().await?;
     dialer.meter.name(&name, false);
     tracing::info!(driver = name, "Connected to the CSI driver");
 
@@ -74,7 +76,10 @@ async fn start(options: &Options) -> anyhow::Result<()> {
 async fn health(dialer: Dialer) -> Health {
     let probe = async {
         let started = tokio::time::Instant::now();
-        let connection = dialer.wait(Some(dialer.timeout)).await?;
+        let connection = dialer
+            .connect_before(started + dialer.timeout)
+            .await
+            .with_context(|| format!("cannot connect to the CSI driver at {}", dialer.address))?;
         let connection = connection.with_timeout(dialer.timeout.saturating_sub(started.elapsed()));
         ensure!(connection.is_ready().await.context("Probe failed")?, "driver responded but is not ready");
         Ok(())

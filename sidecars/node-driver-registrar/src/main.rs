@@ -1,6 +1,7 @@
 //! Tells the kubelet where a CSI driver's socket is, and keeps it told.
 
 mod authority;
+mod metrics;
 mod registrar;
 mod service;
 mod socket;
@@ -20,6 +21,8 @@ const PROGRAM: Program = Program {
     name: "csi-node-driver-registrar",
     about: "Registers a CSI driver with the kubelet of its node.",
     stray_word: StrayWord::EndsFlags,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS, metrics::METRICS],
 };
 
 const PROBE_MODE: &str = "kubelet-registration-probe";

@@ -11,7 +11,6 @@ use outrigger_common::{
         Shutdown,
         http::{Health, Routes},
     },
-    text,
 };
 use outrigger_proto::{csi, registration::InfoRequest};
 use tokio::{
@@ -33,7 +32,7 @@ pub async fn run(options: &Options, endpoint: &str, shutdown: Shutdown) -> anyho
     let http_address = options.http_address()?;
     let dialer = Dialer::new(&options.driver)?;
     let greet = async {
-        let connection = dialer.wait(Some(Dialer::STARTUP_PATIENCE)).await?;
+        let connection = dialer.wait().await;
         anyhow::Ok((connection.driver_name().await?, connection))
     };
     let Some(met) = shutdown.run_until_cancelled(greet).await else { return Ok(()) };
@@ -108,36 +107,24 @@ async fn follow_driver(dialer: &Dialer, first: Connection, name: &str, outdated:
     // As the kubelet does, this first look does not wait for the driver to be ready.
     let mut known = describe_node(&first).await.ok();
     let mut connection = known.is_some().then_some(first);
-    let mut pause = CHECK_INTERVAL;
     loop {
         if let Some(connection) = connection.take() {
             connection.closed().await;
             gauge!("csi_sidecar_driver_connected").set(0);
-            pause = CHECK_INTERVAL;
         }
-        let meet_again = async {
-            let connection = dialer.wait(None).await?;
-            connection.wait_until_ready().await?;
+        let inspect = async |connection: &Connection| {
             gauge!("csi_sidecar_driver_connected").set(1);
-            anyhow::Ok((connection.driver_name().await?, describe_node(&connection).await?, connection))
+            describe_node(connection).await
         };
-        match meet_again.await {
-            Ok((found, ..)) if found != name => {
-                return anyhow!("the socket now belongs to the driver {found:?}, not {name:?}");
-            }
-            Ok((_, node, current)) => {
-                if known.replace(node.clone()).is_some_and(|before| before != node) {
-                    tracing::info!(node_id = node.0, "The driver's node ID or topology changed; registering it again");
-                    outdated.notify_one();
-                }
-                connection = Some(current);
-            }
-            Err(error) => {
-                tracing::debug!(err = text::with_causes(&*error), "The CSI driver does not describe its node yet");
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_secs(30));
-            }
+        let (current, node) = match dialer.reconnect(name, inspect).await {
+            Ok(met) => met,
+            Err(other_driver) => return other_driver.into(),
+        };
+        if known.replace(node.clone()).is_some_and(|before| before != node) {
+            tracing::info!(node_id = node.0, "The driver's node ID or topology changed; registering it again");
+            outdated.notify_one();
         }
+        connection = Some(current);
     }
 }
 

@@ -5,6 +5,7 @@ mod create;
 mod delete;
 mod intent;
 mod journal;
+mod metrics;
 mod nodes;
 mod options;
 mod protection;
@@ -15,8 +16,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use outrigger_common::{
+    cluster,
     controller::{self, Controller, Term},
-    driver::{Capabilities, Connection},
+    driver::{self, Capabilities, Connection},
     process::{self, Fatal, Program, flags::StrayWord},
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
@@ -31,6 +33,8 @@ const PROGRAM: Program = Program {
     name: "csi-provisioner",
     about: "Creates a CSI driver's volumes for PersistentVolumeClaims, and deletes them once they are released.",
     stray_word: StrayWord::IsSkipped,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS, cluster::METRICS, metrics::METRICS],
 };
 
 struct Sidecar {

@@ -11,8 +11,9 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::anyhow;
 use outrigger_common::{
+    cluster,
     controller::{self, Controller, Term},
-    driver::{Capabilities, Connection, ControllerRpc, NodeRpc, PluginService},
+    driver::{self, Capabilities, Connection, ControllerRpc, NodeRpc, PluginService},
     process::{
         self, Fatal, Program,
         flags::{Flags, Gate, StrayWord},
@@ -24,6 +25,8 @@ const PROGRAM: Program = Program {
     name: "csi-resizer",
     about: "Expands and modifies a CSI driver's volumes, as PersistentVolumeClaims ask.",
     stray_word: StrayWord::EndsFlags,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS, cluster::METRICS],
 };
 
 const RECOVERY: Gate =

@@ -3,10 +3,7 @@
 use http_body_util::BodyExt;
 
 use super::{Api, ApiError, Body, Selection, in_time, items::Items, readiness::Doubt, request::Request};
-use crate::{
-    cluster::{Kind, Version},
-    process::linger::Urgent,
-};
+use crate::cluster::{Kind, Version};
 
 /// Pages are read as they come, so their size costs only the API server's memory.
 const PAGE_SIZE: &str = "2000";
@@ -55,10 +52,9 @@ impl Api {
         loop {
             let request = Request::collection("list", kind, selection, &[("limit", size), (start.0, &start.1)])?;
             let (mut body, _permit) = self.open(&request).await?;
-            let (mut items, mut _urgent) = (Items::default(), Urgent::begin());
+            let mut items = Items::default();
             while let Some(frame) = in_time(async { body.frame().await.transpose().map_err(ApiError::from) }).await? {
                 items.feed(&frame.into_data().unwrap_or_default(), each);
-                _urgent = Urgent::begin();
             }
             let page = items.finish()?;
             if page.r#continue.is_empty() {

@@ -35,7 +35,6 @@ pub use self::{
     request::{Part, Patch, Selection},
 };
 use super::{Key, Kind, Object};
-use crate::process::linger;
 
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
@@ -197,9 +196,6 @@ impl Api {
             let sent = Instant::now();
             histogram!("csi_sidecar_api_throttled_seconds").record(sent - arrived);
             let outcome = in_time(self.send(request)).await;
-            if self.priority == Priority::Normal {
-                linger::note_round_trip(sent.elapsed());
-            }
             match outcome {
                 Err(Failure { try_again: true, .. }) if attempts.next().is_some() => {}
                 Err(Failure { error, .. }) if error.lacks_permission() => {

@@ -9,21 +9,7 @@ use tokio::time::Instant;
 
 use super::lanes::{Lane, Lanes};
 use crate::cluster::Key;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Backoff {
-    pub start: Duration,
-    pub max: Duration,
-}
-
-impl Backoff {
-    /// The pause after the given number of failures in a row.
-    pub fn after(self, failures: u32) -> Duration {
-        let doubled = self.start.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
-        // A zero interval must not turn a failure into a busy loop.
-        doubled.min(self.max).max(Duration::from_millis(1))
-    }
-}
+pub use crate::retry::Backoff;
 
 /// How a pass over one key ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -43,11 +43,7 @@ replacing_values! {
 }
 
 pub(super) fn boolean(text: &str) -> Result<bool, String> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
-        _ => Err("expected true or false".into()),
-    }
+    crate::text::parse_bool(text).ok_or_else(|| "expected true or false".into())
 }
 
 fn split_sign(text: &str) -> (bool, &str) {

@@ -17,6 +17,8 @@ use self::options::Verbosity;
 struct Logger {
     format: Format,
     verbosity: Verbosity,
+    /// The name of the program's crate.
+    program: &'static str,
 }
 
 /// The `-v` from which a level shows.
@@ -28,14 +30,12 @@ fn threshold(level: Level) -> u32 {
     }
 }
 
-/// Libraries log whole replies, which may be Secrets, so only this project's lines pass.
-fn is_ours(target: &str) -> bool {
-    ["outrigger_", "csi_", "livenessprobe"].iter().any(|prefix| target.starts_with(prefix))
-}
-
 impl Logger {
     fn shows(&self, metadata: &Metadata<'_>) -> bool {
-        is_ours(metadata.target()) && threshold(*metadata.level()) <= self.verbosity.of(file_name(metadata))
+        // Libraries log whole replies, which may be Secrets, so only the engine's lines and the program's pass.
+        let source = metadata.target().split("::").next().unwrap_or_default();
+        let is_ours = source == env!("CARGO_CRATE_NAME") || source == self.program;
+        is_ours && threshold(*metadata.level()) <= self.verbosity.of(file_name(metadata))
     }
 }
 

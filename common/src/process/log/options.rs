@@ -54,7 +54,7 @@ impl Options {
         Self { format, verbosity: Verbosity { level, by_file }, flush_frequency, unsupported }
     }
 
-    pub fn install(self) -> anyhow::Result<()> {
+    pub fn install(self, program: &'static str) -> anyhow::Result<()> {
         let format = match self.format.as_str() {
             "text" => Format::Text,
             "json" => Format::Json,
@@ -65,7 +65,7 @@ impl Options {
         if let Some(name) = self.unsupported {
             bail!("--{name} is not supported: logs go unbuffered to standard error");
         }
-        let logger = Logger { format, verbosity: self.verbosity };
+        let logger = Logger { program, format, verbosity: self.verbosity };
         Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger))?)
     }
 }

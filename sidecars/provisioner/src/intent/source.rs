@@ -205,10 +205,9 @@ impl Target<'_> {
             self.covers(&Quantity(size.as_str().map_or_else(|| size.to_string(), String::from)))?;
         }
         let changes_mode = source_volume_mode.is_some_and(|mode| mode != self.claim.spec.volume_mode);
-        let may_change = matches!(
-            content.metadata.annotation(MODE_CHANGE_ANNOTATION),
-            Some("1" | "t" | "T" | "true" | "True" | "TRUE")
-        );
+        let may_change =
+            content.metadata.annotation(MODE_CHANGE_ANNOTATION).and_then(outrigger_common::text::parse_bool)
+                == Some(true);
         ensure!(
             !self.guards_volume_mode || !changes_mode || may_change,
             "it has another volume mode, and its content lacks the annotation {MODE_CHANGE_ANNOTATION}=true"

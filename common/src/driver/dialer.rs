@@ -1,0 +1,162 @@
+//! Connects to the driver, and waits for it when it is away.
+
+use std::{fmt::Display, io, time::Duration};
+
+use anyhow::{Context, ensure};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Address, CallError, Code, Connection, Meter, Platform, transport};
+use crate::{
+    process::flags::{Flags, Limit},
+    retry::{Backoff, LastError},
+};
+
+const DIAL_INTERVAL: Duration = Duration::from_millis(100);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// For a driver that accepts connections but fails the calls that follow.
+const BACKOFF: Backoff = Backoff { start: Duration::from_millis(250), max: Duration::from_secs(5) };
+
+/// The flags that say how to reach the driver.
+pub struct Options {
+    /// `--csi-address`, as it was given.
+    pub address: String,
+    /// The deadline of one call.
+    pub timeout: Duration,
+    /// How many bytes of a reply are logged.
+    pub reply_log_limit: Limit,
+}
+
+impl Options {
+    /// Reads `--csi-address`, and the deadline from the flag `timeout_flag`, whose default is `timeout`.
+    pub fn read(flags: &mut Flags, timeout_flag: &'static str, timeout: Duration) -> Self {
+        flags.group("Driver");
+        let help = "The driver's socket: a path, unix://PATH or, on Windows, a named pipe.";
+        Self {
+            address: flags.get("csi-address", "/run/csi/socket".to_owned(), help),
+            timeout: flags.get(timeout_flag, timeout, "Deadline of one call to the driver."),
+            reply_log_limit: Limit::default(),
+        }
+    }
+}
+
+/// After a reconnection, a driver of another name answers on the socket.
+#[derive(Debug, thiserror::Error)]
+#[error("the socket now belongs to the driver {found:?}, not {expected:?}")]
+pub struct OtherDriver {
+    expected: String,
+    found: String,
+}
+
+/// Makes connections to one gRPC server.
+#[derive(Clone)]
+pub struct Dialer {
+    /// Where the server listens.
+    pub address: Address,
+    /// The deadline of each call on a new connection.
+    pub timeout: Duration,
+    /// Records the calls of all connections.
+    pub meter: Meter,
+    reply_log_limit: Limit,
+}
+
+impl Dialer {
+    /// Checks the options. It does not connect yet.
+    pub fn new(options: &Options) -> anyhow::Result<Self> {
+        ensure!(!options.timeout.is_zero(), "the timeout of CSI calls must be positive");
+        Ok(Self {
+            address: Address::parse(&options.address, Platform::CURRENT)?,
+            timeout: options.timeout,
+            meter: Meter::default(),
+            reply_log_limit: options.reply_log_limit,
+        })
+    }
+
+    /// Makes a dialer for a gRPC server that is not the driver, and whose calls stay out of the metrics.
+    pub fn unmetered(address: Address, timeout: Duration) -> Self {
+        Self { address, timeout, meter: Meter::off(), reply_log_limit: Limit::default() }
+    }
+
+    /// Makes one attempt to connect.
+    pub async fn connect(&self) -> io::Result<Connection> {
+        let stream = timeout(DIAL_TIMEOUT, transport::connect(&self.address)).await??;
+        Connection::open(stream, self.timeout, &self.meter, self.reply_log_limit).await
+    }
+
+    /// Tries to connect until `deadline`, and then gives the last attempt's error.
+    pub async fn connect_before(&self, deadline: Instant) -> io::Result<Connection> {
+        loop {
+            match self.connect().await {
+                Err(_) if Instant::now() < deadline => sleep(DIAL_INTERVAL).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Waits, without a limit, until the socket accepts a connection. The log says what is awaited.
+    pub async fn wait(&self) -> Connection {
+        let mut next_reminder = Instant::now();
+        loop {
+            match self.connect_before(next_reminder).await {
+                Ok(connection) => return connection,
+                Err(error) => {
+                    tracing::warn!(address = %self.address, err = %error, "Still connecting to the CSI driver's socket");
+                }
+            }
+            next_reminder = Instant::now() + REMINDER_INTERVAL;
+        }
+    }
+
+    /// Waits, without a limit, until the socket accepts a connection and the driver's `Probe` says that it is ready.
+    ///
+    /// A driver that is slow, unavailable or restarting is waited for. Only a final error from `Probe` is returned.
+    pub async fn wait_until_ready(&self) -> anyhow::Result<Connection> {
+        loop {
+            let connection = self.wait().await;
+            match connection.is_ready().await {
+                Ok(true) => return Ok(connection),
+                Ok(false) => tracing::info!("The CSI driver is not ready"),
+                Err(CallError { code: Code::DEADLINE_EXCEEDED, .. }) => {
+                    tracing::info!("The CSI driver's probe timed out");
+                }
+                Err(error) if error.may_be_running() => tracing::info!(err = %error, "The CSI driver is not ready"),
+                Err(error) => return Err(error).context("the CSI driver failed its Probe"),
+            }
+            sleep(PROBE_INTERVAL).await;
+        }
+    }
+
+    /// Waits until the driver called `name` is ready again and `inspect` has succeeded on the new connection.
+    ///
+    /// Every failure is logged once and tried again, unless another driver has taken the socket.
+    pub async fn reconnect<T, E: Display>(
+        &self,
+        name: &str,
+        inspect: impl AsyncFn(&Connection) -> Result<T, E>,
+    ) -> Result<(Connection, T), OtherDriver> {
+        let mut last_error = LastError::default();
+        let mut failures = 0_u32;
+        loop {
+            let error = match self.ready_driver().await {
+                Ok((_, found)) if found != name => return Err(OtherDriver { expected: name.into(), found }),
+                Ok((connection, _)) => match inspect(&connection).await {
+                    Ok(inspected) => return Ok((connection, inspected)),
+                    Err(error) => format!("{error:#}"),
+                },
+                Err(error) => format!("{error:#}"),
+            };
+            if last_error.is_new(&error) {
+                tracing::warn!(err = error, "The CSI driver is not usable yet");
+            }
+            failures = failures.saturating_add(1);
+            sleep(BACKOFF.after(failures)).await;
+        }
+    }
+
+    async fn ready_driver(&self) -> anyhow::Result<(Connection, String)> {
+        let connection = self.wait_until_ready().await?;
+        let name = connection.driver_name().await?;
+        Ok((connection, name))
+    }
+}
