@@ -63,8 +63,8 @@ pub async fn run<C: Controller>(controller: C, shutdown: Shutdown) -> Result<(),
         options.election.timing.check().map_err(|error| Fatal::with_code(2, error))?;
     }
     let dialer = local_dialer(options)?;
-    let config = options.credentials.load().map_err(C::startup_failure)?;
-    let api = options.rate().and_then(|rate| Api::connect(config, C::PROGRAM, rate)).map_err(C::startup_failure)?;
+    let rate = options.rate().map_err(C::startup_failure)?;
+    let api = Api::connect(options.credentials.clone(), C::PROGRAM, rate).await.map_err(C::startup_failure)?;
 
     let Some(met) = shutdown.run_until_cancelled(link::first_session(&controller, &dialer)).await else {
         return Ok(());

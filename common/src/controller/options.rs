@@ -47,6 +47,7 @@ impl Options {
                 .text("kubeconfig", "Path of a kubeconfig. Without one, the pod's service account is used."),
             master: flags.text("master", "URL of the API server, overriding the kubeconfig's."),
             context: None,
+            search_as_kubectl: false,
         };
         let help =
             "API requests a second. Negative: no fixed rate, a bounded number in flight, and slower after a 429.";

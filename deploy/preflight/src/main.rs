@@ -42,6 +42,7 @@ impl Options {
                 .text("kubeconfig", "Path of a kubeconfig. Else $KUBECONFIG, ~/.kube/config or the pod's account."),
             context: flags.text("context", "The kubeconfig's context to use."),
             master: None,
+            search_as_kubectl: true,
         };
         let (long, short) =
             (flags.get("output", "table".to_owned(), "table or json."), flags.text("o", "Short for --output."));
@@ -55,8 +56,8 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
         "the output must be table or json, not {:?}",
         options.output
     );
-    let api = Api::connect(options.credentials.load_as_kubectl()?, PROGRAM.name, None)?
-        .if_forbidden("the check is incomplete");
+    let api =
+        Api::connect(options.credentials.clone(), PROGRAM.name, None).await?.if_forbidden("the check is incomplete");
     let mut survey = Survey::default();
     for list in LISTS {
         if let Err(error) = api.list(list.kind, &Selection::default(), |json| survey.take(&list, json)).await {

@@ -23,8 +23,8 @@ impl From<serde_json::Error> for ApiError {
     }
 }
 
-impl From<hyper::Error> for ApiError {
-    fn from(error: hyper::Error) -> Self {
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
         Self::unreachable(&error)
     }
 }

@@ -1,5 +1,6 @@
 //! The paced API client.
 
+#[cfg_attr(any(test, feature = "testing"), expect(dead_code, reason = "no test uses a mock client yet"))]
 mod connect;
 mod error;
 mod items;
@@ -14,25 +15,25 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
-use hyper::body::Incoming as Body;
+use kube::client::Body;
 use metrics::{counter, histogram};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 pub(crate) use self::listing::Freshness;
+pub use self::{
+    connect::Credentials,
+    error::ApiError,
+    pacer::Rate,
+    request::{Part, Patch, Selection},
+};
 use self::{
-    connect::Transport,
+    connect::{Channel, Transport},
     pacer::{Pacer, Permit, Priority},
     permissions::{Permissions, Rule},
     readiness::Doubt,
     request::Request,
-};
-pub use self::{
-    connect::{Config, Credentials},
-    error::ApiError,
-    pacer::Rate,
-    request::{Part, Patch, Selection},
 };
 use super::{Key, Kind, Object};
 
@@ -47,7 +48,6 @@ pub struct Api {
     priority: Priority,
     permissions: Arc<Permissions>,
     consequence: &'static str,
-    user_agent: Arc<str>,
 }
 
 /// A reply's body. It has no `Debug`, because it may be a Secret.
@@ -60,14 +60,14 @@ impl Reply {
 }
 
 impl Api {
-    pub fn connect(config: Config, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
+    pub async fn connect(credentials: Credentials, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
+        let user_agent = format!("{program}/{} (outrigger)", crate::process::VERSION);
         Ok(Self {
-            transport: Transport::new(config)?.into(),
+            transport: Transport::connect(credentials, &user_agent).await?.into(),
             pacer: Arc::new(Pacer::new(rate)),
             priority: Priority::Normal,
             permissions: Arc::default(),
             consequence: "the operations that need it fail and are tried again",
-            user_agent: format!("{program}/{} (outrigger)", crate::process::VERSION).into(),
         })
     }
 
@@ -189,8 +189,6 @@ impl Api {
     async fn open(&self, request: &Request) -> Result<(Body, Permit<'_>), ApiError> {
         let (mut attempts, mut doubt) = (1..MAX_ATTEMPTS, Doubt::default());
         loop {
-            // A person may have to log in, which no deadline should cut short.
-            self.transport.log_in().await.map_err(|error| ApiError::unreachable(&*error))?;
             let arrived = Instant::now();
             let permit = self.pacer.admit(self.priority).await;
             let sent = Instant::now();
@@ -210,7 +208,12 @@ impl Api {
     }
 
     async fn send(&self, request: &Request) -> Result<Body, Failure> {
-        let response = self.transport.send(request.to_http(&self.transport.base, &self.user_agent)?).await;
+        let channel = match request.rule.verb {
+            "watch" => Channel::Watches,
+            _ if request.rule.resource == "leases" => Channel::Lease,
+            _ => Channel::Requests,
+        };
+        let response = Box::pin(self.transport.send(channel, &request.to_http()?)).await;
         let rule = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
         tracing::trace!(verb = rule.verb, path = request.path, code, "API request");

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use http::{Method, header};
-use http_body_util::Full;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
@@ -127,14 +126,13 @@ impl Request {
         Ok(Self { path: format!("{}?{query}", request.path), ..request })
     }
 
-    pub(super) fn to_http(&self, base: &str, user_agent: &str) -> Result<http::Request<Full<Bytes>>, ApiError> {
+    pub(super) fn to_http(&self) -> Result<http::Request<Bytes>, ApiError> {
         http::Request::builder()
             .method(&self.method)
-            .uri([base, &self.path].concat())
+            .uri(&self.path)
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, self.content_type)
-            .header(header::USER_AGENT, user_agent)
-            .body(self.body.clone().into())
+            .body(self.body.clone())
             .map_err(|_| ApiError::BadName(self.path.clone()))
     }
 }

@@ -1,100 +1,69 @@
-//! Where the API server is, and who we are to it.
+//! Chooses where the configuration comes from: a kubeconfig, `--master` alone, or the pod's service account.
 
 use std::{env, path::PathBuf};
 
 use anyhow::{Context, ensure};
-use http::{HeaderMap, HeaderValue, Uri};
+use kube::{Config, config::InClusterError};
 
-use super::{
-    kubeconfig,
-    plugin::Plugin,
-    tls::{Pem, Tls},
-    token_file::TokenFile,
-};
+use super::kubeconfig;
 
-const ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-#[derive(Default)]
+/// The flags that say where the API server is, and who we are to it.
+#[derive(Clone, Default)]
 pub struct Credentials {
+    /// The path of a kubeconfig.
     pub kubeconfig: Option<String>,
+    /// The context to use in place of the kubeconfig's current one.
     pub context: Option<String>,
+    /// The API server's URL, which overrides the kubeconfig's.
     pub master: Option<String>,
-}
-
-/// All that a connection needs. It has no `Debug`, because it holds secrets.
-#[derive(Default)]
-pub struct Config {
-    pub(super) server: Uri,
-    pub(super) proxy: Option<String>,
-    pub(super) tls: Tls,
-    pub(super) login: Login,
-    /// Whom to impersonate.
-    pub(super) headers: HeaderMap,
-}
-
-#[derive(Default)]
-pub enum Login {
-    /// A client certificate may still name us.
-    #[default]
-    None,
-    Header(HeaderValue),
-    File(TokenFile),
-    Plugin(Plugin),
+    /// Without a path, look in `$KUBECONFIG` and the home folder before the pod's service account.
+    pub search_as_kubectl: bool,
 }
 
 impl Credentials {
-    pub fn load(&self) -> anyhow::Result<Config> {
-        let master = self.master.as_deref().map(|url| server_url(url).with_context(|| format!("bad --master={url}")));
-        match (&self.kubeconfig, master.transpose()?) {
-            (Some(path), master) => kubeconfig::load(&[path.into()], self.context.as_deref(), master)
-                .with_context(|| format!("cannot use the kubeconfig {path}")),
-            (None, Some(server)) => Ok(Config { server, ..Config::default() }),
-            (None, None) => in_pod().context("no --kubeconfig was given, and the pod's account cannot be used"),
+    /// Reads files, so it blocks.
+    pub(super) fn load(&self) -> anyhow::Result<Config> {
+        let (paths, master) = (self.paths()?, self.master.as_deref());
+        if !paths.is_empty() {
+            let names: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+            return kubeconfig::load(&paths, self.context.as_deref(), master)
+                .with_context(|| format!("cannot use the kubeconfig {}", names.join(", ")));
+        }
+        match master {
+            Some(master) => Ok(Config::new(kubeconfig::server_url(master, false).context("bad --master")?)),
+            None => in_cluster().context("no --kubeconfig was given, and the pod's account cannot be used"),
         }
     }
 
-    /// Without a path, looks where kubectl does: in `$KUBECONFIG`, in the home folder, and last at the pod's account.
-    pub fn load_as_kubectl(&self) -> anyhow::Result<Config> {
-        let named = env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());
-        let mut paths: Vec<PathBuf> = match &named {
-            Some(paths) => env::split_paths(paths).collect(),
-            None => env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
-        };
-        paths.retain(|path| path.exists());
-        if self.kubeconfig.is_some() || (paths.is_empty() && named.is_none()) {
-            return self.load();
+    fn paths(&self) -> anyhow::Result<Vec<PathBuf>> {
+        if self.kubeconfig.is_some() || !self.search_as_kubectl {
+            return Ok(self.kubeconfig.iter().map(PathBuf::from).collect());
         }
-        ensure!(!paths.is_empty(), "no file in KUBECONFIG={} exists", named.unwrap_or_default().display());
-        kubeconfig::load(&paths, self.context.as_deref(), None).context("cannot use the default kubeconfig")
+        let Some(named) = env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()) else {
+            let default = env::home_dir().map(|home| home.join(".kube/config"));
+            return Ok(default.into_iter().filter(|path| path.exists()).collect());
+        };
+        let paths: Vec<_> = env::split_paths(&named).filter(|path| path.exists()).collect();
+        ensure!(!paths.is_empty(), "no file in KUBECONFIG={} exists", named.display());
+        Ok(paths)
     }
 }
 
-fn in_pod() -> anyhow::Result<Config> {
+fn in_cluster() -> anyhow::Result<Config> {
     let variable =
         |name| env::var(name).ok().filter(|it| !it.is_empty()).with_context(|| format!("${name} is not set"));
     let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
-    let address = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-    let folder = PathBuf::from(ACCOUNT_FOLDER);
-    Ok(Config {
-        server: server_url(&address).with_context(|| format!("bad address {address}"))?,
-        tls: Tls { authority: Some(Pem::File(folder.join("ca.crt"))), ..Tls::default() },
-        login: Login::File(TokenFile::open(folder.join("token"))?),
-        ..Config::default()
-    })
-}
-
-/// As client-go does, takes a bare `host:port`.
-pub fn server_url(text: &str) -> anyhow::Result<Uri> {
-    let url: Uri = if text.contains("://") { text.parse() } else { format!("https://{text}").parse() }?;
-    ensure!(matches!(url.scheme_str(), Some("http" | "https")), "the server's URL must be http or https");
-    Ok(url)
-}
-
-/// The value of an `Authorization` header.
-pub fn authorization(scheme: &str, secret: &str) -> anyhow::Result<HeaderValue> {
-    ensure!(!secret.trim().is_empty(), "the token is empty");
-    let header = HeaderValue::try_from(format!("{scheme} {}", secret.trim()));
-    let mut header = header.context("the token has characters that a header cannot hold")?;
-    header.set_sensitive(true);
-    Ok(header)
+    match Config::incluster() {
+        // A projected volume may leave out the `namespace` file, which kube demands and client-go does not.
+        Err(InClusterError::ReadDefaultNamespace(_)) => {
+            let host = if host.contains(':') { format!("[{host}]") } else { host };
+            let mut config = Config::new(kubeconfig::server_url(&format!("{host}:{port}"), true)?);
+            config.root_cert_file = Some(format!("{SERVICE_ACCOUNT}/ca.crt").into());
+            config.auth_info.token_file = Some(format!("{SERVICE_ACCOUNT}/token"));
+            Ok(config)
+        }
+        config => Ok(config?),
+    }
 }

@@ -1,210 +1,129 @@
-//! Reads kubeconfig files by client-go's rules.
+//! Has kube read kubeconfig files, and settles the points on which kube takes them otherwise than kubectl.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
+    io::IsTerminal,
+    path::{self, PathBuf},
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
-use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
-use http::{HeaderMap, HeaderName, Uri};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
-
-use super::{
-    credentials::{Config, Login, authorization, server_url},
-    plugin::Plugin,
-    tls::{Pem, Tls},
-    token_file::TokenFile,
-    yaml::{self, Fields},
+use anyhow::{Context, ensure};
+use http::Uri;
+use kube::{
+    Config,
+    config::{AuthInfo, Cluster, ExecInteractiveMode, Kubeconfig},
 };
+use secrecy::ExposeSecret;
 
-/// A part of a file. The paths in it start from the file's folder.
-#[derive(Clone, Copy)]
-struct Section<'a> {
-    fields: &'a Value,
-    folder: &'a Path,
-}
+use super::errors;
 
 /// Among several files, the first to define a name wins.
-pub fn load(paths: &[PathBuf], context: Option<&str>, master: Option<Uri>) -> anyhow::Result<Config> {
-    let mut documents = Vec::new();
+pub fn load(paths: &[PathBuf], context: Option<&str>, master: Option<&str>) -> anyhow::Result<Config> {
+    let mut merged = Kubeconfig { current_context: context.map(String::from), ..Kubeconfig::default() };
     for path in paths {
-        let read = fs::read(path).map_err(anyhow::Error::from).and_then(|bytes| yaml::documents(&bytes));
-        let read = if paths.len() > 1 { read.with_context(|| path.display().to_string()) } else { read };
-        let folder = std::path::absolute(path)?.with_file_name("");
-        documents.extend(read?.into_iter().map(|fields| (fields, folder.clone())));
+        let file = Kubeconfig::read_from(path::absolute(path)?).map_err(|error| errors::of_kubeconfig(error, path))?;
+        merged = merged.merge(file)?;
+        merged.current_context.take_if(|name| name.is_empty());
     }
-    let files: Vec<_> = documents.iter().map(|(fields, folder)| Section { fields, folder }).collect();
-    ensure!(files.iter().all(|file| file.fields.is_object() || file.fields.is_null()), "it is not a mapping");
 
-    let current = files.iter().find_map(|file| file.fields.text("current-context").transpose()).transpose()?;
-    let context = context.map(String::from).or(current).context("it has no current-context")?;
-    let context = find(&files, "context", &context)?.with_context(|| format!("it has no context {context:?}"))?.fields;
-    let (cluster, user) = (context.text("cluster")?.unwrap_or_default(), context.text("user")?.unwrap_or_default());
-    let cluster = find(&files, "cluster", &cluster)?.with_context(|| format!("it has no cluster {cluster:?}"))?;
-    let user = find(&files, "user", &user)?.unwrap_or(Section { fields: &Value::Null, ..cluster });
+    let name = merged.current_context.as_ref().context("it has no current-context")?;
+    let context = merged.contexts.iter().find(|it| it.name == *name).and_then(|it| it.context.as_ref());
+    let context = context.with_context(|| format!("it has no context {name:?}"))?;
+    let cluster = merged.clusters.iter_mut().find(|it| it.name == context.cluster);
+    let cluster = cluster.with_context(|| format!("it has no cluster {:?}", context.cluster))?;
+    let cluster = cluster.cluster.get_or_insert_default();
+    let user = merged.auth_infos.iter_mut().find(|it| Some(&it.name) == context.user.as_ref());
+    let mut anonymous = AuthInfo::default();
+    let user = user.and_then(|it| it.auth_info.as_mut()).unwrap_or(&mut anonymous);
+    drop_empty_values(cluster, user);
+    choose_login(user)?;
 
-    let server = match master {
-        Some(master) => master,
-        None => {
-            server_url(&cluster.fields.text("server")?.context("the cluster has no server")?).context("bad server")?
-        }
-    };
-    let identity = match (user.pem("client-certificate")?, user.pem("client-key")?) {
-        (Some(certificate), Some(key)) => Some([certificate, key]),
-        (Some(_), None) => bail!("a client-certificate needs a client-key"),
-        (None, _) => None,
-    };
-    let tls = Tls {
-        authority: cluster.pem("certificate-authority")?,
-        trusts_anyone: cluster.fields.is_on("insecure-skip-tls-verify")?,
-        server_name: cluster.fields.text("tls-server-name")?,
-        identity,
-    };
-    let login = login(user, cluster, &tls)?;
-    Ok(Config { server, proxy: cluster.fields.text("proxy-url")?, tls, login, headers: impersonation(user.fields)? })
+    let server = master.or(cluster.server.as_deref()).context("the cluster has no server")?;
+    let uses_tls = cluster.certificate_authority.is_some()
+        || cluster.certificate_authority_data.is_some()
+        || cluster.insecure_skip_tls_verify == Some(true)
+        || has_certificate(user);
+    let url = server_url(server, uses_tls).context(if master.is_some() { "bad --master" } else { "bad server" })?;
+    if !uses_tls && !server.contains("://") {
+        tracing::warn!(%url, "The server has no scheme and no certificate authority, so it gets http and no credentials");
+        (user.token, user.token_file, user.username, user.exec) = (None, None, None, None);
+    }
+    cluster.server = Some(url.to_string());
+    if cluster.insecure_skip_tls_verify == Some(true) {
+        (cluster.certificate_authority, cluster.certificate_authority_data) = (None, None);
+    }
+
+    // kube falls back on `$HTTPS_PROXY` without regard to `$NO_PROXY`, so only the cluster's own proxy is kept.
+    let has_proxy = cluster.proxy_url.is_some();
+    let mut config = Config::try_from(merged)?;
+    config.proxy_url.take_if(|_| !has_proxy);
+    Ok(config)
 }
 
-fn find<'a>(files: &[Section<'a>], kind: &str, name: &str) -> anyhow::Result<Option<Section<'a>>> {
-    for file in files {
-        for entry in file.fields.list(&format!("{kind}s"))? {
-            if entry.text("name")?.unwrap_or_default() == name {
-                return Ok(Some(Section { fields: entry.mapping(kind)?, ..*file }));
-            }
-        }
-    }
-    Ok(None)
+/// As in client-go, a bare `host:port` is https only if there are settings for TLS.
+pub fn server_url(text: &str, uses_tls: bool) -> anyhow::Result<Uri> {
+    let scheme = if uses_tls { "https" } else { "http" };
+    let url: Uri = if text.contains("://") { text.parse() } else { format!("{scheme}://{text}").parse() }?;
+    ensure!(matches!(url.scheme_str(), Some("http" | "https")), "the server's URL must be http or https");
+    Ok(url)
 }
 
-impl Section<'_> {
-    fn path(self, key: &str) -> anyhow::Result<Option<PathBuf>> {
-        Ok(self.fields.text(key)?.map(|path| self.folder.join(path)))
+/// Go takes an empty string as absent, and skips line breaks in base64.
+fn drop_empty_values(cluster: &mut Cluster, user: &mut AuthInfo) {
+    for data in [&mut cluster.certificate_authority_data, &mut user.client_certificate_data].into_iter().flatten() {
+        *data = data.split_whitespace().collect();
     }
-
-    fn pem(self, key: &str) -> anyhow::Result<Option<Pem>> {
-        let Some(data) = self.fields.text(&format!("{key}-data"))? else { return Ok(self.path(key)?.map(Pem::File)) };
-        let data = BASE64.decode(data.split_whitespace().collect::<String>());
-        Ok(Some(Pem::Data(data.map_err(|_| anyhow!("{key}-data is not base64"))?)))
+    if let Some(key) = &mut user.client_key_data {
+        *key = key.expose_secret().split_whitespace().collect::<String>().into();
+    }
+    for text in [
+        &mut cluster.server,
+        &mut cluster.certificate_authority_data,
+        &mut cluster.proxy_url,
+        &mut cluster.tls_server_name,
+        &mut user.client_certificate_data,
+        &mut user.username,
+        &mut user.impersonate,
+        &mut user.impersonate_uid,
+    ] {
+        text.take_if(|text| text.is_empty());
+    }
+    for secret in [&mut user.token, &mut user.client_key_data] {
+        secret.take_if(|secret| secret.expose_secret().is_empty());
+    }
+    // kube has joined each path to the kubeconfig's folder, so an empty one now ends in a separator.
+    for file in
+        [&mut cluster.certificate_authority, &mut user.client_certificate, &mut user.client_key, &mut user.token_file]
+    {
+        file.take_if(|file| file.ends_with(path::is_separator));
     }
 }
 
-fn login(user: Section, cluster: Section, tls: &Tls) -> anyhow::Result<Login> {
-    let fields = user.fields;
-    match (user.path("tokenFile")?.map(TokenFile::open), fields.text("token")?) {
-        (Some(Ok(file)), _) => return Ok(Login::File(file)),
-        (_, Some(token)) => return authorization("Bearer", &token).map(Login::Header),
-        (Some(Err(error)), None) => return Err(error),
-        (None, None) => {}
+/// Keeps the first of these that the user has: a token, a password, an auth-provider, a certificate, an exec plugin.
+fn choose_login(user: &mut AuthInfo) -> anyhow::Result<()> {
+    let has_token = user.token.is_some() || user.token_file.is_some();
+    user.username.take_if(|_| has_token);
+    user.password.get_or_insert_default();
+    if let Some(mut provider) = user.auth_provider.take().filter(|_| !has_token && user.username.is_none()) {
+        let unsupported = || format!("the auth-provider {:?} is not supported; use an exec plugin", provider.name);
+        user.token = Some(provider.config.remove("id-token").with_context(unsupported)?.into());
     }
-    if let Some(name) = fields.text("username")? {
-        let pair = format!("{name}:{}", fields.text("password")?.unwrap_or_default());
-        return authorization("Basic", &BASE64.encode(pair)).map(Login::Header);
+    if has_certificate(user) {
+        ensure!(user.client_key.is_some() || user.client_key_data.is_some(), "a client-certificate needs a client-key");
+    } else {
+        (user.client_key, user.client_key_data) = (None, None);
     }
-    if let Some(name) = fields.mapping("auth-provider")?.text("name")? {
-        let token = fields["auth-provider"]["config"].text("id-token")?;
-        let token = token.with_context(|| format!("the auth-provider {name} is not supported; use an exec plugin"))?;
-        return authorization("Bearer", &token).map(Login::Header);
+    if has_token || user.token.is_some() || user.username.is_some() || has_certificate(user) {
+        user.exec = None;
     }
-    if fields.mapping("exec")?.is_null() || tls.identity.is_some() {
-        return Ok(Login::None);
+    if let Some(exec) = &mut user.exec {
+        ensure!(exec.command.as_ref().is_some_and(|it| !it.is_empty()), "the exec plugin has no command");
+        ensure!(exec.api_version.as_ref().is_some_and(|it| !it.is_empty()), "the exec plugin has no apiVersion");
+        if !std::io::stdin().is_terminal() {
+            exec.interactive_mode = Some(ExecInteractiveMode::Never);
+        }
     }
-    Plugin::new(&fields["exec"], user.folder, cluster.fields, tls).map(Login::Plugin)
+    Ok(())
 }
 
-fn impersonation(user: &Value) -> anyhow::Result<HeaderMap> {
-    let mut wanted = vec![
-        ("user".to_owned(), Vec::from_iter(user.text("as")?)),
-        ("uid".to_owned(), Vec::from_iter(user.text("as-uid")?)),
-        ("group".to_owned(), user.texts("as-groups")?),
-    ];
-    let extra = user.mapping("as-user-extra")?;
-    for key in extra.as_object().into_iter().flat_map(serde_json::Map::keys) {
-        wanted.push((format!("extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC)), extra.texts(key)?));
-    }
-    let mut headers = HeaderMap::new();
-    for (name, values) in wanted {
-        let name = HeaderName::try_from(format!("impersonate-{name}"))?;
-        for value in values {
-            headers.try_append(&name, value.try_into().with_context(|| format!("bad value for {name}"))?)?;
-        }
-    }
-    Ok(headers)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const HEAD: &str = "current-context: x\ncontexts: [{name: x, context: {cluster: c, user: u}}]\n";
-    const CLUSTER: &str = "clusters: [{name: c, cluster: {server: 'host:1'}}]\n";
-
-    fn read(files: &[&str]) -> anyhow::Result<Config> {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("token"), "from-file\n").unwrap();
-        let paths: Vec<_> = (0..files.len()).map(|number| folder.path().join(number.to_string())).collect();
-        paths.iter().zip(files).for_each(|(path, text)| fs::write(path, text).unwrap());
-        load(&paths, None, None)
-    }
-
-    fn as_user(user: &str) -> anyhow::Result<Config> {
-        read(&[&format!("{HEAD}{CLUSTER}users: [{{name: u, user: {user}}}]")])
-    }
-
-    #[test]
-    fn a_user_logs_in_by_the_first_means_that_it_has() {
-        for (user, expected) in [
-            ("{}", "none"),
-            ("{token: 123, exec: {command: x}}", "Bearer 123"),
-            ("{token: inline, tokenFile: token}", "Bearer from-file"),
-            ("{token: inline, tokenFile: absent}", "Bearer inline"),
-            ("{token: '', username: a, password: b}", "Basic YTpi"),
-            ("{auth-provider: {name: oidc, config: {id-token: t}}}", "Bearer t"),
-            ("{exec: {command: x, apiVersion: v}}", "plugin"),
-            ("{exec: {command: x}, client-certificate: c, client-key: k}", "none"),
-        ] {
-            let header = match as_user(user).unwrap().login {
-                Login::None => "none".try_into().unwrap(),
-                Login::Plugin(_) => "plugin".try_into().unwrap(),
-                Login::Header(header) => header,
-                Login::File(file) => file.header(),
-            };
-            assert_eq!(header, expected, "{user}");
-        }
-    }
-
-    #[test]
-    fn a_mistake_is_named() {
-        for (outcome, cause) in [
-            (read(&[""]), "no current-context"),
-            (read(&["just words"]), "not a mapping"),
-            (read(&["current-context: y"]), "no context \"y\""),
-            (read(&[HEAD]), "no cluster \"c\""),
-            (read(&[HEAD, "clusters: {name: c}"]), "clusters must be a list"),
-            (read(&[HEAD, &CLUSTER.replace("host", "ftp://host")]), "http or https"),
-            (as_user("[]"), "user must be a mapping"),
-            (as_user("{tokenFile: absent}"), "cannot read the token"),
-            (as_user("{token: [a]}"), "token must be text"),
-            (as_user("{client-certificate: c}"), "needs a client-key"),
-            (as_user("{client-key-data: '!'}"), "client-key-data is not base64"),
-            (as_user("{auth-provider: {name: gcp}}"), "use an exec plugin"),
-            (as_user("{exec: {}}"), "no command"),
-        ] {
-            let error = format!("{:#}", outcome.err().unwrap());
-            assert!(error.contains(cause), "{error}");
-        }
-    }
-
-    #[test]
-    fn the_first_file_to_define_a_name_wins() {
-        let config = read(&["current-context: ''", CLUSTER, &CLUSTER.replace("host", "later"), HEAD]).unwrap();
-        assert_eq!(config.server, "https://host:1/");
-    }
-
-    #[test]
-    fn impersonation_becomes_headers() {
-        let headers = as_user("{as: a, as-groups: [g, h], as-user-extra: {x/y: [z]}}").unwrap().headers;
-        let shown: Vec<_> = headers.iter().map(|(name, value)| format!("{name}={}", value.to_str().unwrap())).collect();
-        assert_eq!(shown, ["user=a", "group=g", "group=h", "extra-x%2fy=z"].map(|it| format!("impersonate-{it}")));
-    }
+fn has_certificate(user: &AuthInfo) -> bool {
+    user.client_certificate.is_some() || user.client_certificate_data.is_some()
 }

@@ -1,14 +1,15 @@
-//! Finding the API server, and proving who we are to it.
+//! Finds the API server and logs in to it. kube reads the configuration and does the login; the connections are ours.
 
-mod buffered;
+mod connector;
 mod credentials;
+mod errors;
+mod keys;
 mod kubeconfig;
-mod plugin;
+mod login;
 mod proxy;
-mod tls;
-mod token_file;
 mod transport;
-mod yaml;
 
-pub use self::credentials::{Config, Credentials};
-pub(super) use self::transport::Transport;
+pub use self::{
+    credentials::Credentials,
+    transport::{Channel, Transport},
+};

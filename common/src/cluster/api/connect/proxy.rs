@@ -4,12 +4,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, ensure};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-
-use super::credentials::Config;
+use kube::Config;
 
 /// The kubeconfig's proxy, or else the environment's, which never applies to loopback.
 pub fn choose(config: &Config, environment: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Intercept>> {
-    let server = &config.server;
+    let server = &config.cluster_url;
     let variable = |name: &str| {
         [name, &name.to_lowercase()].into_iter().filter_map(&environment).find(|it| !it.is_empty()).unwrap_or_default()
     };
@@ -22,8 +21,8 @@ pub fn choose(config: &Config, environment: impl Fn(&str) -> Option<String>) -> 
     let exempt: Vec<_> =
         exempt.split(',').map(|entry| entry.trim().trim_end_matches(&port).trim_matches(['[', ']'])).collect();
 
-    let proxy = match &config.proxy {
-        Some(url) => Some(Matcher::builder().all(url).build().intercept(server).context("bad proxy-url")?),
+    let proxy = match &config.proxy_url {
+        Some(url) => Some(Matcher::builder().all(url.to_string()).build().intercept(server).context("bad proxy-url")?),
         None if is_loopback || exempt.contains(&"*") => None,
         None => {
             let matcher = Matcher::builder().http(variable("HTTP_PROXY")).https(variable("HTTPS_PROXY"));
@@ -53,7 +52,7 @@ mod tests {
             ("127.0.0.1", "HTTPS_PROXY=p:1", Some(false)),
             ("10.0.0.1", "HTTPS_PROXY=socks5://p:1", None),
         ] {
-            let config = Config { server: format!("https://{server}").parse().unwrap(), ..Config::default() };
+            let config = Config::new(format!("https://{server}").parse().unwrap());
             let variable = |name: &str| {
                 environment.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
             };

@@ -1,145 +1,206 @@
-//! The connection to the API server. All watches and requests share one, in HTTP/2, and it is pinged.
+//! Sends a request on the current login. Sends it again if the API server never processed it, or refused the login.
 
-use std::{sync::Arc, time::Duration};
-
-use anyhow::Context;
-use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
-use http::{Request, Response, StatusCode, Uri, header};
-use http_body_util::Full;
-use hyper::body::Incoming;
-use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder, MaybeHttpsStream};
-use hyper_util::{
-    client::{
-        legacy::{
-            Client,
-            connect::{HttpConnector, proxy::Tunnel},
-        },
-        proxy::matcher::Intercept,
+use std::{
+    io::IsTerminal,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
     },
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    time::Duration,
 };
-use rustls::pki_types::ServerName;
-use tower::{BoxError, Service, ServiceExt, service_fn};
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use hyper_util::client::legacy;
+use jiff::Timestamp;
+use kube::{Config, client::Body};
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::{
-    buffered::Buffered,
-    credentials::{Config, Login},
-    proxy,
+    credentials::Credentials,
+    errors::{self, cause},
+    login::Login,
 };
 
-/// A silent connection is dropped after twice this.
-const PING_INTERVAL: Duration = Duration::from_secs(8);
+const MAX_RESENDS: u32 = 10;
+/// The least time between two reloads, so that a login that is always refused does not run its plugin in a loop.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// The same after a failed connection, which is far more often an outage than a rotated certificate.
+const OUTAGE_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 
+/// Which connection a request takes. The API server limits the streams of each, and the Lease must not wait for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    /// Reads and writes.
+    Requests,
+    /// Watches, each of which holds a stream for minutes.
+    Watches,
+    /// The election's reads and writes.
+    Lease,
+}
+
+/// The connections to the API server, and the login that they share.
 pub struct Transport {
-    client: Client<Dialer, Full<Bytes>>,
-    config: Arc<Config>,
-    /// What comes before each path. Behind a gateway, that has a path of its own.
-    pub base: String,
+    /// `None` for a client that a test supplied, which is never reloaded.
+    credentials: Option<Credentials>,
+    user_agent: HeaderValue,
+    current: watch::Sender<Arc<Session>>,
+}
+
+/// The outcome of loading the configuration once.
+struct Session {
+    config: Config,
+    /// An error until a login has succeeded. After that, a reload that fails keeps the login before it.
+    login: Result<Login, String>,
+    /// `None` for the load at the start.
+    reloaded: Option<Instant>,
+    is_being_replaced: AtomicBool,
 }
 
 impl Transport {
-    pub fn new(config: Config) -> anyhow::Result<Self> {
-        // A certificate that cannot be used must end the start, and not fail each request.
-        config.tls.client(None)?;
-        let name = config.tls.server_name.as_ref();
-        let name = name.map(|name| name.clone().try_into().with_context(|| format!("bad tls-server-name {name:?}")));
-        let (server_name, config) = (name.transpose()?, Arc::new(config));
-        let dialer = Dialer {
-            proxy: proxy::choose(&config, |name| std::env::var(name).ok())?,
-            server_name,
-            config: config.clone(),
+    /// Loads the configuration, and fails if it cannot be used. An exec plugin's failure fails only requests.
+    pub async fn connect(credentials: Credentials, user_agent: &str) -> anyhow::Result<Self> {
+        let source = credentials.clone();
+        let load = move || {
+            let config = source.load()?;
+            let mut without_plugin = config.clone();
+            let plugin = without_plugin.auth_info.exec.take();
+            let login = Login::new(without_plugin)?;
+            let login = if plugin.is_none() { Ok(login) } else { Err("the exec plugin has not run".into()) };
+            anyhow::Ok(Session::new(config, login, None))
         };
-        let client = Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .http2_keep_alive_timeout(PING_INTERVAL)
-            .http2_keep_alive_while_idle(true)
-            // The windows bound what a list or a burst of events can buffer here.
-            .http2_initial_stream_window_size(256 << 10)
-            .http2_initial_connection_window_size(1 << 20)
-            .build(dialer);
-        Ok(Self { client, base: config.server.to_string().trim_end_matches('/').into(), config })
+        let session = spawn_blocking(load).await??;
+        let current = watch::Sender::new(session.clone());
+        let this = Self { credentials: Some(credentials), user_agent: user_agent.try_into()?, current };
+        if session.login.is_err() && std::io::stdin().is_terminal() {
+            // A person may have to answer the plugin, which no request's deadline should cut short.
+            this.reload(&session).await?;
+        }
+        Ok(this)
     }
 
-    pub async fn log_in(&self) -> anyhow::Result<()> {
-        if let Login::Plugin(plugin) = &self.config.login {
-            Box::pin(plugin.credential()).await?;
-        }
-        Ok(())
+    /// Sends everything through `client`.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn from_client(client: kube::Client) -> Self {
+        let login = Login { requests: client.clone(), watches: client.clone(), lease: client, expires: None };
+        let session = Session::new(Config::new(http::Uri::default()), Ok(login), None);
+        Self { credentials: None, user_agent: HeaderValue::from_static("test"), current: watch::Sender::new(session) }
     }
 
-    pub async fn send(&self, mut request: Request<Full<Bytes>>) -> anyhow::Result<Response<Incoming>> {
-        let Config { login, headers, .. } = &*self.config;
-        let authorization = match login {
-            Login::None => None,
-            Login::Header(header) => Some(header.clone()),
-            Login::File(file) => Some(file.header()),
-            Login::Plugin(plugin) => Box::pin(plugin.credential()).await?.header.clone(),
-        };
-        let own = authorization.iter().map(|value| (&header::AUTHORIZATION, value));
-        for (name, value) in headers.iter().chain(own) {
-            request.headers_mut().try_append(name, value.clone())?;
+    /// Sends `request`, whose URI is a path and a query. The caller may give up at any time.
+    pub async fn send(&self, channel: Channel, request: &Request<Bytes>) -> anyhow::Result<Response<Body>> {
+        let mut session = self.current.borrow().clone();
+        if session.needs_login() && session.is_older_than(RELOAD_INTERVAL) {
+            session = self.reload(&session).await?;
         }
-        let response = self.client.request(request).await?;
-        if let (StatusCode::UNAUTHORIZED, Login::Plugin(plugin)) = (response.status(), login) {
-            plugin.forget().await;
+        let (mut resends, mut may_reload) = (0, self.credentials.is_some());
+        loop {
+            let mut attempt = request.clone().map(Body::from);
+            attempt.headers_mut().insert(header::USER_AGENT, self.user_agent.clone());
+            match session.client(channel)?.send(attempt).await {
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED && may_reload => {}
+                Ok(response) => return Ok(response),
+                Err(error) if was_not_processed(&error) && resends < MAX_RESENDS => {
+                    resends += 1;
+                    continue;
+                }
+                Err(error) if may_reload && session.is_older_than(OUTAGE_RELOAD_INTERVAL) => {
+                    self.start_reload(&session);
+                    // The election tries again by itself, and must not wait for a plugin that it may not need.
+                    if !was_not_sent(&error) || channel == Channel::Lease {
+                        return Err(errors::of_client(&error));
+                    }
+                }
+                Err(error) => return Err(errors::of_client(&error)),
+            }
+            session = self.reload(&session).await?;
+            may_reload = false;
         }
-        Ok(response)
+    }
+
+    /// Gives a session that is newer than `stale`.
+    async fn reload(&self, stale: &Arc<Session>) -> anyhow::Result<Arc<Session>> {
+        self.start_reload(stale);
+        Ok(self.current.subscribe().wait_for(|current| !Arc::ptr_eq(current, stale)).await?.clone())
+    }
+
+    /// Replaces `stale` once, however many callers ask, and whether or not they wait for it.
+    fn start_reload(&self, stale: &Arc<Session>) {
+        let Some(credentials) = self.credentials.clone() else { return };
+        if stale.is_being_replaced.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (stale, current) = (stale.clone(), self.current.clone());
+        tokio::spawn(async move {
+            if let Some(reloaded) = stale.reloaded {
+                sleep(RELOAD_INTERVAL.saturating_sub(reloaded.elapsed())).await;
+            }
+            current.send_replace(stale.successor(credentials).await);
+        });
     }
 }
 
-#[derive(Clone)]
-struct Dialer {
-    config: Arc<Config>,
-    proxy: Option<Intercept>,
-    server_name: Option<ServerName<'static>>,
-}
+impl Session {
+    fn new(config: Config, login: Result<Login, String>, reloaded: Option<Instant>) -> Arc<Self> {
+        Arc::new(Self { config, login, reloaded, is_being_replaced: AtomicBool::new(false) })
+    }
 
-type Stream = MaybeHttpsStream<TokioIo<Buffered>>;
+    fn client(&self, channel: Channel) -> anyhow::Result<&kube::Client> {
+        let login = self.login.as_ref().map_err(|error| anyhow!("{error}"))?;
+        Ok(match channel {
+            Channel::Requests => &login.requests,
+            Channel::Watches => &login.watches,
+            Channel::Lease => &login.lease,
+        })
+    }
 
-impl Dialer {
-    async fn dial(self, server: Uri) -> Result<Stream, BoxError> {
-        let issued = match &self.config.login {
-            Login::Plugin(plugin) => Some(plugin.credential().await?),
-            _ => None,
-        };
-        let tls = self.config.tls.client(issued.as_ref().and_then(|issued| issued.identity.as_ref()))?;
-        let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-        if let Some(name) = self.server_name {
-            https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
+    fn needs_login(&self) -> bool {
+        self.login.as_ref().map_or(true, |login| login.expires.is_some_and(|at| at <= Timestamp::now()))
+    }
+
+    fn is_older_than(&self, age: Duration) -> bool {
+        self.reloaded.is_none_or(|at| at.elapsed() >= age)
+    }
+
+    async fn successor(&self, credentials: Credentials) -> Arc<Self> {
+        let mut config = self.config.clone();
+        match blocking(move || credentials.load()).await {
+            Ok(loaded) if loaded.cluster_url == config.cluster_url => config = loaded,
+            // What the stores hold of one cluster must never decide a write to another.
+            Ok(_) => tracing::warn!("The kubeconfig now names another server, which takes a restart"),
+            Err(error) => tracing::warn!(error, "Cannot load the configuration again, so the last one is kept"),
         }
-        let tcp = service_fn(move |server| reach(server, self.proxy.clone()));
-        https.enable_all_versions().wrap_connector(tcp).oneshot(server).await
+        let copy = config.clone();
+        let mut login = blocking(move || Login::new(copy)).await;
+        if let (Err(error), Ok(last)) = (&login, &self.login) {
+            tracing::warn!(error, "Cannot log in again, so the last credentials are kept");
+            login = Ok(last.clone());
+        }
+        Self::new(config, login, Some(Instant::now()))
     }
 }
 
-async fn reach(server: Uri, proxy: Option<Intercept>) -> Result<TokioIo<Buffered>, BoxError> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(Duration::from_secs(10)));
-    tcp.set_keepalive(Some(Duration::from_secs(30)));
-    let buffered = |socket: TokioIo<_>| TokioIo::new(Buffered::new(socket.into_inner()));
-    let Some(proxy) = proxy else { return Ok(buffered(tcp.oneshot(server).await?)) };
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
-    if let Some(credentials) = proxy.basic_auth() {
-        tunnel = tunnel.with_auth(credentials.clone());
-    }
-    Ok(buffered(tunnel.oneshot(server).await?))
+/// Runs `work` off the runtime's only thread, which renews the Lease.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T, String> {
+    spawn_blocking(work).await.context("the login failed").flatten().map_err(|error| format!("{error:#}"))
 }
 
-impl Service<Uri> for Dialer {
-    type Response = Stream;
-    type Error = BoxError;
-    type Future = BoxFuture<'static, Result<Stream, BoxError>>;
-
-    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<Result<(), BoxError>> {
-        Ok(()).into()
+/// HTTP/2 promises this of a stream beyond a GOAWAY's last, and of a refused one. hyper cancels what it has not sent.
+fn was_not_processed(error: &kube::Error) -> bool {
+    if let Some(error) = cause::<h2::Error>(error).filter(|error| error.is_remote()) {
+        let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        return error.reason() == Some(reason);
     }
+    cause::<hyper::Error>(error).is_some_and(hyper::Error::is_canceled)
+}
 
-    fn call(&mut self, server: Uri) -> Self::Future {
-        self.clone().dial(server).boxed()
-    }
+/// Whether the request failed for want of a connection or of a token.
+fn was_not_sent(error: &kube::Error) -> bool {
+    cause::<legacy::Error>(error).is_some_and(legacy::Error::is_connect)
+        || cause::<kube::client::AuthError>(error).is_some()
 }
