@@ -7,6 +7,7 @@ pub mod driver;
 pub mod driver_pod;
 pub mod helm;
 pub mod life_cycle;
+mod markers;
 mod objects;
 pub mod process;
 pub mod prometheus;

@@ -50,7 +50,7 @@ impl Launch {
         Self { host: Some(host.into()), ..self }
     }
 
-    /// Takes the program of the same name from other binaries.
+    /// Runs the program of the same name from `binaries`, such as upstream's.
     #[must_use]
     pub fn instead(self, binaries: &Binaries) -> Self {
         Self { program: binaries.sidecar(&self.program.file_name().unwrap_or_default().to_string_lossy()), ..self }
@@ -63,7 +63,7 @@ impl Launch {
         Self { program, ..self }.env("WINEPREFIX", &prefix.to_string_lossy()).env("WINEDEBUG", "-all")
     }
 
-    /// Starts it without waiting, for when it may well exit.
+    /// Starts the sidecar without waiting for it, for a scenario in which it may exit.
     pub fn spawn(&self) -> Result<Sidecar> {
         let (port, name) = (process::free_port()?, self.program.file_name().unwrap_or_default().display());
         let mut command = self.host.as_deref().map_or_else(|| Command::new("env"), with_host_name);
@@ -73,7 +73,7 @@ impl Launch {
         Ok(Sidecar { process: Process::spawn(&mut command, &self.folder.join(format!("{name}-{port}.log")))?, port })
     }
 
-    /// Returns once it has met the driver.
+    /// Starts the sidecar and waits for its HTTP endpoint, which opens once the driver has answered.
     pub async fn start(&self) -> Result<Sidecar> {
         let sidecar = self.spawn()?;
         wait::find("the HTTP endpoint", async || sidecar.ensure_running().map(|()| sidecar.get("/metrics").ok()))
@@ -118,11 +118,7 @@ impl Sidecar {
 
     /// The sum of the series of `name` whose labels have every one of `parts`. None if there is no such series.
     pub fn metric(&self, name: &str, parts: &[&str]) -> Option<f64> {
-        let (_, text) = self.get("/metrics").ok()?;
-        let series = text
-            .lines()
-            .filter(|line| line.split(['{', ' ']).next() == Some(name) && parts.iter().all(|part| line.contains(part)));
-        series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).reduce(|sum, value| sum + value)
+        sum_of_series(&self.get("/metrics").ok()?.1, name, parts)
     }
 
     pub async fn until_metric(&self, name: &str, parts: &[&str], value: u32) -> Result<()> {
@@ -132,12 +128,34 @@ impl Sidecar {
         reached.with_context(|| format!("it is {:?}", self.metric(name, parts)))
     }
 
+    /// Waits until the workqueue named `queue` has no item that is ready or being reconciled. Items that wait for a
+    /// retry do not count. This says nothing of a change that a watch has yet to deliver: for that, see
+    /// [`World::until_claims_reconciled`](crate::world::World::until_claims_reconciled) and its like.
+    pub async fn until_idle(&self, queue: &str) -> Result<()> {
+        let label = format!("name=\"{queue}\"");
+        let probe = async || {
+            let (_, scraped) = self.get("/metrics")?;
+            let [depth, started, finished] =
+                ["workqueue_depth", "workqueue_queue_duration_seconds_count", "workqueue_work_duration_seconds_count"]
+                    .map(|name| sum_of_series(&scraped, name, &[&label]));
+            Ok((depth == Some(0.) && started == finished).then_some(()))
+        };
+        wait::find(&format!("the workqueue {queue} to be idle"), probe).await
+    }
+
     /// A line of `/proc/PID/status`, such as `VmRSS`, in MiB.
     pub fn mebibytes(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
         let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
         Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? / 1024.)
     }
+}
+
+fn sum_of_series(scraped: &str, name: &str, parts: &[&str]) -> Option<f64> {
+    let series = scraped
+        .lines()
+        .filter(|line| line.split(['{', ' ']).next() == Some(name) && parts.iter().all(|part| line.contains(part)));
+    series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).reduce(|sum, value| sum + value)
 }
 
 pub fn http_get(port: u16, path: &str) -> Result<(u16, String)> {

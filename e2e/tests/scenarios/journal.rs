@@ -4,18 +4,18 @@ use crate::{prelude::*, topology::start_on_node};
 
 scenarios! {
     differs: [
-        a_lost_reply_and_a_crash_leak_nothing,
-        nor_when_the_class_is_gone_too,
-        nor_when_admission_refused_the_pv,
-        nor_when_the_pv_can_never_be_valid,
-        nor_when_the_claim_binds_to_another_pv,
-        nor_when_a_refusal_follows_the_lost_reply,
-        nor_when_the_clean_up_of_a_rejected_volume_failed,
-        nor_when_an_old_copy_of_the_claim_arrives_late,
-        nor_when_two_nodes_race_for_one_name,
-        nor_when_two_provisioners_overlap,
+        no_volume_leaks_after_a_lost_reply_and_a_crash,
+        no_volume_leaks_when_the_claim_and_its_class_are_gone,
+        no_volume_leaks_when_admission_denies_the_pv,
+        no_volume_leaks_when_the_pv_can_never_be_valid,
+        no_volume_leaks_when_the_claim_binds_to_another_pv,
+        no_volume_leaks_when_a_final_error_follows_a_lost_reply,
+        no_volume_leaks_when_the_clean_up_of_a_rejected_volume_fails,
+        no_volume_leaks_when_a_stale_claim_arrives_late,
+        no_volume_leaks_when_two_nodes_provision_one_claim,
+        no_volume_leaks_when_two_provisioners_overlap,
         the_first_request_is_repeated_whatever_has_changed,
-        a_mended_class_is_used_after_an_unclear_answer,
+        a_replaced_class_is_used_after_an_internal_error,
         a_volume_whose_secret_is_gone_is_reported_by_name,
         a_claim_can_go_at_once_when_the_provisioner_never_returns,
         an_orderly_stop_leaves_no_journal_behind,
@@ -63,7 +63,7 @@ pub async fn orphan(w: &World, class: Value) -> Result<(Object, Object)> {
     Ok((class, volume))
 }
 
-async fn a_lost_reply_and_a_crash_leak_nothing(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_after_a_lost_reply_and_a_crash(w: &mut World) -> Result<()> {
     let (_, volume) = orphan(w, json!({})).await?;
     let provisioner = w.start(Provisioner, "").await?;
     nothing_remains(w, &volume).await?;
@@ -71,7 +71,7 @@ async fn a_lost_reply_and_a_crash_leak_nothing(w: &mut World) -> Result<()> {
     provisioner.until_metric(ACTIVE, &[], 1).await
 }
 
-async fn nor_when_the_class_is_gone_too(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_the_claim_and_its_class_are_gone(w: &mut World) -> Result<()> {
     w.secret("login", "three").await?;
     let (class, volume) = orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
     class.delete().await?;
@@ -81,7 +81,7 @@ async fn nor_when_the_class_is_gone_too(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn nor_when_admission_refused_the_pv(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_admission_denies_the_pv(w: &mut World) -> Result<()> {
     let class = w.class(json!({})).await?;
     let rule =
         json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["persistentvolumes"]});
@@ -120,7 +120,7 @@ async fn nor_when_admission_refused_the_pv(w: &mut World) -> Result<()> {
     nothing_remains(w, &volume).await
 }
 
-async fn nor_when_the_pv_can_never_be_valid(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_the_pv_can_never_be_valid(w: &mut World) -> Result<()> {
     w.enable_topology();
     let _provisioner = w.start(Provisioner, "--immediate-topology=false --retry-interval-max=200ms").await?;
     w.class(json!({})).await?;
@@ -137,7 +137,7 @@ async fn nor_when_the_pv_can_never_be_valid(w: &mut World) -> Result<()> {
     nothing_remains(w, &volume).await
 }
 
-async fn nor_when_the_claim_binds_to_another_pv(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_the_claim_binds_to_another_pv(w: &mut World) -> Result<()> {
     let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     let class = w.class(json!({})).await?;
     w.driver.script::<Create>(|_| Act::ServeThenFail(Code::DeadlineExceeded));
@@ -152,7 +152,7 @@ async fn nor_when_the_claim_binds_to_another_pv(w: &mut World) -> Result<()> {
     until_clear(w).await
 }
 
-async fn nor_when_a_refusal_follows_the_lost_reply(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_a_final_error_follows_a_lost_reply(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
     w.driver.play::<Create>(vec![
@@ -166,7 +166,7 @@ async fn nor_when_a_refusal_follows_the_lost_reply(w: &mut World) -> Result<()> 
     nothing_remains(w, &volume).await
 }
 
-async fn nor_when_the_clean_up_of_a_rejected_volume_failed(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_the_clean_up_of_a_rejected_volume_fails(w: &mut World) -> Result<()> {
     let too_small = |_: &Create| Act::<Create>::Alter(|reply| reply.volume.as_mut().unwrap().capacity_bytes = 1);
     let provisioner = w.start(Provisioner, "").await?;
     w.class(json!({})).await?;
@@ -182,8 +182,8 @@ async fn nor_when_the_clean_up_of_a_rejected_volume_failed(w: &mut World) -> Res
     nothing_remains(w, &volume).await
 }
 
-async fn nor_when_an_old_copy_of_the_claim_arrives_late(w: &mut World) -> Result<()> {
-    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+async fn no_volume_leaks_when_a_stale_claim_arrives_late(w: &mut World) -> Result<()> {
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     w.class(json!({})).await?;
     w.driver.play::<Create>(vec![Act::Hold]);
     let claim = w.claim("data", json!({})).await?;
@@ -194,14 +194,15 @@ async fn nor_when_an_old_copy_of_the_claim_arrives_late(w: &mut World) -> Result
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
     nothing_remains(w, &volume).await?;
-    let is_checked = || requests(w, "get", "persistentvolumeclaims") > 0;
+    let reads = requests(w, "get", "persistentvolumeclaims");
+    let is_checked = || requests(w, "get", "persistentvolumeclaims") > reads;
     proxy.step_watches(&format!(r#""namespace":"{}""#, w.name), "the old copy to be checked", is_checked).await?;
-    a_while().await;
+    provisioner.until_idle("claims").await?;
     assert_eq!(w.driver.count::<Create>(), 1);
     nothing_remains(w, &volume).await
 }
 
-async fn nor_when_two_nodes_race_for_one_name(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_two_nodes_provision_one_claim(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     w.class(json!({"volumeBindingMode": "WaitForFirstConsumer"})).await?;
     let become_node = |zone: &str, id_of| {
@@ -228,7 +229,7 @@ async fn nor_when_two_nodes_race_for_one_name(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn nor_when_two_provisioners_overlap(w: &mut World) -> Result<()> {
+async fn no_volume_leaks_when_two_provisioners_overlap(w: &mut World) -> Result<()> {
     let _both = [w.start(Provisioner, QUICK_RETRIES).await?, w.start(Provisioner, QUICK_RETRIES).await?];
     w.class(json!({})).await?;
     let claims = many(20, async |number| w.claim(&format!("c{number}"), json!({})).await).await?;
@@ -256,7 +257,7 @@ async fn the_first_request_is_repeated_whatever_has_changed(w: &mut World) -> Re
     Ok(())
 }
 
-async fn a_mended_class_is_used_after_an_unclear_answer(w: &mut World) -> Result<()> {
+async fn a_replaced_class_is_used_after_an_internal_error(w: &mut World) -> Result<()> {
     let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
     w.driver
         .script(|request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Internal) });

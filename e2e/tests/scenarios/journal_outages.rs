@@ -12,9 +12,9 @@ scenarios! {
         provisioning_works_without_permission_on_leases,
         provisioning_works_when_the_journal_fails_or_is_off,
         the_journal_stays_bounded_while_the_driver_fails_thousands @ Heavy,
-        a_passing_refusal_does_not_turn_the_journal_off,
-        nor_does_an_api_server_that_is_starting,
-        nor_does_an_api_server_that_is_away_for_long,
+        a_transient_401_or_403_does_not_turn_the_journal_off,
+        a_starting_api_server_does_not_turn_the_journal_off,
+        a_long_api_server_outage_does_not_turn_the_journal_off,
         a_server_that_is_never_ready_does_not_stop_provisioning,
     ],
 }
@@ -84,7 +84,7 @@ async fn the_journal_stays_bounded_while_the_driver_fails_thousands(w: &mut Worl
 }
 
 /// As from one API server of several, which has just restarted.
-async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
+async fn a_transient_401_or_403_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     w.class(json!({})).await?;
     w.bound(&w.claim("first", json!({})).await?).await?;
@@ -102,7 +102,7 @@ async fn a_passing_refusal_does_not_turn_the_journal_off(w: &mut World) -> Resul
 }
 
 /// The provisioner has never been allowed the request that is refused: its first list, or its first write.
-async fn nor_does_an_api_server_that_is_starting(w: &mut World) -> Result<()> {
+async fn a_starting_api_server_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     for (number, (method, code)) in [("GET", 403), ("POST", 403), ("POST", 401)].into_iter().enumerate() {
         let proxy = Proxy::start(&w.kubeconfig(Provisioner).await?).await?;
@@ -129,7 +129,7 @@ async fn nor_does_an_api_server_that_is_starting(w: &mut World) -> Result<()> {
 }
 
 /// A volume made meanwhile could have neither an entry nor a PV.
-async fn nor_does_an_api_server_that_is_away_for_long(w: &mut World) -> Result<()> {
+async fn a_long_api_server_outage_does_not_turn_the_journal_off(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     w.class(json!({})).await?;
     w.bound(&w.claim("first", json!({})).await?).await?;

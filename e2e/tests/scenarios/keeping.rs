@@ -8,11 +8,11 @@ use crate::{
 scenarios! {
     differs: [
         a_retained_volume_is_never_deleted,
-        nor_one_whose_policy_changed_while_the_provisioner_was_down,
-        nor_one_that_someone_imported_meanwhile,
-        nor_one_imported_while_its_recovered_pv_awaits_deletion,
-        nor_one_imported_while_the_watch_on_pvs_is_broken,
-        nor_one_that_was_imported_while_its_claim_waited,
+        a_volume_set_to_retain_while_the_provisioner_is_down_is_kept,
+        a_volume_imported_while_the_provisioner_is_down_is_kept,
+        a_volume_imported_while_its_recovered_pv_awaits_deletion_is_kept,
+        a_volume_imported_while_the_pv_watch_is_broken_is_kept,
+        a_volume_imported_while_its_claim_is_pending_is_kept,
         a_stale_entry_yields_a_retained_pv_and_a_warning,
         a_forged_entry_gets_no_secret_and_no_volume,
     ],
@@ -33,17 +33,19 @@ async fn crash_after_the_pv(w: &World, policy: &str, meanwhile: Value) -> Result
     );
     let claim = w.claim("data", json!({})).await?;
     let volume = w.bound(&claim).await?;
-    a_while().await;
+    let has_written = |method: &str| !proxy.seen(&[method, "/leases/"]).is_empty();
+    wait::until("an attempt to clear the entry", || ["PUT", "PATCH", "DELETE"].into_iter().any(has_written)).await?;
     provisioner.kill();
     assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
     volume.patch(meanwhile).await?;
     claim.delete_and_wait().await?;
     volume.delete().await?;
 
-    let _provisioner = w.start(Provisioner, "").await?;
+    let provisioner = w.start(Provisioner, "").await?;
     volume.until_gone().await?;
     until_clear(w).await?;
-    a_while().await;
+    w.until_claims_reconciled(&provisioner).await?;
+    w.until_volumes_reconciled(&provisioner).await?;
     assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>(), volume.get().await?), (1, 0, None));
     Ok(())
 }
@@ -52,16 +54,17 @@ async fn a_retained_volume_is_never_deleted(w: &mut World) -> Result<()> {
     crash_after_the_pv(w, "Retain", json!({})).await
 }
 
-async fn nor_one_whose_policy_changed_while_the_provisioner_was_down(w: &mut World) -> Result<()> {
+async fn a_volume_set_to_retain_while_the_provisioner_is_down_is_kept(w: &mut World) -> Result<()> {
     crash_after_the_pv(w, "Delete", reclaim("Retain")).await
 }
 
-async fn nor_one_that_someone_imported_meanwhile(w: &mut World) -> Result<()> {
+async fn a_volume_imported_while_the_provisioner_is_down_is_kept(w: &mut World) -> Result<()> {
     let (_, volume) = orphan(w, json!({})).await?;
     import(w, &volume).await?;
-    let _provisioner = w.start(Provisioner, "").await?;
+    let provisioner = w.start(Provisioner, "").await?;
     until_clear(w).await?;
-    a_while().await;
+    w.until_claims_reconciled(&provisioner).await?;
+    w.until_volumes_reconciled(&provisioner).await?;
     assert_eq!((volume.get().await?, w.driver.count::<Delete>(), w.driver.storage().folders()), (None, 0, 1));
     Ok(())
 }
@@ -70,7 +73,7 @@ async fn import(w: &World, volume: &Object) -> Result<Object> {
     w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await
 }
 
-async fn nor_one_imported_while_its_recovered_pv_awaits_deletion(w: &mut World) -> Result<()> {
+async fn a_volume_imported_while_its_recovered_pv_awaits_deletion_is_kept(w: &mut World) -> Result<()> {
     let (_, volume) = orphan(w, json!({})).await?;
     w.driver.play::<Delete>(vec![Act::fail(Code::Internal)]);
     let provisioner = w.start(Provisioner, NO_RETRIES).await?;
@@ -83,7 +86,7 @@ async fn nor_one_imported_while_its_recovered_pv_awaits_deletion(w: &mut World) 
     Ok(())
 }
 
-async fn nor_one_imported_while_the_watch_on_pvs_is_broken(w: &mut World) -> Result<()> {
+async fn a_volume_imported_while_the_pv_watch_is_broken_is_kept(w: &mut World) -> Result<()> {
     let (_, volume) = orphan(w, json!({})).await?;
     w.driver.script::<Delete>(|_| Act::fail(Code::Internal));
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, QUICK_RETRIES).await?;
@@ -93,7 +96,7 @@ async fn nor_one_imported_while_the_watch_on_pvs_is_broken(w: &mut World) -> Res
     volume.event("VolumeFailedDelete", "names the same volume").await.map(drop)
 }
 
-async fn nor_one_that_was_imported_while_its_claim_waited(w: &mut World) -> Result<()> {
+async fn a_volume_imported_while_its_claim_is_pending_is_kept(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
     let imported = import(w, &volume).await?;

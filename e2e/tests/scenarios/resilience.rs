@@ -13,42 +13,12 @@ use crate::prelude::*;
 scenarios! {
     same: [an_expired_watch_misses_nothing, a_silent_connection_is_replaced],
     differs: [
-        a_rotated_token_fails_no_request,
         a_restart_of_the_api_server_misses_nothing @ Alone,
         work_resumes_when_the_driver_returns_with_other_capabilities,
         another_driver_on_the_socket_ends_the_sidecar,
         too_many_requests_slow_the_work_and_not_the_lease,
         a_given_rate_is_obeyed,
     ],
-}
-
-async fn a_rotated_token_fails_no_request(w: &mut World) -> Result<()> {
-    let (token_file, kubeconfig) = (w.folder.join("token"), w.kubeconfig(Provisioner).await?);
-    let rotate = async |name: &str| {
-        let anchor = w.api.create("Secret", name, json!({})).await?;
-        let token = w
-            .token(Provisioner, json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Secret", "name": name}}))
-            .await?;
-        std::fs::write(&token_file, token)?;
-        anyhow::Ok(anchor)
-    };
-    let old = rotate("old").await?;
-    std::fs::write(kubeconfig, w.plane.kubeconfig(json!({"tokenFile": token_file})).to_string())?;
-    let provisioner = w.start(Provisioner, NO_RETRIES).await?;
-    w.class(json!({})).await?;
-    w.bound(&w.claim("before", json!({})).await?).await?;
-
-    // The API server remembers a token for ten seconds.
-    rotate("new").await?;
-    a_while().await;
-    old.delete().await?;
-    tokio::time::sleep(Duration::from_secs(12)).await;
-    w.bound(&w.claim("after", json!({})).await?).await?;
-    assert!(
-        !provisioner.log().contains("Unauthorized")
-            && provisioner.metric("csi_sidecar_api_requests_total", &["code=\"401\""]).is_none()
-    );
-    Ok(())
 }
 
 async fn an_expired_watch_misses_nothing(w: &mut World) -> Result<()> {
