@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl World {
-    /// Waits until the provisioner has reconciled every earlier change to a PersistentVolumeClaim.
+    /// Waits until the provisioner has reconciled every earlier change to a claim.
     pub async fn until_claims_reconciled(&self, provisioner: &Sidecar) -> Result<()> {
         let name = marker_name();
         let class = self.named_class(&name, json!({})).await?;

@@ -7,22 +7,22 @@ use crate::prelude::*;
 scenarios! {
     same: [
         attaching_and_detaching_leave_the_objects_as_upstream_does,
-        a_driver_that_does_not_publish_has_attachments_marked,
+        an_attachment_is_marked_attached_if_the_driver_does_not_publish,
         errors_and_their_codes_reach_the_status,
-        the_annotation_names_a_node_that_has_gone,
+        a_detach_takes_the_node_id_from_the_annotation_once_the_csinode_is_gone,
         an_attachment_that_never_reached_the_driver_goes_without_a_call,
         an_inline_spec_needs_no_pv,
         a_missing_pv_or_secret_never_counts_as_detached,
         a_volume_that_the_driver_does_not_list_is_published_again,
-        a_resync_ends_the_pause_after_a_failure,
+        a_resync_ends_the_back_off_of_a_failed_attach,
     ],
     differs: [
         hanging_detaches_on_one_node_leave_room_for_others,
         hanging_attaches_on_one_node_leave_room_for_others,
-        each_page_of_the_list_has_its_own_deadline,
-        a_list_that_is_ahead_of_a_running_call_does_not_repeat_it,
+        each_page_of_list_volumes_has_its_own_deadline,
+        a_volume_listed_while_it_is_being_published_is_not_published_again,
         a_long_error_is_cut_between_characters,
-        a_lagging_watch_repeats_no_call_and_skips_no_pause,
+        a_lagging_watch_repeats_no_attach_and_skips_no_back_off,
         another_controllers_finalizer_is_neither_dropped_nor_revived,
         an_attachment_starts_when_its_pv_or_its_node_appears,
         an_attach_is_undone_if_its_attachment_vanishes,
@@ -32,7 +32,7 @@ scenarios! {
 const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 const LISTS: [ControllerRpc; 2] = [ControllerRpc::ListVolumes, ControllerRpc::ListVolumesPublishedNodes];
 
-/// Gives the attachment and its PV, on the node `n`.
+/// Attaches a new PV to the node `n`, and returns the VolumeAttachment and the PV.
 async fn attached(w: &World, name: &str, volume: Value) -> Result<(Object, Object)> {
     let volume = w.volume(name, volume).await?;
     let attachment = w.attachment(name, &volume, "n").await?;
@@ -88,7 +88,7 @@ async fn attaching_and_detaching_leave_the_objects_as_upstream_does(w: &mut Worl
     volume.until_gone().await
 }
 
-async fn a_driver_that_does_not_publish_has_attachments_marked(w: &mut World) -> Result<()> {
+async fn an_attachment_is_marked_attached_if_the_driver_does_not_publish(w: &mut World) -> Result<()> {
     w.driver.storage().services.clear();
     let _attacher = w.start(Attacher, "").await?;
     let attachment = w.attachment("a", &w.api.object("PersistentVolume", "absent"), "n").await?;
@@ -128,11 +128,14 @@ async fn errors_and_their_codes_reach_the_status(w: &mut World) -> Result<()> {
     other.until_field("/status/attachError", Value::Null).await.map(drop)
 }
 
-async fn the_annotation_names_a_node_that_has_gone(w: &mut World) -> Result<()> {
+async fn a_detach_takes_the_node_id_from_the_annotation_once_the_csinode_is_gone(w: &mut World) -> Result<()> {
     let _attacher = start(w, "").await?;
     let (attachment, _) = attached(w, "v", json!({})).await?;
     w.api.object("CSINode", &w.own("n")).delete().await?;
-    a_while().await;
+    // Once the attacher has used a later CSINode, it has seen the first one go.
+    w.csi_node("later", &[]).await?;
+    let marker = w.attachment("marker", &w.volume("marker", json!({})).await?, "later").await?;
+    marker.until_field("/status/attached", true).await?;
     attachment.delete_and_wait().await?;
     assert_eq!(w.driver.call::<Unpublish>(1).await?.node_id, "id-n");
     Ok(())
@@ -166,12 +169,12 @@ async fn an_inline_spec_needs_no_pv(w: &mut World) -> Result<()> {
 
 async fn a_missing_pv_or_secret_never_counts_as_detached(w: &mut World) -> Result<()> {
     let secret = w.secret("login", "eight").await?;
-    let _attacher = start(w, QUICK_RETRIES).await?;
+    let attacher = start(w, QUICK_RETRIES).await?;
     let (first, volume) = attached(w, "a", json!({})).await?;
     let (second, _) = attached(w, "b", with_secret(w)).await?;
     for (attachment, missing) in [(first, volume), (second, secret)] {
         missing.purge().await?;
-        a_while().await;
+        w.until_attachments_reconciled(&attacher).await?;
         attachment.delete().await?;
         assert_eq!(until_error(&attachment, "detachError", &missing.name).await?["attached"], true);
     }
@@ -179,6 +182,7 @@ async fn a_missing_pv_or_secret_never_counts_as_detached(w: &mut World) -> Resul
     Ok(())
 }
 
+/// Attaches `count` volumes, has the driver lose the last one's attachment, and checks that only it is published again.
 async fn forget_one_of(w: &World, count: usize, flags: &str) -> Result<()> {
     enable(w, &LISTS);
     let _attacher = start(w, &format!("--reconcile-sync=100ms --max-entries=1 --kube-api-qps=100 {flags}")).await?;
@@ -197,14 +201,14 @@ async fn a_volume_that_the_driver_does_not_list_is_published_again(w: &mut World
     forget_one_of(w, 3, "").await
 }
 
-async fn each_page_of_the_list_has_its_own_deadline(w: &mut World) -> Result<()> {
+async fn each_page_of_list_volumes_has_its_own_deadline(w: &mut World) -> Result<()> {
     w.driver.script::<ListVolumesRequest>(|_| Act::Delay(Duration::from_millis(300)));
     forget_one_of(w, 8, "--timeout=2s").await
 }
 
-async fn a_list_that_is_ahead_of_a_running_call_does_not_repeat_it(w: &mut World) -> Result<()> {
+async fn a_volume_listed_while_it_is_being_published_is_not_published_again(w: &mut World) -> Result<()> {
     enable(w, &LISTS);
-    let _attacher = start(w, "--reconcile-sync=50ms").await?;
+    let attacher = start(w, "--reconcile-sync=50ms").await?;
     w.driver.script::<Publish>(|_| Act::Hold);
     let attachment = w.attachment("a", &w.volume("v", json!({})).await?, "n").await?;
     w.driver.call::<Publish>(1).await?;
@@ -212,11 +216,13 @@ async fn a_list_that_is_ahead_of_a_running_call_does_not_repeat_it(w: &mut World
     w.driver.call::<ListVolumesRequest>(w.driver.count::<ListVolumesRequest>() + 3).await?;
     w.driver.release();
     attachment.until_field("/status/attached", true).await?;
-    a_while().await;
+    w.driver.call::<ListVolumesRequest>(w.driver.count::<ListVolumesRequest>() + 2).await?;
+    w.until_attachments_reconciled(&attacher).await?;
     assert_eq!(w.driver.count::<Publish>(), 1);
     Ok(())
 }
 
+/// Starts an attacher with 10 workers, and returns it with 41 PVs: 40 for the node `n`, and one for the node `healthy`.
 async fn crowd(w: &World) -> Result<(Sidecar, Vec<Object>)> {
     w.csi_node("healthy", &[]).await?;
     let volumes = many(41, async |number| w.volume(&format!("v{number}"), json!({})).await).await?;
@@ -262,16 +268,16 @@ async fn a_long_error_is_cut_between_characters(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn a_resync_ends_the_pause_after_a_failure(w: &mut World) -> Result<()> {
+async fn a_resync_ends_the_back_off_of_a_failed_attach(w: &mut World) -> Result<()> {
     let _attacher = start(w, &format!("{NO_RETRIES} --resync=1s")).await?;
     w.driver.play::<Publish>((0..5).map(|_| Act::fail(Code::Internal)).collect());
     attached(w, "data", json!({})).await.map(drop)
 }
 
-async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Result<()> {
+async fn a_lagging_watch_repeats_no_attach_and_skips_no_back_off(w: &mut World) -> Result<()> {
     w.csi_node("n", &[]).await?;
     let (good, bad) = (w.volume("good", json!({})).await?, w.volume("bad", json!({})).await?);
-    let (_attacher, proxy) = w.start_behind_proxy(Attacher, NO_RETRIES).await?;
+    let (attacher, proxy) = w.start_behind_proxy(Attacher, NO_RETRIES).await?;
     proxy.delay_watches(Duration::from_millis(300));
     w.driver
         .script(|request: &Publish| if request.volume_id == "id-bad" { Act::fail(Code::Internal) } else { Act::Serve });
@@ -280,7 +286,9 @@ async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Re
     attachment.until_field("/status/attached", true).await?;
     until_error(&failing, "attachError", "Internal").await?;
     attachment.delete_and_wait().await?;
-    a_while().await;
+    // Other scenarios' PVs would hold up the marker's for too long.
+    proxy.delay_watches_on("volumeattachments", Duration::from_millis(300));
+    w.until_attachments_reconciled(&attacher).await?;
     assert_eq!((w.driver.count::<Publish>(), w.driver.count::<Unpublish>()), (2, 1));
     Ok(())
 }
@@ -325,7 +333,7 @@ async fn an_attachment_starts_when_its_pv_or_its_node_appears(w: &mut World) -> 
     attachment.until_field("/status/attached", true).await.map(drop)
 }
 
-/// To the attacher, this looks the same as a delete that wins the race with the finalizer.
+/// The same happens when a VolumeAttachment is deleted just before the attacher adds its finalizer.
 async fn an_attach_is_undone_if_its_attachment_vanishes(w: &mut World) -> Result<()> {
     w.csi_node("n", &[]).await?;
     let (_attacher, proxy) = w.start_behind_proxy(Attacher, QUICK_RETRIES).await?;

@@ -5,8 +5,8 @@ use outrigger_proto::csi::GetCapacityRequest;
 use crate::prelude::*;
 
 scenarios! {
-    same: [there_is_one_object_for_each_class_in_each_segment, a_node_publishes_its_own_segment],
-    differs: [objects_are_adopted_and_get_their_owner, a_new_node_goes_before_the_refresh_of_two_thousand @ Heavy],
+    same: [each_class_has_one_capacity_object_in_each_segment, a_node_publishes_its_own_segment],
+    differs: [existing_capacity_objects_are_adopted_and_get_their_owner, a_new_nodes_capacity_is_published_before_two_thousand_others_are_refreshed @ Heavy],
 }
 
 const KIND: &str = "CSIStorageCapacity";
@@ -40,7 +40,7 @@ async fn until_published(w: &World, expected: &[&str]) -> Result<Vec<Value>> {
     w.api.until_listed(KIND, &format!("{expected:?}"), matches).await
 }
 
-async fn there_is_one_object_for_each_class_in_each_segment(w: &mut World) -> Result<()> {
+async fn each_class_has_one_capacity_object_in_each_segment(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     let [_, first] = w.node("n1", &key, "a").await?;
     w.node("n2", &key, "b").await?;
@@ -63,7 +63,10 @@ async fn there_is_one_object_for_each_class_in_each_segment(w: &mut World) -> Re
         provisioner.until_metric(&format!("csistoragecapacities_{gauge}"), &[], value).await?;
     }
 
-    a_while().await;
+    // A refresh that is still running would see the new capacity in both segments.
+    for queue in ["csitopology", "csistoragecapacity"] {
+        provisioner.until_idle(queue).await?;
+    }
     w.driver.storage().free_bytes = 0;
     w.bound(&w.claim("data", on_node(w, "n2")).await?).await?;
     let objects = until_published(w, &["class a 1Ti", "class b 0"]).await?;
@@ -78,7 +81,7 @@ async fn there_is_one_object_for_each_class_in_each_segment(w: &mut World) -> Re
     until_published(w, &[]).await.map(drop)
 }
 
-async fn objects_are_adopted_and_get_their_owner(w: &mut World) -> Result<()> {
+async fn existing_capacity_objects_are_adopted_and_get_their_owner(w: &mut World) -> Result<()> {
     w.api.create("Node", &w.own("n1"), json!({})).await?;
     w.csi_node("n1", &[]).await?;
     let class = w.class(json!({})).await?;
@@ -135,7 +138,7 @@ async fn a_node_publishes_its_own_segment(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn a_new_node_goes_before_the_refresh_of_two_thousand(w: &mut World) -> Result<()> {
+async fn a_new_nodes_capacity_is_published_before_two_thousand_others_are_refreshed(w: &mut World) -> Result<()> {
     const NODES: u32 = 2000;
     let key = w.enable_topology();
     many(NODES as usize, async |number| w.node(&format!("n{number}"), &key, &format!("z{number}")).await).await?;
@@ -153,7 +156,7 @@ async fn a_new_node_goes_before_the_refresh_of_two_thousand(w: &mut World) -> Re
     w.node("new", &key, "new").await?;
     provisioner.until_metric("csistoragecapacities_desired_current", &[], 2 * NODES + 2).await?;
 
-    // The journal holds a request that names every node.
+    // A request that names every node fits in the journal, and is repeated unchanged after a crash.
     w.driver.script::<Create>(|_| Act::LoseReply);
     let claim = w.claim("data", on_node(w, "new")).await?;
     let first = w.driver.call::<Create>(1).await?;

@@ -12,16 +12,16 @@ use crate::prelude::*;
 
 scenarios! {
     differs: [
-        the_api_server_takes_each_example,
-        a_wrong_value_is_named,
-        the_rules_follow_the_features,
+        the_api_server_accepts_what_each_example_renders,
+        a_wrong_chart_value_is_named_in_the_error,
+        the_rbac_rules_follow_the_enabled_features,
         values_override_the_charts_own_and_add_to_its_lists,
         a_vendors_chart_bundles_the_library,
         another_chart_can_hold_two_drivers,
     ],
 }
 
-/// Each as `verb resource.group`.
+/// The permissions that the roles among `objects` grant, each as `verb resource.group`.
 fn grants(objects: &[Value]) -> BTreeSet<String> {
     let words = |list: &Value| list.as_array().unwrap().iter().map(|word| text(word).to_owned()).collect::<Vec<_>>();
     let roles = objects.iter().filter(|it| text(&it["metadata"]["name"]).ends_with("-controller"));
@@ -73,7 +73,7 @@ fn pod_of(objects: &[Value], component: &str) -> Value {
     objects.iter().find(is_it).unwrap()["spec"]["template"]["spec"].clone()
 }
 
-async fn the_api_server_takes_each_example(w: &mut World) -> Result<()> {
+async fn the_api_server_accepts_what_each_example_renders(w: &mut World) -> Result<()> {
     for kind in ["PodMonitor", "PrometheusRule"] {
         w.api.define(kind).await?;
     }
@@ -86,7 +86,7 @@ async fn the_api_server_takes_each_example(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn a_wrong_value_is_named(w: &mut World) -> Result<()> {
+async fn a_wrong_chart_value_is_named_in_the_error(w: &mut World) -> Result<()> {
     let sidecars = |values| json!({"outrigger": values});
     let class = |fields| json!({"storageClasses": [merged(json!({"name": "a"}), fields)]});
     let off = json!({"enabled": false});
@@ -120,7 +120,7 @@ async fn a_wrong_value_is_named(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn the_rules_follow_the_features(w: &mut World) -> Result<()> {
+async fn the_rbac_rules_follow_the_enabled_features(w: &mut World) -> Result<()> {
     let granted = |values| anyhow::Ok(grants(&w.render(&merged(example("minimal")?, json!({"outrigger": values})))?));
     let resources = |grants: BTreeSet<String>| {
         let names: BTreeSet<_> = grants.iter().map(|grant| grant.split([' ', '.']).nth(1).unwrap()).collect();
@@ -176,7 +176,7 @@ async fn values_override_the_charts_own_and_add_to_its_lists(w: &mut World) -> R
     Ok(())
 }
 
-/// The chart is the one in the manual.
+/// The vendor's chart is taken from the example in the docs.
 async fn a_vendors_chart_bundles_the_library(w: &mut World) -> Result<()> {
     let manual = fs::read_to_string(outrigger_e2e::binaries::checkout().join("docs/deploying.md"))?;
     let chart = w.folder.join("vendor");

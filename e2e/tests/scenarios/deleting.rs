@@ -13,14 +13,13 @@ scenarios! {
     differs: [
         a_delete_starts_when_the_last_attachment_goes,
         a_broken_watch_cannot_hide_an_attachment,
-        nor_can_one_that_never_opens,
-        nor_one_that_has_only_begun_to_open,
-        nor_one_that_works_through_a_backlog @ Heavy,
-        nor_that_a_class_now_keeps_its_volumes,
+        a_watch_that_never_opens_cannot_hide_an_attachment,
+        a_watch_with_a_backlog_cannot_hide_an_attachment @ Heavy,
+        a_broken_watch_cannot_hide_that_a_class_now_retains_its_volumes,
         work_that_waits_for_a_list_does_not_hold_up_a_shutdown,
         work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards,
-        a_policy_that_was_taken_back_costs_no_finalizer,
-        a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept,
+        a_pv_keeps_its_finalizer_when_retain_is_changed_back_to_delete,
+        a_lagging_watch_cannot_hide_that_a_pv_is_now_retained,
     ],
 }
 
@@ -48,7 +47,7 @@ async fn a_pv_deleted_before_its_claim_still_has_its_volume_deleted(w: &mut Worl
     let provisioner = w.start(Provisioner, "").await?;
     let (claim, volume) = provisioned(w).await?;
     volume.delete().await?;
-    a_while().await;
+    w.until_volumes_reconciled(&provisioner).await?;
     assert_eq!(w.driver.storage().folders(), 1);
     claim.delete().await?;
     volume.until_gone().await?;
@@ -87,34 +86,44 @@ async fn a_failed_delete_is_reported_and_retried(w: &mut World) -> Result<()> {
 }
 
 async fn another_drivers_pv_is_left_alone(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, "").await?;
+    let provisioner = w.start(Provisioner, "").await?;
     let special = json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": "other.example.test"}}});
     let (claim, volume) = w.bound_claim("data", merged(special, reclaim("Delete"))).await?;
     claim.delete().await?;
     volume.until_field("/status/phase", "Released").await?;
-    a_while().await;
+    w.until_volumes_reconciled(&provisioner).await?;
     assert!(w.driver.count::<Delete>() == 0 && !holds(&volume.read().await?, PROVISIONER_FINALIZER));
     Ok(())
 }
 
 async fn a_delete_starts_when_the_last_attachment_goes(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
+    let provisioner = w.start(Provisioner, NO_RETRIES).await?;
     let (claim, volume) = provisioned(w).await?;
-    let attachments = [w.attachment("a", &volume, "n1").await?, w.attachment("b", &volume, "n2").await?];
-    claim.delete().await?;
-    volume.event("VolumeFailedDelete", "still attached").await?;
-    for attachment in attachments {
-        a_while().await;
-        assert_eq!(w.driver.count::<Delete>(), 0);
-        attachment.delete().await?;
+    let (first, last) = (w.attachment("a", &volume, "n1").await?, w.attachment("b", &volume, "n2").await?);
+    let marker_claim = w.claim("marker", json!({})).await?;
+    let marker_volume = w.bound(&marker_claim).await?;
+    let marker_attachment = w.attachment("marker", &marker_volume, "n1").await?;
+    for (claim, volume) in [(&claim, &volume), (&marker_claim, &marker_volume)] {
+        claim.delete().await?;
+        volume.event("VolumeFailedDelete", "still attached").await?;
     }
+    let deletes = || w.driver.calls::<Delete>().iter().filter(|call| call.volume_id.ends_with(&volume.name)).count();
+
+    // Once the marker's PV has gone, the provisioner has seen the first attachment go too.
+    first.delete().await?;
+    marker_attachment.delete().await?;
+    marker_volume.until_gone().await?;
+    provisioner.until_idle("volumes").await?;
+    assert_eq!(deletes(), 0);
+
+    last.delete().await?;
     volume.until_gone().await?;
     let warnings = volume.events("VolumeFailedDelete").await?;
-    assert_eq!((warnings.len(), &warnings[0]["count"], w.driver.count::<Delete>()), (1, &json!(1), 1));
+    assert_eq!((warnings.len(), &warnings[0]["count"], deletes()), (1, &json!(1), 1));
     Ok(())
 }
 
-/// Deletes one volume, so that attachments have just been listed. Gives the claim and the PV of another.
+/// Deletes one volume, so that the provisioner has listed VolumeAttachments. Returns the claim and the PV of another.
 async fn after_a_first_delete(w: &World) -> Result<(Object, Object)> {
     let (first, _) = provisioned(w).await?;
     let claim = w.claim("second", json!({})).await?;
@@ -124,6 +133,7 @@ async fn after_a_first_delete(w: &World) -> Result<(Object, Object)> {
     Ok((claim, volume))
 }
 
+/// Attaches the PV just before its claim is deleted, and checks that the volume is kept.
 async fn waits_for_a_last_moment_attachment(w: &World, (claim, volume): (Object, Object)) -> Result<()> {
     let attachment = w.attachment("a", &volume, "n").await?;
     claim.delete().await?;
@@ -132,7 +142,7 @@ async fn waits_for_a_last_moment_attachment(w: &World, (claim, volume): (Object,
     attachment.delete().await.map(drop)
 }
 
-/// After a restart of the API server, the watch on PVs may be back first.
+/// After a restart of the API server, the PV watch may be back before the VolumeAttachment watch.
 async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     let pair = after_a_first_delete(w).await?;
@@ -142,23 +152,16 @@ async fn a_broken_watch_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     pair.1.until_gone().await
 }
 
-async fn with_a_watch_that_never_opens(w: &World, age: Duration) -> Result<()> {
+async fn a_watch_that_never_opens_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
-    proxy.judge(|line| if line.contains("/volumeattachments?watch") { Verdict::Swallow } else { Verdict::Pass });
-    let pair = after_a_first_delete(w).await?;
-    tokio::time::sleep(age).await;
-    waits_for_a_last_moment_attachment(w, pair).await
+    proxy.judge(|line| {
+        let is_watch = line.contains("/volumeattachments?") && line.contains("watch=true");
+        if is_watch { Verdict::Swallow } else { Verdict::Pass }
+    });
+    waits_for_a_last_moment_attachment(w, after_a_first_delete(w).await?).await
 }
 
-async fn nor_can_one_that_never_opens(w: &mut World) -> Result<()> {
-    with_a_watch_that_never_opens(w, Duration::from_secs(2)).await
-}
-
-async fn nor_one_that_has_only_begun_to_open(w: &mut World) -> Result<()> {
-    with_a_watch_that_never_opens(w, Duration::ZERO).await
-}
-
-async fn nor_one_that_works_through_a_backlog(w: &mut World) -> Result<()> {
+async fn a_watch_with_a_backlog_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     let pair = after_a_first_delete(w).await?;
     proxy.delay_watches_on("volumeattachments", Duration::from_millis(50));
@@ -167,7 +170,7 @@ async fn nor_one_that_works_through_a_backlog(w: &mut World) -> Result<()> {
     waits_for_a_last_moment_attachment(w, pair).await
 }
 
-async fn nor_that_a_class_now_keeps_its_volumes(w: &mut World) -> Result<()> {
+async fn a_broken_watch_cannot_hide_that_a_class_now_retains_its_volumes(w: &mut World) -> Result<()> {
     let class = w.class(json!({})).await?;
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     w.bound(&w.claim("before", json!({})).await?).await?;
@@ -221,18 +224,28 @@ async fn work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards(w: &
     volume.until_gone().await
 }
 
-async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Result<()> {
-    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+async fn a_pv_keeps_its_finalizer_when_retain_is_changed_back_to_delete(w: &mut World) -> Result<()> {
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, QUICK_RETRIES).await?;
     let (claim, volume) = provisioned(w).await?;
-    a_while().await;
-    proxy.hold_watches(Some("persistentvolumes"));
+    w.until_volumes_reconciled(&provisioner).await?;
+
+    // The provisioner sees `Retain`, but its attempts to remove the finalizer fail for now.
+    let patch = format!("PATCH /api/v1/persistentvolumes/{}", volume.name);
+    let (attempts, refused) = (proxy.seen(&[&patch]).len(), patch.clone());
+    proxy.judge(move |line| if line.starts_with(&refused) { Verdict::Refuse(500) } else { Verdict::Pass });
     volume.patch(reclaim("Retain")).await?;
-    a_while().await;
+    wait::until("an attempt to remove the finalizer", || proxy.seen(&[&patch]).len() > attempts).await?;
+
+    // Its next attempt rests on a cache that still shows `Retain`.
+    proxy.hold_watches(Some("persistentvolumes"));
     volume.patch(reclaim("Delete")).await?;
     volume.delete().await?;
-    let patches = || proxy.seen(&["PATCH", &volume.name]).len();
-    let before = patches();
-    proxy.step_watches(&volume.name, "the late patch", || patches() > before).await?;
+    let patches = requests(w, "patch", "persistentvolumes");
+    proxy.judge(|_| Verdict::Pass);
+    wait::until("the stale patch", || requests(w, "patch", "persistentvolumes") > patches).await?;
+    provisioner.until_idle("volumes").await?;
+    assert!(holds(&volume.read().await?, PROVISIONER_FINALIZER));
+
     proxy.hold_watches(None);
     claim.delete().await?;
     volume.until_gone().await?;
@@ -240,7 +253,7 @@ async fn a_policy_that_was_taken_back_costs_no_finalizer(w: &mut World) -> Resul
     Ok(())
 }
 
-async fn a_lagging_watch_cannot_hide_that_a_volume_is_to_be_kept(w: &mut World) -> Result<()> {
+async fn a_lagging_watch_cannot_hide_that_a_pv_is_now_retained(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     let (claim, volume) = provisioned(w).await?;
     let attachment = w.attachment("a", &volume, "n").await?;

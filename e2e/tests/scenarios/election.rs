@@ -1,4 +1,4 @@
-//! Several replicas and one Lease. They are attachers, whose default filesystem shows which of them made a call.
+//! Leader election among attachers. Each has its host name as its `--default-fstype`, so a call shows who made it.
 
 use std::time::Instant;
 
@@ -9,13 +9,13 @@ use crate::prelude::*;
 scenarios! {
     same: [
         leases_have_upstreams_names_and_fields @ Replicas,
-        a_killed_leaders_lease_is_waited_out_whatever_its_time_says @ Replicas,
+        a_standby_waits_out_a_killed_leaders_lease_whatever_its_renew_time @ Replicas,
     ],
     differs: [
         a_terminated_leader_drains_and_hands_over_at_once @ Replicas,
         a_leader_that_is_cut_off_stops_first_and_stands_by @ Replicas,
         a_frozen_leader_starts_no_call_when_it_resumes @ Replicas,
-        a_passing_refusal_from_an_unready_server_ends_no_term @ Replicas,
+        a_leader_keeps_its_lease_after_a_403_from_an_unready_api_server @ Replicas,
         a_standby_with_a_live_driver_takes_over @ Replicas,
         our_replicas_and_upstreams_hand_over_to_each_other @ WithUpstream,
     ],
@@ -44,21 +44,21 @@ async fn pair(leader: &Launch, standby: &Launch) -> Result<[Sidecar; 2]> {
     Ok([leader, standby.start().await?])
 }
 
-/// Keeps the leader calling the driver, and gives the attachment that it fails on.
+/// Returns a VolumeAttachment that the driver always fails, so that the leader keeps calling the driver.
 async fn busy(w: &World) -> Result<Object> {
     w.csi_node("n", &[]).await?;
     w.driver.script::<Publish>(|_| Act::fail(Code::Internal));
     w.attachment("a", &w.volume("v", json!({})).await?, "n").await
 }
 
-/// The hosts that have called, in order, with repeats folded.
+/// The host of the replica that made `call`.
+fn caller(call: &Publish) -> String {
+    text(&shown(call)["volume_capability"]["mount"]["fs_type"]).to_owned()
+}
+
+/// The hosts that have called the driver, in order. Consecutive calls from one host count once.
 fn callers(w: &World) -> Vec<String> {
-    let mut hosts: Vec<_> = w
-        .driver
-        .calls::<Publish>()
-        .iter()
-        .map(|call| text(&shown(call)["volume_capability"]["mount"]["fs_type"]).to_owned())
-        .collect();
+    let mut hosts: Vec<_> = w.driver.calls::<Publish>().iter().map(caller).collect();
     hosts.dedup();
     hosts
 }
@@ -66,6 +66,16 @@ fn callers(w: &World) -> Vec<String> {
 async fn until_called_by(w: &World, hosts: &[&str]) -> Result<()> {
     wait::until("a call", || callers(w).len() >= hosts.len()).await?;
     assert_eq!(callers(w), hosts);
+    Ok(())
+}
+
+/// Checks that `holder` keeps the Lease over enough renewals, one a second, to span its duration twice.
+async fn check_keeps_lease(w: &World, holder: &str) -> Result<()> {
+    let mut stored = lease(w).read().await?;
+    for _ in 0..2 * LEASE_SECONDS {
+        stored = lease(w).until("a renewal", |it| it["spec"]["renewTime"] != stored["spec"]["renewTime"]).await?;
+        assert_eq!(stored["spec"]["holderIdentity"], holder);
+    }
     Ok(())
 }
 
@@ -91,7 +101,7 @@ async fn leases_have_upstreams_names_and_fields(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn a_killed_leaders_lease_is_waited_out_whatever_its_time_says(w: &mut World) -> Result<()> {
+async fn a_standby_waits_out_a_killed_leaders_lease_whatever_its_renew_time(w: &mut World) -> Result<()> {
     let [mut leader, mut standby] = pair(&replica(w, "a").await?, &replica(w, "b").await?).await?;
     for (time, successor, next) in [("2001", "b", "c"), ("2101", "c", "d")] {
         leader.kill();
@@ -106,26 +116,43 @@ async fn a_killed_leaders_lease_is_waited_out_whatever_its_time_says(w: &mut Wor
 }
 
 async fn a_terminated_leader_drains_and_hands_over_at_once(w: &mut World) -> Result<()> {
-    let slow =
-        "--leader-election-lease-duration=1h --leader-election-renew-deadline=30m --leader-election-retry-period=10m";
+    let slow = "--leader-election-lease-duration=1h --leader-election-renew-deadline=30m \
+        --leader-election-retry-period=10m --worker-threads=1 --timeout=10m";
     let [leader, standby] = pair(&replica(w, "a").await?.flags(slow), &replica(w, "b").await?.flags(slow)).await?;
     w.csi_node("n", &[]).await?;
     w.driver.script::<Publish>(|_| Act::Hold);
     let first = w.attachment("first", &w.volume("first", json!({})).await?, "n").await?;
     w.driver.call::<Publish>(1).await?;
+    // The leader has queued the second attachment when the signal comes, and the third comes after the signal.
+    let second = w.attachment("second", &w.volume("second", json!({})).await?, "n").await?;
+    leader.until_metric("workqueue_depth", &["csi-attacher-va"], 1).await?;
+    let earlier_requests = w.plane.audit(&w.name)?.len();
     leader.signal(Signal::TERM)?;
     leader.until_logged("Shutting down").await?;
-    let second = w.attachment("second", &w.volume("second", json!({})).await?, "n").await?;
-    a_while().await;
+    let third = w.attachment("third", &w.volume("third", json!({})).await?, "n").await?;
     assert_eq!((w.driver.count::<Publish>(), standby.metric(LEADS, &[])), (1, Some(0.)));
+
     w.driver.release();
     assert_eq!(leader.exit_code().await?, Some(0));
     assert_eq!(first.read().await?["status"]["attached"], true);
-    second.until_field("/status/attached", true).await?;
-    assert_eq!(
-        (callers(w), w.driver.count::<Publish>(), standby.terminate().await?),
-        (vec!["a".into(), "b".into()], 2, Some(0))
-    );
+    for attachment in [second, third] {
+        attachment.until_field("/status/attached", true).await?;
+    }
+    let hosts: Vec<_> = w.driver.calls::<Publish>().iter().map(caller).collect();
+    assert_eq!(hosts, ["a", "b", "b"]);
+
+    // The leader released the Lease only after it had recorded its last call.
+    let audit = w.plane.audit(&w.name)?;
+    let first_write = |name: &str| {
+        let writes = audit[earlier_requests..].iter().filter(|it| ["update", "patch"].contains(&text(&it["verb"])));
+        writes
+            .filter(|it| it["objectRef"]["name"] == name)
+            .map(|it| text(&it["requestReceivedTimestamp"]))
+            .min()
+            .unwrap()
+    };
+    assert!(first_write(&first.name) < first_write(&lease(w).name));
+    assert_eq!(standby.terminate().await?, Some(0));
     Ok(())
 }
 
@@ -135,10 +162,11 @@ async fn a_leader_that_is_cut_off_stops_first_and_stands_by(w: &mut World) -> Re
         pair(&replica(w, "a").await?.path("--kubeconfig", &proxy.kubeconfig), &replica(w, "b").await?).await?;
     busy(w).await?;
     until_called_by(w, &["a"]).await?;
-    // Its other requests fail at once, so that nothing but the lapse of its Lease can stop its calls.
+    // The leader's other requests fail at once, so only the expiry of its Lease can stop its calls to the driver.
     proxy.judge(|line| if line.contains("/leases") { Verdict::Swallow } else { Verdict::Refuse(503) });
     proxy.cut_connections();
-    tokio::time::sleep(Duration::from_secs(30)).await;
+    // Upstream's health check fails when a leader has not renewed for 20 seconds beyond the Lease's duration.
+    tokio::time::sleep(Duration::from_secs(LEASE_SECONDS + 22)).await;
     until_called_by(w, &["a", "b"]).await?;
     assert_eq!((leader.metric(LEADS, &[]), leader.get("/healthz/leader-election")?.0), (Some(0.), 200));
     proxy.judge(|_| Verdict::Pass);
@@ -146,7 +174,7 @@ async fn a_leader_that_is_cut_off_stops_first_and_stands_by(w: &mut World) -> Re
     until_called_by(w, &["a", "b", "a"]).await
 }
 
-async fn a_passing_refusal_from_an_unready_server_ends_no_term(w: &mut World) -> Result<()> {
+async fn a_leader_keeps_its_lease_after_a_403_from_an_unready_api_server(w: &mut World) -> Result<()> {
     let (leader, proxy) = w.start_behind_proxy(Attacher, &format!("--leader-election {BRISK}")).await?;
     leader.until_metric(LEADS, &[], 1).await?;
     let mut refusals = 0..1;
@@ -173,7 +201,7 @@ async fn a_frozen_leader_starts_no_call_when_it_resumes(w: &mut World) -> Result
     until_called_by(w, &["a", "b"]).await?;
     leader.signal(Signal::CONT)?;
     leader.until_metric(LEADS, &[], 0).await?;
-    a_while().await;
+    w.driver.call::<Publish>(w.driver.count::<Publish>() + 3).await?;
     until_called_by(w, &["a", "b"]).await
 }
 
@@ -193,15 +221,14 @@ async fn our_replicas_and_upstreams_hand_over_to_each_other(w: &mut World) -> Re
     let theirs = replica(w, "go").await?.instead(&w.binaries.upstreams().unwrap());
     let [first, ours] = pair(&theirs, &replica(w, "rust").await?).await?;
     let attachment = busy(w).await?;
-    tokio::time::sleep(Duration::from_secs(2 * LEASE_SECONDS)).await;
+    check_keeps_lease(w, "go").await?;
     first.terminate().await?;
     until_called_by(w, &["go", "rust"]).await?;
     w.driver.release();
     attachment.until_field("/status/attached", true).await?;
 
     let _second = theirs.start().await?;
-    tokio::time::sleep(Duration::from_secs(2 * LEASE_SECONDS)).await;
-    assert_eq!(lease(w).read().await?["spec"]["holderIdentity"], "rust");
+    check_keeps_lease(w, "rust").await?;
     ours.terminate().await?;
     attachment.delete_and_wait().await
 }

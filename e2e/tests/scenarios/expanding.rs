@@ -5,20 +5,20 @@ use crate::prelude::*;
 scenarios! {
     same: [
         a_volume_grows_and_the_claim_says_so,
-        a_node_step_is_left_to_the_kubelet,
+        node_expansion_is_left_to_the_kubelet,
         a_node_only_driver_is_not_called,
-        without_recovery_only_conditions_are_used,
-        an_infeasible_size_is_held_and_a_smaller_one_recovers,
-        an_unfinished_target_is_driven_to_its_end_first,
+        without_the_recovery_gate_a_claim_gets_only_conditions,
+        an_infeasible_size_is_not_retried_and_a_smaller_one_recovers,
+        an_unfinished_expansion_completes_before_the_next_begins,
         a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
-        unless_the_flag_turns_that_off,
-        a_resync_ends_the_pause_after_a_failure,
+        a_volume_in_use_is_retried_when_in_use_errors_are_not_handled,
+        a_resync_ends_the_back_off_of_a_failed_expansion,
     ],
     differs: [
         expansion_resumes_when_the_pod_goes,
-        a_lagging_watch_repeats_no_call_and_skips_no_pause,
+        a_lagging_watch_repeats_no_expansion_and_skips_no_back_off,
         a_failed_status_write_needs_no_second_call,
-        a_short_answer_is_an_error_and_shrinks_nothing,
+        a_reply_with_too_small_a_capacity_is_an_error_and_shrinks_no_pv,
         pods_are_not_watched_until_a_volume_is_in_use,
     ],
 }
@@ -27,7 +27,7 @@ const STAGE: &str = "/status/allocatedResourceStatuses/storage";
 const CAPACITY: &str = "/status/capacity/storage";
 const EARLIER_SIZE: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
-/// Gives a claim that has just asked for `size`, and its PV.
+/// Returns a bound claim that has just asked for `size`, and its PV.
 async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> {
     if w.api.object("StorageClass", &w.own("class")).get().await?.is_none() {
         w.class(json!({})).await?;
@@ -37,6 +37,18 @@ async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> 
     Ok((claim, volume))
 }
 
+/// The number of calls for the volume of the claim `name`.
+fn calls_for(w: &World, name: &str) -> usize {
+    w.driver.calls::<Expand>().iter().filter(|request| request.volume_id == format!("id-{name}")).count()
+}
+
+/// Has a new claim grow, whose calls the driver must be scripted to fail, and waits for its retries.
+async fn until_marker_retried(w: &World) -> Result<()> {
+    growing(w, "marker", "2Gi").await?;
+    wait::until("retries of a later claim", || calls_for(w, "marker") >= MARKER_CALLS).await
+}
+
+/// The sizes in GiB that the driver was asked for, in order, without repeats.
 fn asked(w: &World) -> Vec<i64> {
     let mut sizes: Vec<_> =
         w.driver.calls::<Expand>().iter().map(|request| request.capacity_range.unwrap().required_bytes / GIB).collect();
@@ -77,7 +89,7 @@ async fn a_volume_grows_and_the_claim_says_so(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn a_node_step_is_left_to_the_kubelet(w: &mut World) -> Result<()> {
+async fn node_expansion_is_left_to_the_kubelet(w: &mut World) -> Result<()> {
     w.driver.storage().expands_on_node = true;
     let _resizer = w.start(Resizer, "--feature-gates=AnnotateFsResize=true").await?;
     let (claim, volume) = growing(w, "data", "2Gi").await?;
@@ -107,7 +119,7 @@ async fn a_node_only_driver_is_not_called(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn without_recovery_only_conditions_are_used(w: &mut World) -> Result<()> {
+async fn without_the_recovery_gate_a_claim_gets_only_conditions(w: &mut World) -> Result<()> {
     w.driver.storage().expands_on_node = true;
     let _resizer =
         w.start(Resizer, "--feature-gates=RecoverVolumeExpansionFailure=false --retry-interval-start=50ms").await?;
@@ -118,10 +130,12 @@ async fn without_recovery_only_conditions_are_used(w: &mut World) -> Result<()> 
     claim.event("VolumeResizeFailed", "OutOfRange").await.map(drop)
 }
 
-async fn an_infeasible_size_is_held_and_a_smaller_one_recovers(w: &mut World) -> Result<()> {
+async fn an_infeasible_size_is_not_retried_and_a_smaller_one_recovers(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, "--retry-interval-start=50ms").await?;
-    w.driver.script(|request: &Expand| {
-        if request.capacity_range.unwrap().required_bytes > 5 * GIB { Act::fail(Code::OutOfRange) } else { Act::Serve }
+    w.driver.script(|request: &Expand| match &*request.volume_id {
+        "id-marker" => Act::fail(Code::Internal),
+        _ if request.capacity_range.unwrap().required_bytes > 5 * GIB => Act::fail(Code::OutOfRange),
+        _ => Act::Serve,
     });
     let (claim, _) = growing(w, "data", "9Gi").await?;
     let stored = claim.until_field(STAGE, "ControllerResizeInfeasible").await?;
@@ -129,15 +143,15 @@ async fn an_infeasible_size_is_held_and_a_smaller_one_recovers(w: &mut World) ->
     assert!(
         stored["status"]["conditions"].to_string().contains("rpc error: code = OutOfRange desc = scripted failure\"")
     );
-    a_while().await;
-    assert!(w.driver.count::<Expand>() <= 3);
+    until_marker_retried(w).await?;
+    assert!(calls_for(w, "data") <= 3);
     claim.patch(sized("2Gi")).await?;
     let stored = claim.until_field(CAPACITY, "2Gi").await?;
     assert_eq!((conditions(&stored), &stored["status"]["allocatedResources"]["storage"]), (vec![], &json!("2Gi")));
     Ok(())
 }
 
-async fn an_unfinished_target_is_driven_to_its_end_first(w: &mut World) -> Result<()> {
+async fn an_unfinished_expansion_completes_before_the_next_begins(w: &mut World) -> Result<()> {
     let resizer = w.start(Resizer, "").await?;
     w.driver.script::<Expand>(|_| Act::LoseReply);
     let (claim, _) = growing(w, "data", "2Gi").await?;
@@ -151,11 +165,11 @@ async fn an_unfinished_target_is_driven_to_its_end_first(w: &mut World) -> Resul
     Ok(())
 }
 
-/// Gives the claim, and the pod for whose sake the driver has refused it.
-async fn refused_as_in_use(w: &World) -> Result<(Object, Object)> {
-    let pod = w.pod("user", json!({"persistentVolumeClaim": {"claimName": "data"}}), &[], json!({})).await?;
+/// Returns a claim whose expansion the driver has refused as in use, and the pod that uses it.
+async fn refused_as_in_use(w: &World, name: &str) -> Result<(Object, Object)> {
+    let pod = w.pod(name, json!({"persistentVolumeClaim": {"claimName": name}}), &[], json!({})).await?;
     w.driver.script::<Expand>(|_| Act::fail(Code::FailedPrecondition));
-    let (claim, _) = growing(w, "data", "2Gi").await?;
+    let (claim, _) = growing(w, name, "2Gi").await?;
     claim.event("VolumeResizeFailed", "FailedPrecondition").await?;
     w.driver.release();
     Ok((claim, pod))
@@ -163,45 +177,53 @@ async fn refused_as_in_use(w: &World) -> Result<(Object, Object)> {
 
 async fn a_volume_in_use_is_not_tried_again_while_a_pod_has_it(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, "--retry-interval-start=1s --retry-interval-max=1s").await?;
-    let (claim, pod) = refused_as_in_use(w).await?;
-    a_while().await;
-    a_while().await;
+    let (claim, pod) = refused_as_in_use(w, "data").await?;
+    w.driver.script(
+        |request: &Expand| if request.volume_id == "id-marker" { Act::fail(Code::Internal) } else { Act::Serve },
+    );
+    until_marker_retried(w).await?;
     assert_eq!(claim.read().await?["status"]["capacity"]["storage"], "1Gi");
     pod.patch_status(json!({"phase": "Succeeded"})).await?;
     claim.until_field(CAPACITY, "2Gi").await.map(drop)
 }
 
-async fn unless_the_flag_turns_that_off(w: &mut World) -> Result<()> {
+async fn a_volume_in_use_is_retried_when_in_use_errors_are_not_handled(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, "--retry-interval-start=1s --handle-volume-inuse-error=false").await?;
-    refused_as_in_use(w).await?.0.until_field(CAPACITY, "2Gi").await?;
+    refused_as_in_use(w, "data").await?.0.until_field(CAPACITY, "2Gi").await?;
     assert_eq!(requests(w, "list", "pods"), 0);
     Ok(())
 }
 
 async fn expansion_resumes_when_the_pod_goes(w: &mut World) -> Result<()> {
-    let _resizer = w.start(Resizer, NO_RETRIES).await?;
-    let (claim, pod) = refused_as_in_use(w).await?;
-    a_while().await;
-    assert_eq!(w.driver.count::<Expand>(), 1);
+    let resizer = w.start(Resizer, NO_RETRIES).await?;
+    let (claim, pod) = refused_as_in_use(w, "data").await?;
+    // Once a later pod's deletion has resumed another claim, the resizer has seen the first pod too.
+    let (marker, marker_pod) = refused_as_in_use(w, "marker").await?;
+    marker_pod.delete().await?;
+    marker.until_field(CAPACITY, "2Gi").await?;
+    resizer.until_idle(&resizer_queue(w)).await?;
+    assert_eq!(calls_for(w, "data"), 1);
     pod.delete().await?;
     claim.until_field(CAPACITY, "2Gi").await.map(drop)
 }
 
-async fn a_resync_ends_the_pause_after_a_failure(w: &mut World) -> Result<()> {
+async fn a_resync_ends_the_back_off_of_a_failed_expansion(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, &format!("{NO_RETRIES} --resync-period=1s")).await?;
     w.driver.play::<Expand>((0..5).map(|_| Act::fail(Code::Internal)).collect());
     growing(w, "data", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await.map(drop)
 }
 
-async fn a_lagging_watch_repeats_no_call_and_skips_no_pause(w: &mut World) -> Result<()> {
-    let (_resizer, proxy) = w.start_behind_proxy(Resizer, NO_RETRIES).await?;
+async fn a_lagging_watch_repeats_no_expansion_and_skips_no_back_off(w: &mut World) -> Result<()> {
+    let (resizer, proxy) = w.start_behind_proxy(Resizer, NO_RETRIES).await?;
     proxy.delay_watches(Duration::from_millis(200));
     w.driver
         .script(|request: &Expand| if request.volume_id == "id-bad" { Act::fail(Code::Internal) } else { Act::Serve });
     growing(w, "bad", "2Gi").await?.0.event("VolumeResizeFailed", "Internal").await?;
     growing(w, "good", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await?;
-    a_while().await;
-    assert_eq!(w.driver.count::<Expand>(), 2);
+    // Once a later claim has grown, the watches have delivered the resizer's own writes to the first two.
+    growing(w, "marker", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await?;
+    resizer.until_idle(&resizer_queue(w)).await?;
+    assert_eq!((calls_for(w, "bad"), calls_for(w, "good")), (1, 1));
     Ok(())
 }
 
@@ -219,7 +241,7 @@ async fn a_failed_status_write_needs_no_second_call(w: &mut World) -> Result<()>
     Ok(())
 }
 
-async fn a_short_answer_is_an_error_and_shrinks_nothing(w: &mut World) -> Result<()> {
+async fn a_reply_with_too_small_a_capacity_is_an_error_and_shrinks_no_pv(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, QUICK_RETRIES).await?;
     w.driver.play::<Expand>(vec![
         Act::<Expand>::Alter(|reply| reply.capacity_bytes = 0),
@@ -239,7 +261,7 @@ async fn pods_are_not_watched_until_a_volume_is_in_use(w: &mut World) -> Result<
     let _resizer = w.start(Resizer, "").await?;
     growing(w, "plain", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await?;
     assert_eq!(requests(w, "list", "pods"), 0);
-    refused_as_in_use(w).await?;
+    refused_as_in_use(w, "data").await?;
     wait::until("a look at the pods", || requests(w, "list", "pods") == 1).await?;
     let audit = w.plane.audit(&w.name)?;
     assert!(

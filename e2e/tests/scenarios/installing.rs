@@ -17,7 +17,7 @@ scenarios! {
     differs: [a_driver_is_installed_watched_upgraded_and_removed @ Node],
 }
 
-/// One scenario, because each node takes long to start.
+/// These steps share one scenario, because a node takes long to start.
 async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Result<()> {
     for kind in ["PodMonitor", "PrometheusRule"] {
         w.api.define(kind).await?;
@@ -52,14 +52,14 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
         w.plane.audit(&w.name)?.into_iter().filter(|it| it["responseStatus"]["code"] == 403).collect();
     assert!(refused.is_empty(), "{refused:?}");
 
-    // The roles go while the pods are still ending.
+    // Helm deletes the roles while the pods are still terminating, so their last requests are forbidden.
     w.expects_refusals = true;
     finish(w, w.tool("helm")?.args(["uninstall", RELEASE, "--wait", "--cascade=foreground"])).await?;
     w.api.object("CSINode", node::NAME).until_field("/spec/drivers", Value::Null).await?;
     let driver = w.driver_name().replace('.', "-");
     let leases = ["external-attacher-leader-", "external-resizer-", ""]
         .map(|stem| format!("lease.coordination.k8s.io/{stem}{driver}"));
-    // Helm's wait can end before the pods have.
+    // Helm can return before the pods have terminated.
     let is_ending =
         |name: &String| ["pod/", "replicaset.", "deployment.", "daemonset."].iter().any(|kind| name.starts_with(kind));
     let left = wait::find("the workloads to go", async || {
@@ -99,7 +99,7 @@ fn values(w: &World) -> Value {
     })
 }
 
-/// Helm has a deadline of its own.
+/// Runs Helm to its end, under its own timeout, which is longer than a scenario's deadline.
 async fn finish(w: &World, helm: &mut Command) -> Result<()> {
     let helm = Process::spawn(helm.arg("--timeout=4m"), &w.folder.join(format!("helm-{}.log", fastrand::u32(..))))?;
     while helm.status().is_none() {

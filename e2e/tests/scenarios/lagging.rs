@@ -7,7 +7,7 @@ use crate::prelude::*;
 scenarios! {
     differs: [
         a_claim_that_has_gone_does_not_revive_its_retained_volume,
-        a_volume_that_was_imported_is_not_deleted,
+        a_stale_pv_list_cannot_hide_that_a_volume_was_imported,
         a_pv_that_was_replaced_is_attached_as_it_is_now,
     ],
 }
@@ -40,7 +40,7 @@ async fn a_claim_that_has_gone_does_not_revive_its_retained_volume(w: &mut World
     Ok(())
 }
 
-async fn a_volume_that_was_imported_is_not_deleted(w: &mut World) -> Result<()> {
+async fn a_stale_pv_list_cannot_hide_that_a_volume_was_imported(w: &mut World) -> Result<()> {
     let made_by_us = json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": w.driver_name()}}});
     let (claim, volume) = w.bound_claim("data", merged(reclaim("Delete"), made_by_us)).await?;
     claim.delete().await?;

@@ -1,4 +1,4 @@
-//! In-tree classes and volumes. A driver's name is fixed by its plugin, so no two scenarios on one cluster share one.
+//! In-tree StorageClasses and PVs. A plugin fixes its driver's name, so two scenarios for one plugin need two clusters.
 
 use outrigger_proto::csi::ListVolumesRequest;
 
@@ -6,14 +6,14 @@ use crate::prelude::*;
 
 scenarios! {
     same: [
-        aws_ebs,
-        gce_pd,
-        cinder,
-        azure_disk,
-        azure_file,
-        vsphere,
-        portworx,
-        older_volumes_work_and_a_rollback_lets_them_go @ Alone,
+        an_in_tree_aws_ebs_volume_lives_its_whole_life,
+        an_in_tree_gce_pd_volume_lives_its_whole_life,
+        an_in_tree_cinder_volume_lives_its_whole_life,
+        an_in_tree_azure_disk_volume_lives_its_whole_life,
+        an_in_tree_azure_file_volume_lives_its_whole_life,
+        an_in_tree_vsphere_volume_lives_its_whole_life,
+        an_in_tree_portworx_volume_lives_its_whole_life,
+        pvs_from_before_migration_work_and_a_rollback_removes_their_finalizer @ Alone,
     ],
     differs: [an_untranslatable_volume_is_deleted_and_each_call_is_labelled @ Alone],
 }
@@ -97,7 +97,7 @@ async fn live(w: &World, life: Life) -> Result<()> {
     Ok(())
 }
 
-async fn aws_ebs(w: &mut World) -> Result<()> {
+async fn an_in_tree_aws_ebs_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     let life = Life {
         names: EBS,
         id_of: |name| format!("vol-{name}"),
@@ -110,7 +110,7 @@ async fn aws_ebs(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn gce_pd(w: &mut World) -> Result<()> {
+async fn an_in_tree_gce_pd_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     let life = Life {
         names: GCE,
         id_of: |name| format!("projects/own/zones/eu-west-1a/disks/{name}"),
@@ -123,7 +123,7 @@ async fn gce_pd(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn cinder(w: &mut World) -> Result<()> {
+async fn an_in_tree_cinder_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     let life = Life {
         names: ("kubernetes.io/cinder", "cinder.csi.openstack.org"),
         id_of: |name| format!("id-{name}"),
@@ -136,7 +136,7 @@ async fn cinder(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn azure_disk(w: &mut World) -> Result<()> {
+async fn an_in_tree_azure_disk_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     const URI: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/PV";
     let life = Life {
         names: ("kubernetes.io/azure-disk", "disk.csi.azure.com"),
@@ -150,7 +150,7 @@ async fn azure_disk(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn azure_file(w: &mut World) -> Result<()> {
+async fn an_in_tree_azure_file_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     let life = Life {
         names: ("kubernetes.io/azure-file", "file.csi.azure.com"),
         id_of: |name| format!("group#acc#{name}#"),
@@ -163,7 +163,7 @@ async fn azure_file(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn vsphere(w: &mut World) -> Result<()> {
+async fn an_in_tree_vsphere_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     let life = Life {
         names: ("kubernetes.io/vsphere-volume", "csi.vsphere.vmware.com"),
         id_of: |name| format!("[ds] {name}.vmdk"),
@@ -176,7 +176,7 @@ async fn vsphere(w: &mut World) -> Result<()> {
     live(w, life).await
 }
 
-async fn portworx(w: &mut World) -> Result<()> {
+async fn an_in_tree_portworx_volume_lives_its_whole_life(w: &mut World) -> Result<()> {
     w.secret("token", "twelve").await?;
     let life = Life {
         names: ("kubernetes.io/portworx-volume", "pxd.portworx.com"),
@@ -202,8 +202,15 @@ async fn use_inline(w: &World, plugin: &str, source: Value) -> Result<()> {
     w.api.create("Node", &w.own("n"), managed).await?;
     let migrated = json!({"metadata": {"annotations": {"storage.alpha.kubernetes.io/migrated-plugins": plugin}}});
     w.api.object("CSINode", &w.own("n")).patch(migrated).await?;
-    a_while().await;
     let pod = w.pod("inline", source, &[], json!({"spec": {"nodeName": w.own("n")}})).await?;
+    // The attach-detach controller skips the pod until it has seen the Node and the CSINode. An update has it look again.
+    let mut updates = 0;
+    let is_requested = async || {
+        updates += 1;
+        pod.patch(json!({"metadata": {"annotations": {"updates": updates.to_string()}}})).await?;
+        Ok(w.api.list("VolumeAttachment").await?.pop())
+    };
+    wait::find("a VolumeAttachment for the pod", is_requested).await?;
     let is_attached = |all: &[Value]| {
         all.iter().any(|it| it["status"]["attached"] == true && it["spec"]["source"]["inlineVolumeSpec"].is_object())
     };
@@ -212,9 +219,9 @@ async fn use_inline(w: &World, plugin: &str, source: Value) -> Result<()> {
     w.api.until_listed("VolumeAttachment", "the detach", <[Value]>::is_empty).await.map(drop)
 }
 
-async fn older_volumes_work_and_a_rollback_lets_them_go(w: &mut World) -> Result<()> {
+async fn pvs_from_before_migration_work_and_a_rollback_removes_their_finalizer(w: &mut World) -> Result<()> {
     let (plugin, driver) = EBS;
-    let _sidecars = start_all(w, driver, "").await?;
+    let [provisioner, attacher, _resizer] = start_all(w, driver, "").await?;
     w.csi_node("n", &[]).await?;
     w.class(json!({"provisioner": plugin})).await?;
     let made_in_tree = |id: &str| {
@@ -236,16 +243,16 @@ async fn older_volumes_work_and_a_rollback_lets_them_go(w: &mut World) -> Result
     let attachment = w.attachment("kept", &volume, "n").await?;
     attachment.until_field("/status/attached", true).await?;
     attachment.delete_and_wait().await?;
-    a_while().await;
+    w.until_attachments_reconciled(&attacher).await?;
     assert!(holds(&volume.read().await?, &attacher_finalizer(w)));
-    // This control plane cannot turn migration off, so the scenario takes its place.
+    // This kube-controller-manager cannot turn migration off, so the scenario stops it and removes the annotation.
     w.plane.stop_controllers();
     volume.patch(json!({"metadata": {"annotations": {MIGRATED_TO: null}}})).await?;
     volume.until("the finalizer to go", |volume| !holds(volume, &attacher_finalizer(w))).await?;
     let claim = w
         .claim("in-tree", json!({"metadata": {"annotations": {"volume.kubernetes.io/storage-provisioner": plugin}}}))
         .await?;
-    a_while().await;
+    w.until_claims_reconciled(&provisioner).await?;
     assert_eq!(w.driver.count::<Create>(), 0);
     claim.patch(json!({"metadata": {"annotations": {MIGRATED_TO: driver}}})).await?;
     w.driver.call::<Create>(1).await.map(drop)
@@ -266,7 +273,7 @@ async fn an_untranslatable_volume_is_deleted_and_each_call_is_labelled(w: &mut W
     w.driver.storage().id_of = |name| format!("projects/own/zones/a-b-c/disks/{name}");
     w.driver.release();
 
-    // The driver lists the full handle, which the PV's matches only after repair.
+    // ListVolumes names the project, and the PV's handle matches only once its project is filled in from the node ID.
     let volume = w.bound(&claim).await?;
     let attachment = w.attachment("listed", &volume, "n").await?;
     attachment.until_field("/status/attached", true).await?;
@@ -279,7 +286,7 @@ async fn an_untranslatable_volume_is_deleted_and_each_call_is_labelled(w: &mut W
     let claim = w.claim("native", json!({"spec": {"storageClassName": class.name}})).await?;
     attach_grow_and_delete(w, &claim, &w.bound(&claim).await?).await?;
 
-    // Migrated and native calls in our histogram, and then in upstream's.
+    // The counts are of migrated and of native calls, first in our histogram and then in upstream's.
     for (sidecar, method, expected) in [
         (&provisioner, "CreateVolume", [2, 1, 2, 1]),
         (&provisioner, "DeleteVolume", [2, 1, 1, 2]),

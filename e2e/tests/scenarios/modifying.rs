@@ -5,13 +5,13 @@ use crate::prelude::*;
 scenarios! {
     same: [
         a_volume_takes_the_class_with_its_secret_and_metadata,
-        an_infeasible_class_is_held_and_can_be_withdrawn,
-        an_unfinished_change_is_driven_to_its_end_first,
+        an_infeasible_attributes_class_is_not_retried_and_can_be_withdrawn,
+        an_unfinished_modification_completes_before_the_next_begins,
     ],
     differs: [
         modification_starts_when_the_class_appears,
-        size_and_class_change_together_without_a_pause,
-        a_driver_needs_no_node_service_to_be_modified,
+        size_and_attributes_class_change_together_without_a_back_off,
+        a_volume_is_modified_by_a_driver_without_a_node_service,
     ],
 }
 
@@ -29,6 +29,17 @@ async fn start(w: &World, flags: &str) -> Result<Sidecar> {
 
 fn naming(w: &World, class: &str) -> Value {
     json!({"spec": {"volumeAttributesClassName": w.own(class)}})
+}
+
+/// The number of calls for the volume of the claim `name`.
+fn calls_for(w: &World, name: &str) -> usize {
+    w.driver.calls::<Modify>().iter().filter(|request| request.volume_id == format!("id-{name}")).count()
+}
+
+/// Has a new claim ask for the class `fast`, which the driver must be scripted to fail, and waits for its retries.
+async fn until_marker_retried(w: &World) -> Result<()> {
+    w.bound_claim("marker", json!({})).await?.0.patch(naming(w, "fast")).await?;
+    wait::until("retries of a later claim", || calls_for(w, "marker") >= MARKER_CALLS).await
 }
 
 async fn a_volume_takes_the_class_with_its_secret_and_metadata(w: &mut World) -> Result<()> {
@@ -53,9 +64,11 @@ async fn a_volume_takes_the_class_with_its_secret_and_metadata(w: &mut World) ->
     Ok(())
 }
 
-async fn an_infeasible_class_is_held_and_can_be_withdrawn(w: &mut World) -> Result<()> {
+async fn an_infeasible_attributes_class_is_not_retried_and_can_be_withdrawn(w: &mut World) -> Result<()> {
     let _resizer = start(w, "--retry-interval-start=50ms").await?;
-    w.driver.script::<Modify>(|_| Act::fail(Code::InvalidArgument));
+    w.driver.script(|request: &Modify| {
+        Act::fail(if request.volume_id == "id-marker" { Code::Internal } else { Code::InvalidArgument })
+    });
     let (claim, _) = w.bound_claim("data", json!({})).await?;
     claim.patch(naming(w, "fast")).await?;
     let stored = claim.until_field(STAGE, "Infeasible").await?;
@@ -66,8 +79,8 @@ async fn an_infeasible_class_is_held_and_can_be_withdrawn(w: &mut World) -> Resu
         ["InvalidArgument", "scripted failure", "True"]
     );
     claim.event("VolumeModifyFailed", "").await?;
-    a_while().await;
-    assert_eq!(w.driver.count::<Modify>(), 1);
+    until_marker_retried(w).await?;
+    assert_eq!(calls_for(w, "data"), 1);
 
     claim.patch(json!({"spec": {"volumeAttributesClassName": null}})).await?;
     claim.event("VolumeModifyCanceled", "").await?;
@@ -78,14 +91,16 @@ async fn an_infeasible_class_is_held_and_can_be_withdrawn(w: &mut World) -> Resu
     claim.until_field(CURRENT, w.own("fast")).await.map(drop)
 }
 
-async fn an_unfinished_change_is_driven_to_its_end_first(w: &mut World) -> Result<()> {
+async fn an_unfinished_modification_completes_before_the_next_begins(w: &mut World) -> Result<()> {
     let _resizer = start(w, QUICK_RETRIES).await?;
     w.driver.script::<Modify>(|_| Act::fail(Code::Unavailable));
     let (claim, _) = w.bound_claim("data", json!({})).await?;
     claim.patch(naming(w, "fast")).await?;
     claim.event("VolumeModifyFailed", "").await?;
     claim.patch(naming(w, "slow")).await?;
-    a_while().await;
+    until_marker_retried(w).await?;
+    let calls = calls_for(w, "data");
+    wait::until("another retry of the first claim", || calls_for(w, "data") > calls).await?;
     assert!(w.driver.calls::<Modify>().iter().all(|request| request.mutable_parameters["speed"] == "fast"));
     w.driver.release();
     claim.until_field(CURRENT, w.own("slow")).await.map(drop)
@@ -101,7 +116,7 @@ async fn modification_starts_when_the_class_appears(w: &mut World) -> Result<()>
     claim.until_field(CURRENT, w.own("later")).await.map(drop)
 }
 
-async fn size_and_class_change_together_without_a_pause(w: &mut World) -> Result<()> {
+async fn size_and_attributes_class_change_together_without_a_back_off(w: &mut World) -> Result<()> {
     let _resizer = start(w, NO_RETRIES).await?;
     let change = async |number| {
         let (claim, volume) = w.bound_claim(&format!("c{number}"), json!({})).await?;
@@ -116,7 +131,7 @@ async fn size_and_class_change_together_without_a_pause(w: &mut World) -> Result
     Ok(())
 }
 
-async fn a_driver_needs_no_node_service_to_be_modified(w: &mut World) -> Result<()> {
+async fn a_volume_is_modified_by_a_driver_without_a_node_service(w: &mut World) -> Result<()> {
     w.driver.storage().controller.remove(&ControllerRpc::ExpandVolume);
     w.driver.script::<outrigger_proto::csi::NodeGetCapabilitiesRequest>(|_| Act::fail(Code::Unimplemented));
     let _resizer = start(w, "").await?;

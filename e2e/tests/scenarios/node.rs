@@ -1,27 +1,29 @@
-//! With a real kubelet.
+//! Scenarios on a node with a real kubelet.
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
+use futures_util::FutureExt;
 use outrigger_e2e::{
     cluster::node::{KUBELET_FOLDER, NAME},
     driver_pod,
     life_cycle::Narrator,
 };
-use outrigger_proto::csi::NodeGetInfoRequest;
+use outrigger_proto::csi::{NodeGetInfoRequest, ProbeRequest};
+use tokio::net::UnixListener;
 
 use crate::{prelude::*, runner::NODE};
 
 scenarios! {
     same: [a_volume_lives_its_whole_life_in_pods @ Node],
-    differs: [the_registration_survives_whatever_happens_around_it @ Node],
+    differs: [the_driver_stays_registered_through_updates_and_restarts @ Node],
 }
 
 async fn a_volume_lives_its_whole_life_in_pods(w: &mut World) -> Result<()> {
     driver_pod::serve_one_life(w, &mut Narrator::new(|_, _| {})).await.map(drop)
 }
 
-/// One scenario, because each node takes long to start.
-async fn the_registration_survives_whatever_happens_around_it(w: &mut World) -> Result<()> {
+/// These cases share one scenario, because a node takes long to start.
+async fn the_driver_stays_registered_through_updates_and_restarts(w: &mut World) -> Result<()> {
     const ACCEPTED: &str = "The kubelet has registered the driver";
     let node = NODE.get().unwrap();
     let registry = Path::new(KUBELET_FOLDER).join("plugins_registry");
@@ -43,13 +45,29 @@ async fn the_registration_survives_whatever_happens_around_it(w: &mut World) -> 
     old.until_status("/readyz", 200).await?;
     old.until_metric("csi_sidecar_registered", &[], 1).await?;
 
-    // A rolling update.
+    // The old registrar leaves a successor's socket alone. It must connect to tell that the socket is alive, so the
+    // scenario plays the successor and counts those checks.
+    let unwatched = Path::new(KUBELET_FOLDER).join("successor.sock");
+    let successor = UnixListener::bind(&unwatched)?;
+    let successors_inode = unwatched.metadata()?.ino();
+    std::fs::rename(unwatched, &socket)?;
+    let mut checks = 0;
+    let is_checked_thrice = async || {
+        if let Some(connection) = successor.accept().now_or_never() {
+            checks += u32::from(connection?.0.peer_cred()?.pid() == old.id().try_into().ok());
+        }
+        assert_eq!(inode(), Some(successors_inode));
+        Ok((checks >= 3).then_some(()))
+    };
+    wait::find("the old registrar to check the socket", is_checked_thrice).await?;
+
+    // In a rolling update, the old registrar exits without removing the new one's socket.
     let new = launch.start().await?;
+    drop(successor);
     accepted(&new, 1).await?;
     let owned = inode();
-    a_while().await;
     assert_eq!(old.terminate().await?, Some(0));
-    a_while().await;
+    assert_eq!(new.get("/healthz")?.0, 200);
     assert_eq!((inode(), new.log().contains("socket again")), (owned, false));
     assert_eq!(csi_node.read().await?["spec"]["drivers"][0]["nodeID"], "id-node");
 
@@ -68,12 +86,12 @@ async fn the_registration_survives_whatever_happens_around_it(w: &mut World) -> 
     w.driver.storage().is_ready = false;
     w.driver.storage().node_id = "id-new".into();
     w.driver.listen()?;
-    a_while().await;
+    w.driver.call::<ProbeRequest>(w.driver.count::<ProbeRequest>() + 2).await?;
     assert_eq!(inode(), owned);
     w.driver.storage().is_ready = true;
     csi_node.until_field("/spec/drivers/0/nodeID", "id-new").await?;
 
-    // The kubelet refuses.
+    // The kubelet refuses the registration, and the registrar exits with its reason.
     w.driver.script::<NodeGetInfoRequest>(|_| Act::Fail(Code::Internal, "the metadata service is down".into()));
     std::fs::remove_file(&socket)?;
     assert_eq!(new.exit_code().await?, Some(1));

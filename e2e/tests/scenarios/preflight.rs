@@ -5,7 +5,7 @@ use std::{path::Path, process::Command};
 use crate::prelude::*;
 
 scenarios! {
-    differs: [it_finds_what_would_break_and_says_when_it_cannot_tell @ Alone],
+    differs: [preflight_reports_what_migration_would_break_and_when_it_cannot_tell @ Alone],
 }
 
 /// Gives the exit code and the report.
@@ -15,7 +15,7 @@ fn run(w: &World, kubeconfig: &Path, arguments: &[&str]) -> Result<(i32, String)
     Ok((output.status.code().unwrap(), String::from_utf8(output.stdout)?))
 }
 
-async fn it_finds_what_would_break_and_says_when_it_cannot_tell(w: &mut World) -> Result<()> {
+async fn preflight_reports_what_migration_would_break_and_when_it_cannot_tell(w: &mut World) -> Result<()> {
     const EBS: &str = "kubernetes.io/aws-ebs";
     let admin = w.plane.admin_kubeconfig.clone();
     let report = |w: &World, code| {

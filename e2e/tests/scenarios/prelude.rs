@@ -22,9 +22,12 @@ pub use outrigger_proto::csi::{
 pub use serde_json::{Value, json};
 pub use tonic::Code;
 
-/// With this, only a wake-up and never a retry can meet a scenario's deadline.
+/// With these flags a retry comes after a scenario's deadline, so only a watch event can bring progress.
 pub const NO_RETRIES: &str = "--retry-interval-start=10m --retry-interval-max=10m";
 pub const QUICK_RETRIES: &str = "--retry-interval-start=50ms --retry-interval-max=200ms";
+/// To show that an object is not retried, a marker object fails afterwards with an ordinary error. When the driver has
+/// had this many calls for the marker, an ordinary back-off of the first object would have ended several times.
+pub const MARKER_CALLS: usize = 6;
 pub const GIB: i64 = 1 << 30;
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PROVISIONER_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
@@ -60,6 +63,11 @@ pub fn holds(object: &Value, finalizer: &str) -> bool {
 
 pub fn attacher_finalizer(w: &World) -> String {
     format!("external-attacher/{}", w.driver_name().replace('.', "-"))
+}
+
+/// The name of the resizer's workqueue in its metrics.
+pub fn resizer_queue(w: &World) -> String {
+    format!("{}-pvc", w.driver_name())
 }
 
 pub fn conditions(claim: &Value) -> Vec<&str> {

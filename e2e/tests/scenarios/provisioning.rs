@@ -9,12 +9,12 @@ scenarios! {
     same: [
         a_volume_lives_its_whole_life,
         the_request_and_the_pv_follow_claim_class_and_flags,
-        sizes_are_exact,
+        a_claims_size_reaches_the_driver_and_the_pv_exactly,
         a_block_volume_has_no_filesystem_and_may_be_read_only,
         secrets_come_from_templates_deprecated_keys_and_the_fallback,
         a_bad_claim_or_class_gets_a_warning_and_no_call,
         an_attributes_class_becomes_mutable_parameters,
-        an_infeasible_request_is_held_until_the_class_is_replaced,
+        an_infeasible_request_is_not_retried_until_the_class_is_replaced,
         a_rejected_volume_is_deleted_again,
         a_claim_deleted_in_mid_call_leaves_no_volume,
     ],
@@ -98,7 +98,7 @@ async fn the_request_and_the_pv_follow_claim_class_and_flags(w: &mut World) -> R
     Ok(())
 }
 
-async fn sizes_are_exact(w: &mut World) -> Result<()> {
+async fn a_claims_size_reaches_the_driver_and_the_pv_exactly(w: &mut World) -> Result<()> {
     let _provisioner = w.start(Provisioner, "").await?;
     w.class(json!({})).await?;
     w.driver.script::<Create>(|_| Act::<Create>::Alter(|reply| reply.volume.as_mut().unwrap().capacity_bytes = 0));
@@ -226,17 +226,27 @@ async fn an_attributes_class_becomes_mutable_parameters(w: &mut World) -> Result
     Ok(())
 }
 
-async fn an_infeasible_request_is_held_until_the_class_is_replaced(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, "--retry-interval-start=50ms").await?;
-    w.driver.script(
-        |request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::InvalidArgument) },
-    );
-    let class = w.class(json!({"parameters": {"wrong": "yes"}})).await?;
+async fn an_infeasible_request_is_not_retried_until_the_class_is_replaced(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, "--retry-interval-start=50ms").await?;
+    w.driver.script(|request: &Create| match request.parameters.get("fault").map(String::as_str) {
+        Some("infeasible") => Act::fail(Code::InvalidArgument),
+        Some(_) => Act::fail(Code::Internal),
+        None => Act::Serve,
+    });
+    let calls = |fault: &str| {
+        w.driver.calls::<Create>().iter().filter(|call| call.parameters.values().any(|it| it == fault)).count()
+    };
+    let class = w.class(json!({"parameters": {"fault": "infeasible"}})).await?;
     let claim = w.claim("data", json!({})).await?;
     claim.event("ProvisioningFailed", "rpc error: code = InvalidArgument desc = scripted failure").await?;
     claim.patch(json!({"metadata": {"labels": {"poked": "yes"}}})).await?;
-    a_while().await;
-    assert_eq!(w.driver.count::<Create>(), 1);
+
+    let failing = w.named_class("marker", json!({"parameters": {"fault": "ordinary"}})).await?;
+    w.claim("marker", json!({"spec": {"storageClassName": failing.name}})).await?;
+    wait::until("retries of a later claim", || calls("ordinary") >= MARKER_CALLS).await?;
+    provisioner.until_idle("claims").await?;
+    assert_eq!(calls("infeasible"), 1);
+
     class.delete().await?;
     w.class(json!({})).await?;
     w.bound(&claim).await.map(drop)
@@ -278,12 +288,12 @@ async fn a_claim_starts_when_its_class_appears(w: &mut World) -> Result<()> {
         provisioner.metric("controller_persistentvolumeclaim_provision_failed_total", &[]).is_some()
     })
     .await?;
-    // The control plane leaves the claim as it is, because this class has it wait for a pod.
+    // The control plane has no annotation left to add, so only the new StorageClass can wake the claim.
     claim.patch(on_node(w, "n")).await?;
     claim
         .patch(json!({"metadata": {"annotations": {"volume.beta.kubernetes.io/storage-provisioner": w.driver_name()}}}))
         .await?;
-    a_while().await;
+    w.until_claims_reconciled(&provisioner).await?;
     w.class(json!({"volumeBindingMode": "WaitForFirstConsumer"})).await?;
     w.bound(&claim).await.map(drop)
 }
@@ -303,7 +313,7 @@ async fn a_reply_without_a_volume_is_an_error(w: &mut World) -> Result<()> {
 }
 
 async fn a_custom_name_is_created_once_and_a_collision_is_reported(w: &mut World) -> Result<()> {
-    // Seventeen claims cannot all have a first digit of their own.
+    // A PV's name takes one hexadecimal digit of its claim's UID, so two names collide by the seventeenth claim.
     let _provisioner = w
         .start(Provisioner, &format!("--volume-name-prefix={} --volume-name-uuid-length=1 --worker-threads=1", w.name))
         .await?;

@@ -11,17 +11,17 @@ use tokio::{
 use crate::prelude::*;
 
 scenarios! {
-    same: [an_expired_watch_misses_nothing, a_silent_connection_is_replaced],
+    same: [no_change_is_missed_when_a_watch_expires, a_silent_connection_is_replaced],
     differs: [
-        a_restart_of_the_api_server_misses_nothing @ Alone,
+        no_change_is_missed_when_the_api_server_restarts @ Alone,
         work_resumes_when_the_driver_returns_with_other_capabilities,
         another_driver_on_the_socket_ends_the_sidecar,
-        too_many_requests_slow_the_work_and_not_the_lease,
-        a_given_rate_is_obeyed,
+        a_429_delays_the_work_but_not_the_lease_renewals,
+        requests_keep_to_kube_api_qps,
     ],
 }
 
-async fn an_expired_watch_misses_nothing(w: &mut World) -> Result<()> {
+async fn no_change_is_missed_when_a_watch_expires(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     w.class(json!({})).await?;
     let old = w.claim("old", json!({})).await?;
@@ -66,7 +66,7 @@ async fn a_silent_connection_is_replaced(w: &mut World) -> Result<()> {
     w.bound(&w.claim("after", json!({})).await?).await.map(drop)
 }
 
-async fn a_restart_of_the_api_server_misses_nothing(w: &mut World) -> Result<()> {
+async fn no_change_is_missed_when_the_api_server_restarts(w: &mut World) -> Result<()> {
     // A starting API server refuses everything for a moment.
     w.expects_refusals = true;
     let brisk = "--leader-election --leader-election-lease-duration=3s --leader-election-renew-deadline=2s --leader-election-retry-period=1s";
@@ -76,14 +76,12 @@ async fn a_restart_of_the_api_server_misses_nothing(w: &mut World) -> Result<()>
     w.driver.play::<Create>(vec![Act::Hold]);
     let before = w.claim("before", json!({})).await?;
     w.driver.call::<Create>(1).await?;
-    let ((), restarted) = tokio::join!(
-        async {
-            a_while().await;
-            w.driver.release();
-        },
-        w.plane.restart_api_server()
-    );
-    restarted?;
+    let reply_during_the_outage = async {
+        wait::find("the API server to stop", async || Ok(before.read().await.err())).await?;
+        w.driver.release();
+        Ok(())
+    };
+    tokio::try_join!(w.plane.restart_api_server(), reply_during_the_outage)?;
     let after = w.claim("after", json!({})).await?;
     for claim in [before, after] {
         w.attachment(&claim.name, &w.bound(&claim).await?, "n").await?.until_field("/status/attached", true).await?;
@@ -126,11 +124,11 @@ async fn another_driver_on_the_socket_ends_the_sidecar(w: &mut World) -> Result<
     resizer.until_logged("other.outrigger.test").await
 }
 
-async fn too_many_requests_slow_the_work_and_not_the_lease(w: &mut World) -> Result<()> {
+async fn a_429_delays_the_work_but_not_the_lease_renewals(w: &mut World) -> Result<()> {
     let (provisioner, proxy) = w
         .start_behind_proxy(
             Provisioner,
-            &format!("{NO_RETRIES} --leader-election --leader-election-retry-period=500ms"),
+            &format!("{NO_RETRIES} --leader-election --leader-election-retry-period=200ms"),
         )
         .await?;
     w.class(json!({})).await?;
@@ -140,16 +138,20 @@ async fn too_many_requests_slow_the_work_and_not_the_lease(w: &mut World) -> Res
     let claim = w.claim("data", json!({})).await?;
     let tries = || proxy.seen(&["POST /api/v1/persistentvolumes"]);
     wait::until("three tries", || tries().len() >= 3).await?;
+    // If `Retry-After` held up the Lease too, its renewals would take turns with the tries.
+    let renews_between_two_tries = || {
+        let renewals = proxy.seen(&["PUT", "/leases/"]);
+        tries().windows(2).any(|pair| renewals.iter().filter(|at| (pair[0]..pair[1]).contains(*at)).count() > 2)
+    };
+    wait::until("renewals of the Lease while the PV waits", renews_between_two_tries).await?;
     proxy.judge(|_| Verdict::Pass);
     w.bound(&claim).await?;
-    let (tries, renewals) = (tries(), proxy.seen(&["PUT", "/leases/"]));
-    assert!(tries.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(2)));
-    assert!(renewals.iter().filter(|at| (tries[0]..tries[2]).contains(*at)).count() > 2);
+    assert!(tries().windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(2)));
     assert!(provisioner.metric("csi_sidecar_api_throttled_seconds_sum", &[]) > Some(3.));
     provisioner.until_metric("leader_election_master_status", &[], 1).await
 }
 
-async fn a_given_rate_is_obeyed(w: &mut World) -> Result<()> {
+async fn requests_keep_to_kube_api_qps(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "--kube-api-qps=4 --kube-api-burst=1").await?;
     w.class(json!({})).await?;
     let started = std::time::Instant::now();

@@ -15,19 +15,24 @@ scenarios! {
 
 const MISSING: &str = "csi_sidecar_permission_missing";
 
-/// Waits for the gauge, and checks that the log names the rule once.
-async fn reports(sidecar: &Sidecar, verb: &str, resource: &str) -> Result<()> {
-    let labels = [format!("verb=\"{verb}\""), format!("resource=\"{resource}\"")];
-    sidecar.until_metric(MISSING, &[&labels[0], &labels[1]], 1).await?;
-    a_while().await;
-    assert_eq!(
-        sidecar
-            .log()
-            .lines()
-            .filter(|line| line.contains("lacks a permission") && labels.iter().all(|label| line.contains(label)))
-            .count(),
-        1
-    );
+fn labels(verb: &str, resource: &str) -> [String; 2] {
+    [format!("verb=\"{verb}\""), format!("resource=\"{resource}\"")]
+}
+
+async fn until_reported_missing(sidecar: &Sidecar, verb: &str, resource: &str) -> Result<()> {
+    let [verb, resource] = labels(verb, resource);
+    sidecar.until_metric(MISSING, &[&verb, &resource], 1).await
+}
+
+/// Stops the sidecar, so that its log is complete, and checks that the log names each missing permission once.
+async fn check_logged_once(sidecar: &Sidecar, permissions: &[(&str, &str)]) -> Result<()> {
+    sidecar.terminate().await?;
+    let log = sidecar.log();
+    for (verb, resource) in permissions {
+        let labels = labels(verb, resource);
+        let names_it = |line: &&str| line.contains("lacks a permission") && labels.iter().all(|it| line.contains(it));
+        assert_eq!(log.lines().filter(names_it).count(), 1, "{verb} {resource}");
+    }
     Ok(())
 }
 
@@ -41,12 +46,13 @@ async fn a_resizer_expands_without_attributes_classes_and_pods(w: &mut World) ->
     let (claim, _) = w.bound_claim("data", json!({})).await?;
     claim.patch(merged(sized("2Gi"), json!({"spec": {"volumeAttributesClassName": fast.name}}))).await?;
     assert!(claim.until_field("/status/capacity/storage", "2Gi").await?["status"]["modifyVolumeStatus"].is_null());
-    reports(&resizer, "list", "volumeattributesclasses").await?;
-    reports(&resizer, "list", "pods").await?;
+    until_reported_missing(&resizer, "list", "volumeattributesclasses").await?;
+    until_reported_missing(&resizer, "list", "pods").await?;
 
     w.grant(Resizer, "volumeattributesclasses.storage.k8s.io", "list watch").await?;
     claim.until_field("/status/currentVolumeAttributesClassName", fast.name).await?;
-    resizer.until_metric(MISSING, &["volumeattributesclasses"], 0).await
+    resizer.until_metric(MISSING, &["volumeattributesclasses"], 0).await?;
+    check_logged_once(&resizer, &[("list", "volumeattributesclasses"), ("list", "pods")]).await
 }
 
 async fn a_provisioner_that_cannot_patch_pvs_adds_no_finalizer(w: &mut World) -> Result<()> {
@@ -55,14 +61,16 @@ async fn a_provisioner_that_cannot_patch_pvs_adds_no_finalizer(w: &mut World) ->
     w.class(json!({})).await?;
     let (brief, lasting) = (w.claim("brief", json!({})).await?, w.bound(&w.claim("lasting", json!({})).await?).await?);
     let volume = w.bound(&brief).await?;
-    reports(&provisioner, "patch", "persistentvolumes").await?;
+    until_reported_missing(&provisioner, "patch", "persistentvolumes").await?;
+    provisioner.until_idle("volumes").await?;
     assert!(!holds(&volume.read().await?, PROVISIONER_FINALIZER));
     brief.delete().await?;
     volume.until_gone().await?;
     assert_eq!((w.driver.storage().folders(), w.driver.count::<Delete>()), (1, 1));
 
     w.grant(Provisioner, "persistentvolumes", "patch").await?;
-    lasting.until("the finalizer", |volume| holds(volume, PROVISIONER_FINALIZER)).await.map(drop)
+    lasting.until("the finalizer", |volume| holds(volume, PROVISIONER_FINALIZER)).await?;
+    check_logged_once(&provisioner, &[("patch", "persistentvolumes")]).await
 }
 
 async fn a_provisioner_needs_no_nodes_attachments_or_events_for_a_plain_driver(w: &mut World) -> Result<()> {
@@ -75,8 +83,9 @@ async fn a_provisioner_needs_no_nodes_attachments_or_events_for_a_plain_driver(w
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
     volume.until_gone().await?;
-    reports(&provisioner, "create", "events").await?;
-    provisioner.until_metric(MISSING, &[], 1).await
+    until_reported_missing(&provisioner, "create", "events").await?;
+    provisioner.until_metric(MISSING, &[], 1).await?;
+    check_logged_once(&provisioner, &[("create", "events")]).await
 }
 
 async fn a_delete_waits_while_attachments_cannot_be_listed(w: &mut World) -> Result<()> {
@@ -87,10 +96,12 @@ async fn a_delete_waits_while_attachments_cannot_be_listed(w: &mut World) -> Res
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
     volume.event("VolumeFailedDelete", "cannot list VolumeAttachments").await?;
-    reports(&provisioner, "list", "volumeattachments").await?;
+    until_reported_missing(&provisioner, "list", "volumeattachments").await?;
+    wait::until("a second forbidden list", || requests(w, "list", "volumeattachments") > 1).await?;
     assert_eq!(w.driver.count::<Delete>(), 0);
     w.grant(Provisioner, "volumeattachments.storage.k8s.io", "list watch").await?;
-    volume.until_gone().await
+    volume.until_gone().await?;
+    check_logged_once(&provisioner, &[("list", "volumeattachments")]).await
 }
 
 async fn a_claim_waits_while_nodes_cannot_be_listed(w: &mut World) -> Result<()> {
@@ -111,6 +122,9 @@ async fn a_restore_needs_no_update_on_snapshots(w: &mut World) -> Result<()> {
         .await?;
     let provisioner = w.start(Provisioner, "--snapshot-orphan-sweep-interval=0").await?;
     w.class(json!({})).await?;
-    w.bound(&w.claim("data", crate::sources::from_snapshot()).await?).await?;
-    reports(&provisioner, "update", "volumesnapshots").await
+    for name in ["first", "second"] {
+        w.bound(&w.claim(name, crate::sources::from_snapshot()).await?).await?;
+    }
+    until_reported_missing(&provisioner, "update", "volumesnapshots").await?;
+    check_logged_once(&provisioner, &[("update", "volumesnapshots")]).await
 }

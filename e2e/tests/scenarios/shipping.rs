@@ -2,6 +2,8 @@
 
 use std::{fs, process::Command};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
 use outrigger_e2e::{
     binaries::{SIDECARS, checkout},
     cluster::{image, tools},
@@ -12,7 +14,7 @@ use crate::prelude::*;
 
 scenarios! {
     differs: [
-        the_component_swaps_the_five_images_and_nothing_else,
+        the_kustomize_component_swaps_the_five_images_and_nothing_else,
         the_add_ons_install_the_chart_in_every_cluster_that_does_not_opt_out,
         the_release_workflow_is_well_formed,
     ],
@@ -22,7 +24,7 @@ fn read(path: &str) -> Result<String> {
     Ok(fs::read_to_string(checkout().join(path))?)
 }
 
-async fn the_component_swaps_the_five_images_and_nothing_else(w: &mut World) -> Result<()> {
+async fn the_kustomize_component_swaps_the_five_images_and_nothing_else(w: &mut World) -> Result<()> {
     let digest = format!("@sha256:{}", "0".repeat(64));
     let spellings = [("example.com/sig-storage/", ":v1.2.3"), ("mirror:5000/", &*digest), ("", "")];
     let swapped =
@@ -52,8 +54,14 @@ async fn the_add_ons_install_the_chart_in_every_cluster_that_does_not_opt_out(w:
     let spec =
         |name| anyhow::Ok(helm::documents(&read(&format!("deploy/cluster-api/{name}.yaml"))?)?[0]["spec"].take());
     let (proxy, set) = (spec("helm-chart-proxy")?, spec("cluster-resource-set")?);
-    let by_default = json!({"matchExpressions": [{"key": "skip.outrigger/disk-driver", "operator": "DoesNotExist"}]});
-    assert_eq!([&proxy["clusterSelector"], &set["clusterSelector"]], [&by_default; 2]);
+    let manual = read("docs/deploying.md")?;
+    let opt_out = manual.split('`').find(|word| word.starts_with("skip.outrigger/")).unwrap();
+    for add_on in [&proxy, &set] {
+        let selector = Selector::try_from(serde_json::from_value::<LabelSelector>(add_on["clusterSelector"].clone())?)?;
+        let selects =
+            |labels: &[&str]| selector.matches(&labels.iter().map(|&key| (key.into(), String::new())).collect());
+        assert!(selects(&[]) && selects(&["skip.outrigger/another-driver"]) && !selects(&[opt_out]), "{selector}");
+    }
 
     let chart = &helm::documents(&read(&format!("deploy/charts/{}/Chart.yaml", text(&proxy["chartName"])))?)?[0];
     assert_eq!([&proxy["version"], &chart["version"]], [env!("CARGO_PKG_VERSION"); 2]);

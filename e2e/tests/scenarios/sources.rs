@@ -5,14 +5,14 @@ use crate::prelude::*;
 scenarios! {
     same: [
         a_snapshot_is_held_while_it_is_restored,
-        a_restore_into_another_mode_needs_leave,
-        or_the_flag_that_waives_it,
+        a_restore_into_another_volume_mode_needs_the_contents_annotation,
+        a_flag_allows_any_restore_into_another_volume_mode,
         a_clone_source_is_held_until_it_is_deleted,
         a_populators_claim_is_left_alone,
-        another_namespace_needs_the_gate_and_a_grant,
+        a_source_in_another_namespace_needs_the_feature_gate_and_a_reference_grant,
     ],
     differs: [
-        the_flag_sets_how_many_sources_are_released_at_once @ Alone,
+        cloning_protection_threads_limit_the_sources_released_at_once @ Alone,
         a_snapshot_is_held_for_the_last_of_its_restores @ Alone,
         a_source_waits_for_the_unfinished_volume_of_a_deleted_claim @ Alone,
         a_source_does_not_wait_for_a_volume_that_cannot_be_reached @ Alone,
@@ -24,7 +24,7 @@ scenarios! {
 const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 
-/// Gives the snapshot and its content.
+/// Creates a VolumeSnapshot that is ready to use, and returns it with its content.
 pub async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
     enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
     for kind in ["VolumeSnapshot", "VolumeSnapshotContent"] {
@@ -57,6 +57,29 @@ fn from_claim(name: &str) -> Value {
     json!({"spec": {"dataSource": {"kind": "PersistentVolumeClaim", "name": name}}})
 }
 
+/// Waits until the provisioner has reconciled every clone source that was deleted so far. It has one worker for them, so
+/// it releases this marker after them.
+async fn until_clone_sources_reconciled(w: &World) -> Result<()> {
+    w.claim(
+        "marker",
+        json!({"metadata": {"finalizers": [CLONE_FINALIZER]}, "spec": {"storageClassName": w.own("none")}}),
+    )
+    .await?
+    .delete_and_wait()
+    .await
+}
+
+/// Waits until a sweep has reconciled every VolumeSnapshot so far, and has removed the finalizer from unused ones. The
+/// sweep that finds the first marker queues them all, and its one worker comes to the second marker after them.
+async fn until_swept(w: &World) -> Result<()> {
+    for name in ["first-marker", "second-marker"] {
+        let marker =
+            w.api.create("VolumeSnapshot", name, json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}})).await?;
+        marker.until_field("/metadata/finalizers", Value::Null).await?;
+    }
+    Ok(())
+}
+
 async fn a_snapshot_is_held_while_it_is_restored(w: &mut World) -> Result<()> {
     let [snapshot, _] = snapshot(w, &w.name).await?;
     let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
@@ -80,7 +103,7 @@ async fn a_snapshot_is_held_while_it_is_restored(w: &mut World) -> Result<()> {
     snapshot.until("the finalizer to go", |snapshot| !holds(snapshot, SNAPSHOT_FINALIZER)).await.map(drop)
 }
 
-async fn a_restore_into_another_mode_needs_leave(w: &mut World) -> Result<()> {
+async fn a_restore_into_another_volume_mode_needs_the_contents_annotation(w: &mut World) -> Result<()> {
     let [_, content] = snapshot(w, &w.name).await?;
     let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     w.class(json!({})).await?;
@@ -94,7 +117,7 @@ async fn a_restore_into_another_mode_needs_leave(w: &mut World) -> Result<()> {
     w.bound(&claim).await.map(drop)
 }
 
-async fn or_the_flag_that_waives_it(w: &mut World) -> Result<()> {
+async fn a_flag_allows_any_restore_into_another_volume_mode(w: &mut World) -> Result<()> {
     snapshot(w, &w.name).await?;
     let _provisioner = w.start(Provisioner, "--prevent-volume-mode-conversion=false").await?;
     w.class(json!({})).await?;
@@ -118,16 +141,16 @@ async fn a_clone_source_is_held_until_it_is_deleted(w: &mut World) -> Result<()>
     let second = w.claim("second", from_claim("source")).await?;
     w.driver.call::<Create>(before + 1).await?;
     source.delete().await?;
-    a_while().await;
+    until_clone_sources_reconciled(w).await?;
     assert!(holds(&source.read().await?, CLONE_FINALIZER));
     w.driver.release();
     w.bound(&second).await?;
     source.until_gone().await
 }
 
-async fn the_flag_sets_how_many_sources_are_released_at_once(w: &mut World) -> Result<()> {
+async fn cloning_protection_threads_limit_the_sources_released_at_once(w: &mut World) -> Result<()> {
     enable(w, &[ControllerRpc::CloneVolume]);
-    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, "--cloning-protection-threads=3").await?;
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "--cloning-protection-threads=3").await?;
     let claims = format!("PUT /api/v1/namespaces/{}/persistentvolumeclaims/", w.name);
     let swallowed = claims.clone();
     proxy.judge(move |line| if line.starts_with(&swallowed) { Verdict::Swallow } else { Verdict::Pass });
@@ -137,24 +160,24 @@ async fn the_flag_sets_how_many_sources_are_released_at_once(w: &mut World) -> R
         source.delete().await?;
     }
     wait::until("three releases", || proxy.seen(&[&claims]).len() >= 3).await?;
-    a_while().await;
+    provisioner.until_metric("workqueue_depth", &["name=\"cloning\""], 2).await?;
     assert_eq!(proxy.seen(&[&claims]).len(), 3);
     Ok(())
 }
 
 async fn a_populators_claim_is_left_alone(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     w.class(json!({})).await?;
     let claim = w
         .claim("data", json!({"spec": {"dataSourceRef": {"apiGroup": "example.test", "kind": "Image", "name": "x"}}}))
         .await?;
     assert_eq!(claim.event("Provisioning", "populat").await?["source"]["component"], "external-provisioner");
-    a_while().await;
+    w.until_claims_reconciled(&provisioner).await?;
     assert!(w.driver.count::<Create>() == 0 && claim.events("ProvisioningFailed").await?.is_empty());
     Ok(())
 }
 
-async fn another_namespace_needs_the_gate_and_a_grant(w: &mut World) -> Result<()> {
+async fn a_source_in_another_namespace_needs_the_feature_gate_and_a_reference_grant(w: &mut World) -> Result<()> {
     let there = w.api.create("Namespace", &w.own("there"), json!({})).await?.name;
     snapshot(w, &there).await?;
     w.api.define("ReferenceGrant").await?;
@@ -177,13 +200,15 @@ async fn another_namespace_needs_the_gate_and_a_grant(w: &mut World) -> Result<(
 
 async fn a_snapshot_is_held_for_the_last_of_its_restores(w: &mut World) -> Result<()> {
     let [snapshot, _] = snapshot(w, &w.name).await?;
-    let _provisioner = w.start(Provisioner, "--timeout=5m").await?;
+    let provisioner = w.start(Provisioner, "--timeout=5m").await?;
     w.class(json!({})).await?;
     w.driver.play::<Create>(vec![Act::Hold]);
     w.claim("slow", from_snapshot()).await?;
     w.driver.call::<Create>(1).await?;
     w.bound(&w.claim("quick", from_snapshot()).await?).await?;
-    a_while().await;
+    // Once a later claim is provisioned, the provisioner has seen that the quick one is bound.
+    w.bound(&w.claim("marker", json!({})).await?).await?;
+    provisioner.until_idle("snapshots").await?;
     assert!(holds(&snapshot.read().await?, SNAPSHOT_FINALIZER));
     w.driver.release();
     let freed = snapshot.until("the finalizer to go", |snapshot| !holds(snapshot, SNAPSHOT_FINALIZER)).await?;
@@ -203,7 +228,7 @@ async fn a_source_waits_for_the_unfinished_volume_of_a_deleted_claim(w: &mut Wor
     source.delete().await?;
     clone.delete_and_wait().await?;
     let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
-    a_while().await;
+    until_clone_sources_reconciled(w).await?;
     assert!(holds(&source.read().await?, CLONE_FINALIZER));
     w.driver.release();
     w.driver.until_holding(1).await?;
@@ -227,17 +252,15 @@ async fn a_source_does_not_wait_for_a_volume_that_cannot_be_reached(w: &mut Worl
 
 async fn the_sweep_frees_snapshots_even_if_their_api_comes_later(w: &mut World) -> Result<()> {
     enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
-    let provisioner = w.start(Provisioner, "--snapshot-orphan-sweep-interval=200ms -v2").await?;
-    provisioner.until_logged("Skipping the sweep").await?;
+    let provisioner = w.start(Provisioner, "--snapshot-orphan-sweep-interval=200ms").await?;
+    wait::until("a sweep that finds no snapshot API", || requests(w, "list", "volumesnapshots") > 0).await?;
     let [needed, _] = snapshot(w, &w.name).await?;
-    // No class, so this is another driver's pending claim as far as the provisioner can tell.
+    // The claim's StorageClass does not exist, so the provisioner must assume that another driver will restore it.
     w.claim("pending", from_snapshot()).await?;
-    a_while().await;
-    let held = json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}});
-    needed.patch(held.clone()).await?;
-    let left = w.api.create("VolumeSnapshot", "left", held).await?;
+    w.until_claims_reconciled(&provisioner).await?;
+    needed.patch(json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}})).await?;
     w.api.create("VolumeSnapshot", "broken", json!({"status": {"readyToUse": "perhaps"}})).await?;
-    left.until_field("/metadata/finalizers", Value::Null).await?;
+    until_swept(w).await?;
     assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
     Ok(())
 }
@@ -248,10 +271,8 @@ async fn a_broken_watch_cannot_hide_a_restore_from_the_sweep(w: &mut World) -> R
     proxy.break_watches("persistentvolumeclaims");
     provisioner.until_logged("Cannot watch").await?;
     w.claim("pending", from_snapshot()).await?;
-    let held = json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}});
-    needed.patch(held.clone()).await?;
-    w.api.create("VolumeSnapshot", "unused", held).await?.until_field("/metadata/finalizers", Value::Null).await?;
-    a_while().await;
+    needed.patch(json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}})).await?;
+    until_swept(w).await?;
     assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
     Ok(())
 }

@@ -16,8 +16,8 @@ scenarios! {
         a_later_flag_wins_and_the_environment_beats_the_kubeconfig_flag,
     ],
     differs: [
-        every_spelling_starts_and_what_has_no_effect_says_so,
-        a_misspelling_is_refused_with_a_suggestion,
+        every_spelling_of_a_flag_is_accepted_and_an_ignored_flag_is_logged,
+        a_misspelt_flag_is_refused_with_a_suggestion,
         a_signal_ends_every_sidecar_that_still_waits_for_its_driver,
         the_manual_of_flags_is_current,
     ],
@@ -35,7 +35,7 @@ async fn bad_input_ends_a_controller_with_its_cause(w: &mut World) -> Result<()>
     for (role, startup) in [(Provisioner, 255), (Attacher, 1), (Resizer, 1)] {
         ends(w.launch(role).await?.flags("--timeout=5"), 2, "timeout").await?;
         ends(w.launch(role).await?.flags("--metrics-address=:0"), 1, "metrics-address").await?;
-        ends(w.launch(role).await?.flags("--csi-address=relative/socket"), 1, "").await?;
+        ends(w.launch(role).await?.flags("--csi-address=relative/socket"), 1, "unix://").await?;
         ends(w.launch(role).await?.path("--kubeconfig", &garbage), startup, "garbage").await?;
         w.driver.play::<GetPluginInfoRequest>(vec![Act::<GetPluginInfoRequest>::Alter(|reply| reply.name.clear())]);
         ends(w.launch(role).await?, startup, "empty").await?;
@@ -46,13 +46,13 @@ async fn bad_input_ends_a_controller_with_its_cause(w: &mut World) -> Result<()>
     ends(w.launch(Attacher).await?.flags("--worker-threads=0"), 1, "worker-threads").await?;
     w.driver.storage().controller.clear();
     w.driver.storage().node.clear();
-    ends(w.launch(Resizer).await?, 255, "").await
+    ends(w.launch(Resizer).await?, 255, "nor modify").await
 }
 
 async fn a_controller_waits_for_a_driver_that_is_not_ready(w: &mut World) -> Result<()> {
     w.driver.stop();
     let provisioner = w.launch(Provisioner).await?.flags("--timeout=2s").spawn()?;
-    a_while().await;
+    provisioner.until_logged("Still connecting").await?;
     w.driver.play::<ProbeRequest>(vec![
         Act::LoseReply,
         Act::<ProbeRequest>::Alter(|reply| reply.ready = Some(false)),
@@ -73,7 +73,7 @@ async fn a_later_flag_wins_and_the_environment_beats_the_kubeconfig_flag(w: &mut
     Ok(())
 }
 
-async fn every_spelling_starts_and_what_has_no_effect_says_so(w: &mut World) -> Result<()> {
+async fn every_spelling_of_a_flag_is_accepted_and_an_ignored_flag_is_logged(w: &mut World) -> Result<()> {
     let socket = w.driver.socket.display();
     let lines = [
         (
@@ -110,7 +110,7 @@ async fn every_spelling_starts_and_what_has_no_effect_says_so(w: &mut World) -> 
     Ok(())
 }
 
-async fn a_misspelling_is_refused_with_a_suggestion(w: &mut World) -> Result<()> {
+async fn a_misspelt_flag_is_refused_with_a_suggestion(w: &mut World) -> Result<()> {
     ends(w.program("csi-attacher").flags("--leader-elections"), 2, "did you mean --leader-election?").await?;
     ends(w.program("csi-provisioner").flags("--feature-gates=Topolgy=true"), 2, "did you mean Topology?").await?;
     ends(w.program("csi-provisioner").flags("--volume-name-uuid-length=33"), 255, "from -1 to 32").await

@@ -6,13 +6,13 @@ use crate::prelude::*;
 
 scenarios! {
     same: [
-        each_mode_sends_its_own_lists,
-        the_gate_turns_topology_off,
+        requisite_and_preferred_topology_follow_the_binding_mode_and_flags,
+        the_feature_gate_turns_topology_off,
         a_full_or_unknown_node_is_given_back_to_the_scheduler,
         retries_repeat_the_topology_after_the_node_has_gone,
         a_node_serves_only_its_own_claims_and_volumes,
         nodes_with_room_compete_for_an_immediate_claim,
-        without_immediate_binding_a_node_waits_to_be_chosen,
+        without_immediate_binding_a_node_waits_to_be_selected,
     ],
     differs: [a_claim_starts_when_its_nodes_driver_registers, a_node_competes_without_topology_and_for_a_beta_class_annotation],
 }
@@ -21,7 +21,11 @@ const LATE: &str = "WaitForFirstConsumer";
 
 /// The requisite and the preferred zones of the last request.
 fn zones(w: &World) -> [String; 2] {
-    let places = w.driver.calls::<Create>().pop().unwrap().accessibility_requirements.unwrap_or_default();
+    zones_of(&w.driver.calls::<Create>().pop().unwrap())
+}
+
+fn zones_of(request: &Create) -> [String; 2] {
+    let places = request.accessibility_requirements.clone().unwrap_or_default();
     [places.requisite, places.preferred]
         .map(|list| list.into_iter().flat_map(|it: Topology| it.segments.into_values()).collect())
 }
@@ -34,7 +38,7 @@ async fn three_zones(w: &World) -> Result<String> {
     Ok(key)
 }
 
-async fn each_mode_sends_its_own_lists(w: &mut World) -> Result<()> {
+async fn requisite_and_preferred_topology_follow_the_binding_mode_and_flags(w: &mut World) -> Result<()> {
     let key = three_zones(w).await?;
     let allowed = json!([{"matchLabelExpressions": [{"key": key, "values": ["z", "b"]}]}]);
     let cases = [
@@ -61,7 +65,7 @@ async fn each_mode_sends_its_own_lists(w: &mut World) -> Result<()> {
     Ok(())
 }
 
-async fn the_gate_turns_topology_off(w: &mut World) -> Result<()> {
+async fn the_feature_gate_turns_topology_off(w: &mut World) -> Result<()> {
     three_zones(w).await?;
     let _provisioner = w.start(Provisioner, "--feature-gates=Topology=false").await?;
     w.class(json!({})).await?;
@@ -104,19 +108,31 @@ async fn retries_repeat_the_topology_after_the_node_has_gone(w: &mut World) -> R
     for object in node {
         object.delete().await?;
     }
-    a_while().await;
+
+    // A claim that binds at once is offered every zone, which shows the nodes that the provisioner knows.
+    let name = first.name.clone();
+    w.driver.script(move |request: &Create| if request.name == name { Act::fail(Code::Aborted) } else { Act::Serve });
+    let (immediate, mut markers) = (w.named_class("immediate", json!({})).await?, 0);
+    let offers_only_the_new_zone = async || {
+        markers += 1;
+        let marker =
+            w.claim(&format!("marker{markers}"), json!({"spec": {"storageClassName": immediate.name}})).await?;
+        let volume = w.bound(&marker).await?;
+        Ok(w.driver.calls::<Create>().into_iter().find(|call| call.name == volume.name && zones_of(call)[0] == "b"))
+    };
+    wait::find("the provisioner to see the nodes change", offers_only_the_new_zone).await?;
+
     w.driver.release();
     w.bound(&claim).await?;
-    assert!(w.driver.calls::<Create>().iter().all(|request| *request == first));
+    assert!(w.driver.calls::<Create>().iter().filter(|call| call.name == first.name).all(|call| *call == first));
     Ok(())
 }
 
 async fn a_claim_starts_when_its_nodes_driver_registers(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
+    w.api.create("Node", &w.own("n1"), json!({"metadata": {"labels": {&key: "a"}}})).await?;
     let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
     w.class(json!({"volumeBindingMode": LATE})).await?;
-    w.api.create("Node", &w.own("n1"), json!({"metadata": {"labels": {&key: "a"}}})).await?;
-    a_while().await;
     let claim = w.claim("data", on_node(w, "n1")).await?;
     claim.event("ProvisioningFailed", "has no CSINode").await?;
     let empty = w.api.create("CSINode", &w.own("n1"), json!({"spec": {"drivers": []}})).await?;
@@ -188,13 +204,15 @@ async fn nodes_with_room_compete_for_an_immediate_claim(w: &mut World) -> Result
     Ok(())
 }
 
-async fn without_immediate_binding_a_node_waits_to_be_chosen(w: &mut World) -> Result<()> {
+async fn without_immediate_binding_a_node_waits_to_be_selected(w: &mut World) -> Result<()> {
     let flags = "--node-deployment-base-delay=1ms --node-deployment-immediate-binding=false";
-    let _provisioner = start_on_node(w, "here", flags).await?;
+    let provisioner = start_on_node(w, "here", flags).await?;
     w.class(json!({})).await?;
     let open = w.claim("open", json!({})).await?;
+    open.until("its provisioner to be named", |claim| claim["metadata"]["annotations"].is_object()).await?;
     w.bound(&w.claim("chosen", on_node(w, "here")).await?).await?;
-    a_while().await;
+    provisioner.until_idle("claims").await?;
+    assert!(open.read().await?["metadata"]["annotations"][SELECTED_NODE].is_null());
     assert_eq!(w.driver.count::<Create>(), 1);
     open.patch(on_node(w, "here")).await?;
     w.bound(&open).await.map(drop)
