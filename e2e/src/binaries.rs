@@ -16,6 +16,10 @@ const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 
 const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
 
+/// Runs the life cycle against a driver that is not ours: kubernetes-csi's `hostpathplugin`, then the programs that
+/// it calls (`mount` and `umount`), separated as in `PATH`.
+const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
+
 pub const SIDECARS: [&str; 5] =
     ["csi-provisioner", "csi-attacher", "csi-resizer", "csi-node-driver-registrar", "livenessprobe"];
 
@@ -77,6 +81,10 @@ impl Binaries {
             .with_context(|| format!("cannot run {}", program.display()))?;
         Ok(!String::from_utf8_lossy(&help.stderr).contains("--journal"))
     }
+}
+
+pub(crate) fn hostpath_programs() -> Vec<PathBuf> {
+    env::var_os(DRIVER_VARIABLE).iter().flat_map(env::split_paths).collect()
 }
 
 pub fn checkout() -> &'static Path {

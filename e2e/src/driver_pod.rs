@@ -1,6 +1,6 @@
 //! A driver and the five sidecars in one pod, as a vendor's manifest for upstream's images would have them.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::{fs, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
@@ -8,16 +8,13 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{Object, text},
-    binaries::SIDECARS,
+    binaries::{SIDECARS, hostpath_programs},
     cluster::{IMAGE, image, node},
     life_cycle::{self, Narrator},
     roles::{self, Role},
     world::World,
 };
 
-/// Runs the life cycle against a driver that is not ours: kubernetes-csi's `hostpathplugin`, then the programs that
-/// it calls (`mount` and `umount`), separated as in `PATH`.
-const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
 const POD: &str = "driver";
 
 /// Deploys the pod, takes a volume through its life, and gives each sidecar's metrics.
@@ -106,10 +103,6 @@ async fn deploy(world: &World) -> Result<Object> {
     // With this much grace, the pod goes in time only if each container's PID 1 heeds SIGTERM.
     let spec = json!({"serviceAccountName": POD, "terminationGracePeriodSeconds": 3600, "containers": containers, "volumes": volumes});
     api.create("Pod", POD, json!({"spec": spec})).await
-}
-
-pub(crate) fn hostpath_programs() -> Vec<PathBuf> {
-    env::var_os(DRIVER_VARIABLE).iter().flat_map(env::split_paths).collect()
 }
 
 fn driver_command(name: &str) -> Result<Value> {

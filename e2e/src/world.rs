@@ -125,8 +125,17 @@ impl World {
 
     /// Starts a controller that reaches the API server through a proxy.
     pub async fn start_behind_proxy(&self, role: Role, flags: &str) -> Result<(Sidecar, Proxy)> {
-        let proxy = Proxy::start(&self.kubeconfig(role).await?).await?;
-        Ok((self.launch(role).await?.path("--kubeconfig", &proxy.kubeconfig).flags(flags).start().await?, proxy))
+        let proxy = self.proxy(role).await?;
+        Ok((self.start_through(&proxy, role, flags).await?, proxy))
+    }
+
+    /// A proxy for a controller that has not started yet.
+    pub async fn proxy(&self, role: Role) -> Result<Proxy> {
+        Proxy::start(&self.kubeconfig(role).await?).await
+    }
+
+    pub async fn start_through(&self, proxy: &Proxy, role: Role, flags: &str) -> Result<Sidecar> {
+        self.launch(role).await?.path("--kubeconfig", &proxy.kubeconfig).flags(flags).start().await
     }
 
     pub fn logs(&self) -> Vec<PathBuf> {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::tools::sha256;
 use crate::{
-    binaries::{Binaries, SIDECARS},
+    binaries::{self, Binaries, SIDECARS},
     process,
 };
 
@@ -33,7 +33,7 @@ pub fn of(program: &str) -> String {
 pub(super) fn archives(binaries: &Binaries, folder: &Path) -> Result<Vec<PathBuf>> {
     let (tests, sidecars) = (folder.join("test.tar"), folder.join("sidecars.tar"));
     let programs = ["test-driver", "workload"].map(|name| binaries.own(name)).into_iter();
-    write(programs.chain(crate::driver_pod::hostpath_programs()), &[(IMAGE.into(), json!(["/workload"]))], &tests)?;
+    write(programs.chain(binaries::hostpath_programs()), &[(IMAGE.into(), json!(["/workload"]))], &tests)?;
     if let Some(built) = env::var_os(FOLDER_VARIABLE) {
         let built = fs::read_dir(built).with_context(|| format!("cannot read ${FOLDER_VARIABLE}"))?;
         return Ok(built.flatten().map(|entry| entry.path()).chain([tests]).collect());

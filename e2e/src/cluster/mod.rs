@@ -3,7 +3,8 @@
 pub mod image;
 pub mod node;
 mod plane;
+mod service;
 pub mod tools;
 
 pub use image::IMAGE;
-pub use plane::{Plane, connect};
+pub use plane::{Backup, Plane, PlaneOptions, client_config, connect};

@@ -6,7 +6,11 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{IMAGE, Plane, image, tools};
+use super::{
+    image::{self, IMAGE},
+    plane::Plane,
+    tools,
+};
 use crate::{
     binaries::Binaries,
     process::{self, Process},

@@ -6,94 +6,114 @@ use std::{
     process::Command,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use parking_lot::Mutex;
 use rcgen::{CertificateParams, DnType, KeyPair};
 use serde_json::{Value, json};
 
-use super::tools;
+use super::{service::Service, tools};
 use crate::{
     api::Api,
-    process::{self, Process},
+    process::{self, Signal},
     wait,
 };
 
 /// Those that storage needs. The node controllers would remove the scenarios' imaginary nodes and their pods.
 const CONTROLLERS: &str = "persistentvolume-binder,persistentvolume-expander,attachdetach,pv-protection,pvc-protection,\
-    serviceaccount,root-ca-cert-publisher,namespace,volumeattributesclass-protection-controller";
+    serviceaccount,root-ca-cert-publisher,namespace";
+const NODE_CONTROLLERS: &str = "nodelifecycle,deployment,replicaset,daemonset,job,garbagecollector";
+
+const SERVER_FLAGS: &[&str] = &[
+    "--cert-dir=.",
+    "--service-cluster-ip-range=10.96.0.0/24",
+    "--service-account-key-file=accounts.pub",
+    "--service-account-signing-key-file=accounts.key",
+    "--service-account-issuer=https://outrigger.test",
+    "--token-auth-file=tokens.csv",
+    "--client-ca-file=client.crt",
+    "--authorization-mode=RBAC",
+    "--allow-privileged",
+    "--kubelet-preferred-address-types=InternalIP",
+    "--audit-policy-file=audit-policy.json",
+    "--audit-log-path=audit.jsonl",
+    "--audit-log-maxsize=4000",
+    "--feature-gates=CrossNamespaceVolumeDataSource=true",
+];
+
+const MANAGER_FLAGS: &[&str] = &[
+    "--kubeconfig=admin.kubeconfig",
+    "--leader-elect=false",
+    "--secure-port=0",
+    "--root-ca-file=apiserver.crt",
+    "--kube-api-qps=1000",
+    "--kube-api-burst=1000",
+    "--pvclaimbinder-sync-period=5s",
+    "--flex-volume-plugin-dir=flex",
+];
+
+/// How a control plane differs from the usual one.
+#[derive(Clone, Copy, Default)]
+pub struct PlaneOptions {
+    /// A pinned version of Kubernetes.
+    pub kubernetes: Option<&'static str>,
+    /// A pinned version of etcd.
+    pub etcd: Option<&'static str>,
+    /// More flags for the API server, separated by spaces.
+    pub flags: &'static str,
+}
 
 pub struct Plane {
     pub api: Api,
     pub folder: PathBuf,
     pub admin_kubeconfig: PathBuf,
+    /// The 34 of Kubernetes 1.34.
+    pub minor_version: u32,
     url: String,
-    api_server: Mutex<(Command, Process)>,
-    manager: Mutex<(Command, Process)>,
-    _etcd: Process,
+    api_server: Service,
+    manager: Service,
+    etcd: Service,
 }
+
+/// A copy of etcd's data.
+pub struct Backup(PathBuf);
 
 impl Plane {
     pub async fn on_loopback() -> Result<Self> {
-        Self::start("127.0.0.1", process::free_port()?, &["--endpoint-reconciler-type=none"], &[CONTROLLERS]).await
+        Self::with_options(PlaneOptions::default()).await
+    }
+
+    pub async fn with_options(options: PlaneOptions) -> Result<Self> {
+        Self::start("127.0.0.1", process::free_port()?, options, false).await
     }
 
     pub(super) async fn for_node(address: &str) -> Result<Self> {
-        Self::start(
-            address,
-            443,
-            &[],
-            &[CONTROLLERS, "nodelifecycle,deployment,replicaset,daemonset,job,garbagecollector"],
-        )
-        .await
+        Self::start(address, 443, PlaneOptions::default(), true).await
     }
 
-    async fn start(address: &str, port: u16, server_flags: &[&str], controllers: &[&str]) -> Result<Self> {
+    async fn start(address: &str, port: u16, options: PlaneOptions, has_node: bool) -> Result<Self> {
         let (folder, token) = (process::scratch()?, format!("{:032x}", fastrand::u128(..)));
-        let program = |name| {
-            anyhow::Ok(Command::new(tools::find(name)?)).map(|mut command| {
-                command.current_dir(&folder);
-                command
-            })
-        };
-        let log = |name: &str| folder.join(format!("{name}.log"));
         write_secrets(&folder, &token)?;
+        let minor_version = minor_version(&mut program("kube-apiserver", options.kubernetes)?)?;
 
-        let [etcd_url, peer_url] =
-            [process::free_port()?, process::free_port()?].map(|port| format!("http://127.0.0.1:{port}"));
-        let mut etcd = program("etcd")?;
-        etcd.args([
-            "--data-dir=etcd",
-            "--unsafe-no-fsync",
-            "--quota-backend-bytes=8000000000",
-            "--listen-peer-urls",
-            &peer_url,
-        ]);
-        let etcd = Process::spawn(
-            etcd.args(["--listen-client-urls", &etcd_url, "--advertise-client-urls", &etcd_url]),
-            &log("etcd"),
-        )?;
+        let etcd_url = format!("http://127.0.0.1:{}", process::free_port()?);
+        let mut etcd = program("etcd", options.etcd)?;
+        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--quota-backend-bytes=8000000000"]);
+        etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{}", process::free_port()?));
+        etcd.args(["--listen-client-urls", &etcd_url, "--advertise-client-urls", &etcd_url]);
+        let etcd = Service::start(etcd, &folder)?;
 
-        let mut server = program("kube-apiserver")?;
+        let mut server = program("kube-apiserver", options.kubernetes)?;
         server.args(["--etcd-servers", &etcd_url, "--bind-address", address, "--advertise-address", address]);
-        server.args(server_flags).arg(format!("--secure-port={port}")).args([
-            "--cert-dir=.",
-            "--service-cluster-ip-range=10.96.0.0/24",
-            "--service-account-key-file=accounts.pub",
-            "--service-account-signing-key-file=accounts.key",
-            "--service-account-issuer=https://outrigger.test",
-            "--token-auth-file=tokens.csv",
-            "--client-ca-file=client.crt",
-            "--authorization-mode=RBAC",
-            "--allow-privileged",
-            "--kubelet-preferred-address-types=InternalIP",
-            "--audit-policy-file=audit-policy.json",
-            "--audit-log-path=audit.jsonl",
-            "--audit-log-maxsize=4000",
-            "--feature-gates=MutableCSINodeAllocatableCount=true,CrossNamespaceVolumeDataSource=true",
-        ]);
-        let api_server = Process::spawn(&mut server, &log("kube-apiserver"))?;
+        server.arg(format!("--secure-port={port}")).args(SERVER_FLAGS);
+        if !has_node {
+            server.arg("--endpoint-reconciler-type=none");
+        }
+        if minor_version >= 33 {
+            server.arg("--feature-gates=MutableCSINodeAllocatableCount=true");
+        }
+        server.args(options.flags.split_whitespace());
+        let api_server = Service::start(server, &folder)?;
 
         let (url, admin_kubeconfig) = (format!("https://{address}:{port}"), folder.join("admin.kubeconfig"));
         fs::write(&admin_kubeconfig, kubeconfig(&url, &folder, json!({"token": token})).to_string())?;
@@ -105,20 +125,19 @@ impl Plane {
         });
         let api = api.await?;
 
-        let mut manager = program("kube-controller-manager")?;
-        manager.args([
-            "--kubeconfig=admin.kubeconfig",
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--root-ca-file=apiserver.crt",
-        ]);
-        manager.args(["--kube-api-qps=1000", "--kube-api-burst=1000", "--pvclaimbinder-sync-period=5s"]);
-        manager.arg("--flex-volume-plugin-dir=flex").arg(format!("--controllers={}", controllers.join(",")));
-        let controllers = Process::spawn(&mut manager, &log("kube-controller-manager"))?;
+        let mut controllers = vec![CONTROLLERS];
+        if minor_version >= 32 {
+            controllers.push("volumeattributesclass-protection-controller");
+        }
+        if has_node {
+            controllers.push(NODE_CONTROLLERS);
+        }
+        let mut manager = program("kube-controller-manager", options.kubernetes)?;
+        manager.args(MANAGER_FLAGS).arg(format!("--controllers={}", controllers.join(",")));
+        let manager = Service::start(manager, &folder)?;
         let account = api.object("ServiceAccount", "default");
-        wait::find("the controller manager", async || controllers.ensure_running().and(account.get().await)).await?;
-        let (api_server, manager) = ((server, api_server).into(), (manager, controllers).into());
-        Ok(Self { api, folder, admin_kubeconfig, url, api_server, manager, _etcd: etcd })
+        wait::find("the controller manager", async || manager.ensure_running().and(account.get().await)).await?;
+        Ok(Self { api, folder, admin_kubeconfig, minor_version, url, api_server, manager, etcd })
     }
 
     pub fn kubeconfig(&self, user: Value) -> Value {
@@ -126,21 +145,47 @@ impl Plane {
     }
 
     pub async fn restart_api_server(&self) -> Result<()> {
-        restart(&self.api_server)?;
-        wait::find("the API server", async || Ok(self.api.call(Method::GET, "/readyz", None).await.ok().map(drop)))
-            .await
+        self.api_server.restart()?;
+        let is_ready = async || {
+            self.etcd.ensure_running().and(self.api_server.ensure_running())?;
+            Ok(self.api.call(Method::GET, "/readyz", None).await.ok().map(drop))
+        };
+        wait::find("the API server", is_ready).await
     }
 
     pub fn stop_controllers(&self) {
-        self.manager.lock().1.kill();
+        self.manager.stop();
     }
 
     pub fn restart_controllers(&self) -> Result<()> {
-        restart(&self.manager)
+        self.manager.restart()
     }
 
     pub fn api_server_id(&self) -> u32 {
-        self.api_server.lock().1.id()
+        self.api_server.id()
+    }
+
+    /// Copies etcd's data, with every write that has been answered.
+    pub async fn back_up(&self) -> Result<Backup> {
+        // etcd can answer a write before its log has it, but not before its log has the write before.
+        self.api.create("ConfigMap", &format!("backup-{:08x}", fastrand::u32(..)), json!({})).await?;
+        let backup = Backup(process::scratch()?.join("etcd"));
+        self.etcd.signal(Signal::STOP)?;
+        let copied = copy_folder(&self.folder.join("etcd"), &backup.0);
+        self.etcd.signal(Signal::CONT)?;
+        copied.map(|()| backup)
+    }
+
+    /// Restarts the control plane on the backup, so that objects and resource versions go back to what they were.
+    pub async fn restore(&self, backup: &Backup) -> Result<()> {
+        for service in [&self.manager, &self.api_server, &self.etcd] {
+            service.stop();
+        }
+        fs::remove_dir_all(self.folder.join("etcd"))?;
+        copy_folder(&backup.0, &self.folder.join("etcd"))?;
+        self.etcd.restart()?;
+        self.restart_api_server().await?;
+        self.restart_controllers()
     }
 
     /// The requests of the service accounts of one namespace.
@@ -151,19 +196,34 @@ impl Plane {
     }
 }
 
-fn restart(program: &Mutex<(Command, Process)>) -> Result<()> {
-    let (command, process) = &mut *program.lock();
-    process.kill();
-    *process = Process::spawn(command, &process.log_file)?;
-    Ok(())
+fn program(name: &str, version: Option<&str>) -> Result<Command> {
+    let path = match version {
+        Some(version) => tools::pinned(name, version)?,
+        None => tools::find(name)?,
+    };
+    Ok(Command::new(path))
 }
 
-pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
+fn minor_version(server: &mut Command) -> Result<u32> {
+    let version = process::output(server.arg("--version"))?;
+    let minor = version.split('.').nth(1).and_then(|minor| minor.parse().ok());
+    minor.with_context(|| format!("cannot read the API server's version from {version:?}"))
+}
+
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    process::output(Command::new("cp").arg("-Rp").args([from, to])).map(drop)
+}
+
+pub async fn client_config(kubeconfig: &Path) -> Result<kube::Config> {
     let mut config =
         kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default()).await?;
     // kube takes the machine's proxy even for an API server on loopback.
     config.proxy_url = None;
-    Ok(kube::Client::try_from(config)?)
+    Ok(config)
+}
+
+pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
+    Ok(client_config(kubeconfig).await?.try_into()?)
 }
 
 fn kubeconfig(url: &str, folder: &Path, user: Value) -> Value {

@@ -5,21 +5,20 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, clippy::wildcard_imports, reason = "this is test code")]
 
-/// Lists a module's scenarios: where upstream does the same, and where we differ on purpose.
+/// Lists a module's scenarios: where upstream does the same, and where we differ on purpose. Each may be followed by
+/// its [`runner::Setting`]s, as in `name @ Alone @ EachEtcd`.
 macro_rules! scenarios {
-    ($($list:ident: [$($name:ident $(@ $setting:ident)?),* $(,)?],)*) => {
+    ($($list:ident: [$($name:ident $(@ $setting:ident $(($value:expr))?)*),* $(,)?],)*) => {
         pub const ALL: &[crate::runner::Scenario] = &[$($(crate::runner::Scenario {
             module: module_path!(),
             name: stringify!($name),
             differs: scenarios!(@$list),
-            setting: scenarios!(@setting $($setting)?),
+            settings: &[$(crate::runner::Setting::$setting $(($value))?),*],
             run: |world| Box::pin($name(world)),
         },)*)*];
     };
     (@same) => { false };
     (@differs) => { true };
-    (@setting) => { crate::runner::Setting::Shared };
-    (@setting $setting:ident) => { crate::runner::Setting::$setting };
 }
 
 mod attaching;
@@ -29,6 +28,7 @@ mod credentials;
 mod deleting;
 mod election;
 mod expanding;
+mod harness;
 mod installing;
 mod journal;
 mod journal_outages;
@@ -80,6 +80,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         registrar::ALL,
         liveness::ALL,
         credentials::ALL,
+        harness::ALL,
         charts::ALL,
         shipping::ALL,
         soaking::ALL,

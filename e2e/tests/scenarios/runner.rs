@@ -12,7 +12,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use outrigger_e2e::{
     binaries::Binaries,
     cluster::{
-        Plane,
+        Plane, PlaneOptions,
         node::{self, Node},
         tools,
     },
@@ -26,29 +26,74 @@ use tokio::{runtime::Runtime, sync::OnceCell};
 /// Scenarios mostly wait.
 const THREADS: usize = 6;
 
+/// What a scenario needs. With none, it has a control plane that other scenarios use at the same time.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Setting {
-    /// A control plane that other scenarios use at the same time.
-    Shared,
-    /// The same, with several replicas.
+    /// Several replicas.
     Replicas,
-    /// The same, and one of them is upstream's.
+    /// Several replicas, one of which is upstream's.
     WithUpstream,
-    /// The same, with Windows builds under Wine.
+    /// Windows builds under Wine.
     Wine,
     /// A control plane of its own.
     Alone,
-    /// The same, and the machine too, because it makes a heavy load.
+    /// A control plane of its own, whose API server has these flags too.
+    Flags(&'static str),
+    /// A control plane of its own, of this pinned version.
+    Kubernetes(&'static str),
+    /// A control plane of its own, and the machine too, because it makes a heavy load.
     Heavy,
+    /// A whole node.
     Node,
+    /// A second run on etcd 3.4, where the API server sends no bookmark for a quiet kind.
+    EachEtcd,
+    /// Kubernetes of this minor version or later.
+    Since(u32),
 }
 
 pub struct Scenario {
     pub module: &'static str,
     pub name: &'static str,
     pub differs: bool,
-    pub setting: Setting,
+    pub settings: &'static [Setting],
     pub run: fn(&mut World) -> LocalBoxFuture<'_, Result<()>>,
+}
+
+impl Scenario {
+    fn has(&self, setting: Setting) -> bool {
+        self.settings.contains(&setting)
+    }
+
+    /// The options of its own control plane, unless it shares one.
+    fn own_plane(&self) -> Option<PlaneOptions> {
+        let mut options: Option<PlaneOptions> = None;
+        for setting in self.settings {
+            match *setting {
+                Setting::Alone | Setting::Heavy => options = Some(options.unwrap_or_default()),
+                Setting::Flags(flags) => options.get_or_insert_default().flags = flags,
+                Setting::Kubernetes(version) => options.get_or_insert_default().kubernetes = Some(version),
+                _ => {}
+            }
+        }
+        options
+    }
+
+    /// Says why this machine cannot run it, if it cannot.
+    fn check_machine(&self, etcd: Option<&str>) -> Result<()> {
+        for setting in self.settings {
+            match setting {
+                Setting::Node if !node::is_inside() => node::check()?,
+                Setting::Replicas | Setting::WithUpstream => sidecar::can_name_hosts()?,
+                Setting::Wine => drop(crate::windows::builds()?),
+                Setting::Kubernetes(version) => drop(tools::pinned("kube-apiserver", version)?),
+                _ => {}
+            }
+        }
+        if let Some(version) = etcd {
+            tools::pinned("etcd", version)?;
+        }
+        Ok(())
+    }
 }
 
 struct Stage {
@@ -57,6 +102,7 @@ struct Stage {
     is_upstream: bool,
     runs_skipped: bool,
     plane: OnceCell<Arc<Plane>>,
+    plane_on_old_etcd: OnceCell<Arc<Plane>>,
     machine: RwLock<()>,
 }
 
@@ -76,57 +122,72 @@ pub fn run(modules: &[&'static [Scenario]]) -> Result<ExitCode> {
         runs_skipped: arguments.include_ignored,
         binaries,
         plane: OnceCell::new(),
+        plane_on_old_etcd: OnceCell::new(),
         machine: RwLock::new(()),
     }));
-    let trial = |scenario: &'static Scenario| {
+    let mut trials = Vec::new();
+    for scenario in modules.iter().copied().flatten() {
         let name = format!("{}::{}", scenario.module.trim_start_matches("scenarios::"), scenario.name);
-        Trial::ignorable_test(name.clone(), move || {
-            stage.play(scenario, &name).map_err(|error| format!("{error:#}").into())
-        })
-    };
-    Ok(libtest_mimic::run(&arguments, modules.iter().copied().flatten().map(trial).collect()).exit_code())
+        if scenario.has(Setting::EachEtcd) {
+            trials.push(stage.trial(scenario, format!("{name}::on_etcd_3_4"), Some(tools::OLD_ETCD)));
+        }
+        trials.push(stage.trial(scenario, name, None));
+    }
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }
 
 impl Stage {
-    fn play(&self, scenario: &Scenario, name: &str) -> Result<Completion> {
+    fn trial(&'static self, scenario: &'static Scenario, name: String, etcd: Option<&'static str>) -> Trial {
+        Trial::ignorable_test(name.clone(), move || {
+            self.play(scenario, &name, etcd).map_err(|error| format!("{error:#}").into())
+        })
+    }
+
+    fn play(&self, scenario: &Scenario, name: &str, etcd: Option<&'static str>) -> Result<Completion> {
         if self.is_upstream && scenario.differs && !self.runs_skipped {
             return Ok(Completion::ignored_with("differs from upstream on purpose"));
         }
-        if scenario.setting == Setting::WithUpstream && self.binaries.upstreams().is_none() {
+        if scenario.has(Setting::WithUpstream) && self.binaries.upstreams().is_none() {
             return Ok(Completion::ignored_with("OUTRIGGER_UPSTREAM names no folder of upstream's binaries"));
         }
-        let obstacle = match scenario.setting {
-            Setting::Node if !node::is_inside() => node::check().err(),
-            Setting::Replicas | Setting::WithUpstream => sidecar::can_name_hosts().err(),
-            Setting::Wine => crate::windows::builds().err(),
-            _ => None,
-        };
-        if let Some(obstacle) = obstacle {
+        if let Err(obstacle) = scenario.check_machine(etcd) {
             ensure!(std::env::var_os("OUTRIGGER_SKIP_NOTHING").is_none(), "{obstacle:#}");
             return Ok(Completion::ignored_with(format!("{obstacle:#}")));
         }
-        let _turn =
-            if scenario.setting == Setting::Heavy { Ok(self.machine.write()) } else { Err(self.machine.read()) };
-        if scenario.setting == Setting::Node && !node::is_inside() {
+        let is_heavy = scenario.has(Setting::Heavy);
+        let _whole_machine = is_heavy.then(|| self.machine.write());
+        let _share_of_machine = (!is_heavy).then(|| self.machine.read());
+        if scenario.has(Setting::Node) && !node::is_inside() {
             self.runtime.block_on(play_inside_node(name))?;
-        } else {
-            self.runtime.block_on(self.play_here(scenario))?;
+            return Ok(Completion::Completed);
         }
+        let plane = self.runtime.block_on(self.plane_for(scenario, etcd))?;
+        for setting in scenario.settings {
+            if let Setting::Since(minor) = *setting
+                && plane.minor_version < minor
+            {
+                return Ok(Completion::ignored_with(format!("it needs Kubernetes 1.{minor}")));
+            }
+        }
+        self.runtime.block_on(self.play_here(scenario, plane))?;
         Ok(Completion::Completed)
     }
 
-    async fn play_here(&self, scenario: &Scenario) -> Result<()> {
-        let own_plane = async || Plane::on_loopback().await.map(Arc::new);
-        let plane = match scenario.setting {
-            Setting::Shared | Setting::Replicas | Setting::WithUpstream | Setting::Wine => {
-                self.plane.get_or_try_init(own_plane).await?.clone()
-            }
-            Setting::Alone | Setting::Heavy => own_plane().await?,
-            Setting::Node => {
-                let node = Node::start(&self.binaries).await?;
-                NODE.get_or_init(|| node).plane.clone()
-            }
-        };
+    async fn plane_for(&self, scenario: &Scenario, etcd: Option<&'static str>) -> Result<Arc<Plane>> {
+        if scenario.has(Setting::Node) {
+            let node = Node::start(&self.binaries).await?;
+            return Ok(NODE.get_or_init(|| node).plane.clone());
+        }
+        let own = scenario.own_plane();
+        let start = async || Plane::with_options(PlaneOptions { etcd, ..own.unwrap_or_default() }).await.map(Arc::new);
+        if own.is_some() {
+            return start().await;
+        }
+        let shared = if etcd.is_some() { &self.plane_on_old_etcd } else { &self.plane };
+        shared.get_or_try_init(start).await.cloned()
+    }
+
+    async fn play_here(&self, scenario: &Scenario, plane: Arc<Plane>) -> Result<()> {
         let mut world = World::new(plane, &self.binaries).await?;
         // Upstream's attacher writes an event that its role forbids.
         world.expects_refusals = self.is_upstream;

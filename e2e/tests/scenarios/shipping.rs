@@ -1,4 +1,4 @@
-//! The other ways to deploy, and the release workflow.
+//! The other ways to deploy, and the workflows.
 
 use std::{fs, process::Command};
 
@@ -16,7 +16,7 @@ scenarios! {
     differs: [
         the_kustomize_component_swaps_the_five_images_and_nothing_else,
         the_add_ons_install_the_chart_in_every_cluster_that_does_not_opt_out,
-        the_release_workflow_is_well_formed,
+        the_workflows_are_well_formed,
     ],
 }
 
@@ -69,9 +69,9 @@ async fn the_add_ons_install_the_chart_in_every_cluster_that_does_not_opt_out(w:
     crate::charts::try_out(w, &w.render(&helm::documents(&values)?[0])?)
 }
 
-async fn the_release_workflow_is_well_formed(_: &mut World) -> Result<()> {
-    let workflow = checkout().join(".github/workflows/release.yaml");
-    let report = Command::new(tools::find("actionlint")?).arg(workflow).output()?;
+async fn the_workflows_are_well_formed(_: &mut World) -> Result<()> {
+    let workflows = ["quick", "release"].map(|name| checkout().join(format!(".github/workflows/{name}.yaml")));
+    let report = Command::new(tools::find("actionlint")?).args(workflows).output()?;
     assert!(report.status.success(), "{}", String::from_utf8_lossy(&[report.stdout, report.stderr].concat()));
     Ok(())
 }
