@@ -8,7 +8,7 @@ use outrigger_proto::{Rpc, csi};
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{CallError, Meter, Origin, layers, transport::Stream};
+use super::{CallError, Meter, Origin, layers, sanitize::Sanitized, transport::Stream};
 use crate::process::flags::Limit;
 
 /// One connection. It does not reconnect, because what comes back may be another driver.
@@ -36,7 +36,7 @@ impl Connection {
             let _ = traffic.await;
             drop(on_close);
         });
-        Ok(Self { stack: layers::stack(sender, meter, reply_log_limit), timeout, closed })
+        Ok(Self { stack: layers::stack(Sanitized(sender), meter, reply_log_limit), timeout, closed })
     }
 
     /// Makes one call, with this connection's deadline.

@@ -1,116 +1,151 @@
-//! One unary gRPC call over an HTTP/2 connection.
-//!
-//! tonic's client does not fit: it panics on a malformed `grpc-status-details-bin`, folds unnamed codes into
-//! `Unknown`, and reports a broken connection with codes that would read as the driver's final answer.
+//! One unary gRPC call, made by tonic's client.
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
-use http::{HeaderMap, Request, StatusCode};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper::client::conn::http2::SendRequest;
+use http::{Uri, uri::PathAndQuery};
+use outrigger_proto::{Rpc, csi::ListVolumesRequest};
+use tonic::{Request, Status, client::Grpc, codec::CompressionEncoding};
+use tonic_prost::ProstCodec;
 
-use super::{CallError, Code};
-use crate::text::with_causes;
+use super::{
+    CallError, Code,
+    sanitize::{Sanitized, driver_code},
+};
 
-pub type Sender = SendRequest<Full<Bytes>>;
+const MIB: usize = 1 << 20;
 
-const MAX_REPLY: usize = 4 << 20;
-/// A compression flag and a length.
-const PREFIX: usize = 5;
+/// The largest reply to a call, before and after decompression.
+fn reply_limit<R: Rpc>() -> usize {
+    // A driver may list all its volumes in one page. This leaves over 1 KiB for each of 100,000.
+    if R::PATH == ListVolumesRequest::PATH { 128 * MIB } else { 4 * MIB }
+}
 
-pub async fn unary(mut sender: Sender, path: &str, message: Vec<u8>, timeout: Duration) -> Result<Bytes, CallError> {
-    let length = u32::try_from(message.len()).map_err(|_| malformed("the request is over 4 GiB"))?;
-    let mut frame = Vec::with_capacity(PREFIX + message.len());
-    frame.put_u8(0);
-    frame.put_u32(length);
-    frame.extend(message);
+/// Tells the driver of `timeout`, but leaves it to the caller to enforce it.
+pub async fn unary<R: Rpc>(connection: Sanitized, message: R, timeout: Duration) -> Result<R::Reply, CallError> {
+    let limit = reply_limit::<R>();
     // Some servers refuse a socket path as the authority.
-    let request = Request::post(format!("http://localhost{path}"))
-        .header("content-type", "application/grpc")
-        .header("te", "trailers")
-        .header("user-agent", concat!("outrigger/", env!("CARGO_PKG_VERSION")))
-        .header("grpc-timeout", timeout_header(timeout))
-        .body(Full::from(frame))
-        .map_err(|error| malformed(error.to_string()))?;
-
-    let (head, body) = sender.send_request(request).await.map_err(|error| lost(&error))?.into_parts();
-    let body = Limited::new(body, PREFIX + MAX_REPLY).collect().await.map_err(|error| {
-        if error.is::<LengthLimitError>() {
-            CallError::unanswered(Code::RESOURCE_EXHAUSTED, format!("the reply is over the limit of {MAX_REPLY} bytes"))
-        } else {
-            lost(&*error)
-        }
-    })?;
-    status(head.status, body.trailers().unwrap_or(&head.headers))?;
-    only_message(body.to_bytes())
-}
-
-/// At most eight digits, rounded up so that our own deadline comes first.
-fn timeout_header(timeout: Duration) -> String {
-    const LARGEST: u128 = 99_999_999;
-    let units = [(1_000, 'u'), (1_000_000, 'm'), (1_000_000_000, 'S')];
-    let mut spellings = units.into_iter().map(|(nanos, unit)| (timeout.as_nanos().div_ceil(nanos), unit));
-    let (count, unit) = spellings.find(|(count, _)| *count <= LARGEST).unwrap_or((LARGEST, 'S'));
-    format!("{count}{unit}")
-}
-
-fn status(http: StatusCode, headers: &HeaderMap) -> Result<(), CallError> {
-    let code = headers.get("grpc-status").and_then(|code| code.to_str().ok()?.parse().ok()).map(Code);
-    match code.ok_or_else(|| malformed(format!("the reply (HTTP {http}) has no valid grpc-status")))? {
-        Code::OK => Ok(()),
-        code => {
-            let encoded = headers.get("grpc-message").map(http::HeaderValue::as_bytes).unwrap_or_default();
-            Err(CallError::answer(code, percent_encoding::percent_decode(encoded).decode_utf8_lossy()))
-        }
+    let mut client = Grpc::with_origin(connection, Uri::from_static("http://localhost"))
+        .accept_compressed(CompressionEncoding::Gzip)
+        .max_decoding_message_size(limit);
+    let mut request = Request::new(message);
+    request.set_timeout(timeout);
+    client.ready().await.map_err(|status| call_error(&status, limit))?;
+    match client.unary(request, PathAndQuery::from_static(R::PATH), ProstCodec::default()).await {
+        Ok(response) => Ok(response.into_inner()),
+        Err(status) => Err(call_error(&status, limit)),
     }
 }
 
-fn only_message(mut body: Bytes) -> Result<Bytes, CallError> {
-    match (body.try_get_u8(), body.try_get_u32()) {
-        (Ok(0), Ok(length)) if usize::try_from(length) == Ok(body.len()) => Ok(body),
-        (Ok(1), _) => Err(malformed("the reply is compressed, which was not offered")),
-        _ => Err(malformed("the reply is not exactly one message")),
+fn call_error(status: &Status, limit: usize) -> CallError {
+    let reason = status.message();
+    if let Some(code) = driver_code(status) {
+        return CallError::answer(code, reason);
     }
-}
-
-pub fn malformed(reason: impl Into<String>) -> CallError {
-    CallError::unanswered(Code::INTERNAL, reason)
-}
-
-fn lost(error: &dyn std::error::Error) -> CallError {
-    CallError::unanswered(Code::UNAVAILABLE, format!("no answer from the driver: {}", with_causes(error)))
+    match status.code() {
+        tonic::Code::Unavailable => {
+            CallError::unanswered(Code::UNAVAILABLE, format!("no answer from the driver: {reason}"))
+        }
+        // tonic uses the first for a plain reply, and the second for one that grows too large when it is unpacked.
+        tonic::Code::OutOfRange | tonic::Code::ResourceExhausted => CallError::unanswered(
+            Code::RESOURCE_EXHAUSTED,
+            format!("the driver's reply is over the limit of {} MiB", limit / MIB),
+        ),
+        _ => CallError::unanswered(Code::INTERNAL, format!("the driver's reply is malformed: {reason}")),
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{convert::Infallible, io::Write};
+
+    use bytes::Bytes;
+    use http::{HeaderMap, HeaderName, Response};
+    use http_body_util::StreamBody;
+    use hyper::{body::Frame, client, server, service::service_fn};
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+    use outrigger_proto::csi::{ProbeRequest, ProbeResponse};
+
     use super::*;
 
-    fn outcome(pairs: &[(&'static str, &str)]) -> Result<(), CallError> {
-        let headers = pairs.iter().map(|(name, value)| (http::HeaderName::from_static(name), value.parse().unwrap()));
-        status(StatusCode::OK, &headers.collect())
+    type Fields = &'static [(&'static str, &'static str)];
+
+    const OK: Fields = &[("grpc-status", "0")];
+    const GZIP: Fields = &[("grpc-encoding", "gzip")];
+    const EMPTY_MESSAGE: &[u8] = b"\0\0\0\0\0";
+
+    fn header_map(fields: Fields) -> HeaderMap {
+        fields.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect()
     }
 
-    #[test]
-    fn a_status_keeps_its_code_whatever_else_is_broken() {
-        let pairs = [("grpc-status", "42"), ("grpc-message", "a%20%FF%"), ("grpc-status-details-bin", "!")];
-        assert_eq!(outcome(&pairs).unwrap_err().to_string(), "rpc error: code = Code(42) desc = a \u{fffd}%");
-        assert_eq!(outcome(&[("grpc-status", "0")]), Ok(()));
+    /// Calls a real HTTP/2 server that answers with exactly these parts.
+    async fn probe(status: u16, headers: Fields, body: &[u8], trailers: Fields) -> Result<ProbeResponse, CallError> {
+        let body = Bytes::copy_from_slice(body);
+        let answer = service_fn(move |_| {
+            let mut frames = vec![Ok::<_, Infallible>(Frame::data(body.clone()))];
+            if !trailers.is_empty() {
+                frames.push(Ok(Frame::trailers(header_map(trailers))));
+            }
+            let mut response = Response::new(StreamBody::new(futures_util::stream::iter(frames)));
+            *response.status_mut() = status.try_into().unwrap();
+            *response.headers_mut() = header_map(headers);
+            std::future::ready(Ok::<_, Infallible>(response))
+        });
+        let (near, far) = tokio::io::duplex(4096);
+        let server = server::conn::http2::Builder::new(TokioExecutor::new());
+        tokio::spawn(server.serve_connection(TokioIo::new(far), answer));
+        let (sender, traffic) = client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(near)).await.unwrap();
+        tokio::spawn(traffic);
+        unary(Sanitized(sender), ProbeRequest {}, Duration::from_mins(1)).await
     }
 
-    #[test]
-    fn nonsense_is_never_taken_for_a_final_answer() {
-        assert!(outcome(&[]).unwrap_err().may_be_running());
-        assert!(outcome(&[("grpc-status", "fine")]).unwrap_err().may_be_running());
-        for body in [&b""[..], b"\0\0\0", b"\0\0\0\0\x02x", b"\0\0\0\0\0\0\0\0\0\0", b"\x01\0\0\0\0"] {
-            assert!(only_message(Bytes::from_static(body)).unwrap_err().may_be_running(), "{body:?}");
+    fn gzipped(message: &[u8]) -> Vec<u8> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(message).unwrap();
+        let packed = encoder.finish().unwrap();
+        [&[1][..], &u32::try_from(packed.len()).unwrap().to_be_bytes(), &packed].concat()
+    }
+
+    #[tokio::test]
+    async fn a_status_keeps_its_code_whatever_else_is_broken() {
+        const BROKEN: Fields = &[("grpc-status", "42"), ("grpc-message", "a%20%FF%"), ("grpc-status-details-bin", "!")];
+        let expected = Err(CallError::answer(Code(42), "a \u{fffd}%"));
+        assert_eq!(probe(200, BROKEN, b"", &[]).await, expected);
+        assert_eq!(probe(200, &[], b"", BROKEN).await, expected);
+        assert_eq!(probe(200, &[], EMPTY_MESSAGE, BROKEN).await, expected);
+        assert_eq!(probe(200, OK, EMPTY_MESSAGE, BROKEN).await, expected);
+
+        let success = &[("grpc-status", "0"), ("grpc-message", "%FF"), ("grpc-status-details-bin", "!")];
+        assert_eq!(probe(200, &[], EMPTY_MESSAGE, success).await, Ok(ProbeResponse::default()));
+    }
+
+    #[tokio::test]
+    async fn a_malformed_reply_is_never_taken_for_a_final_answer() {
+        let cases: [(u16, Fields, &[u8], Fields); 12] = [
+            (200, &[], EMPTY_MESSAGE, &[]),
+            (200, &[], EMPTY_MESSAGE, &[("grpc-status", "fine")]),
+            (200, &[("outrigger-driver-code", "3")], b"", &[]),
+            (200, OK, b"", &[]),
+            (200, &[], b"", OK),
+            (200, &[], b"\0\0\0\0\x02x", OK),
+            (200, &[], b"\0\0\0\0\x01\xff", OK),
+            (200, &[], b"\x01\0\0\0\0", OK),
+            (200, GZIP, b"\x01\0\0\0\x01x", OK),
+            (200, &[("grpc-encoding", "snappy")], EMPTY_MESSAGE, OK),
+            (403, &[], b"", &[]),
+            (404, &[], b"", &[]),
+        ];
+        for case @ (status, headers, body, trailers) in cases {
+            let error = probe(status, headers, body, trailers).await.unwrap_err();
+            assert!(error.may_be_running() && error.code == Code::INTERNAL, "{case:?}: {error}");
         }
-        assert_eq!(only_message(Bytes::from_static(b"\0\0\0\0\x01x")).unwrap(), "x");
     }
 
-    #[test]
-    fn timeouts_fit_eight_digits() {
-        let headers = [10, 100, 100_000, u64::MAX].map(|seconds| timeout_header(Duration::from_secs(seconds)));
-        assert_eq!(headers, ["10000000u", "100000m", "100000S", "99999999S"]);
+    #[tokio::test]
+    async fn the_size_limit_holds_before_and_after_decompression() {
+        assert_eq!(probe(200, GZIP, &gzipped(b"\x0a\x02\x08\x01"), OK).await, Ok(ProbeResponse { ready: Some(true) }));
+        let too_large =
+            CallError::unanswered(Code::RESOURCE_EXHAUSTED, "the driver's reply is over the limit of 4 MiB");
+        assert_eq!(probe(200, &[], b"\0\0\x40\0\x01", OK).await, Err(too_large.clone()));
+        assert_eq!(probe(200, GZIP, &gzipped(&vec![0; 4 * MIB + 1]), OK).await, Err(too_large));
     }
 }

@@ -8,13 +8,13 @@ use std::{
 use base64::Engine;
 use futures_util::future::{BoxFuture, FutureExt};
 use outrigger_proto::{Rpc, STRIPPED};
-use prost::Message;
 use tokio::time::Instant;
 use tower::{Service, ServiceBuilder};
 
-use super::{CallError, Code, Meter, Origin, grpc};
+use super::{CallError, Code, Meter, Origin, grpc, sanitize::Sanitized};
 use crate::{process::flags::Limit, text};
 
+/// A request, with what the layers need to know about it.
 pub struct Call<R> {
     pub request: R,
     pub origin: Origin,
@@ -23,12 +23,12 @@ pub struct Call<R> {
 
 pub type Stack = Measured<Logged<Deadline<Wire>>>;
 
-pub fn stack(sender: grpc::Sender, meter: &Meter, reply_log_limit: Limit) -> Stack {
+pub fn stack(connection: Sanitized, meter: &Meter, reply_log_limit: Limit) -> Stack {
     ServiceBuilder::new()
         .layer_fn(|inner| Measured { inner, meter: meter.clone() })
         .layer_fn(|inner| Logged { inner, reply_log_limit })
         .layer_fn(|inner| Deadline { inner })
-        .service(Wire(sender))
+        .service(Wire(connection))
 }
 
 type Answer<R> = BoxFuture<'static, Result<<R as Rpc>::Reply, CallError>>;
@@ -54,6 +54,7 @@ macro_rules! service {
     };
 }
 
+/// Records each call in the metrics.
 #[derive(Clone)]
 pub struct Measured<S> {
     inner: S,
@@ -68,6 +69,7 @@ service!(Measured<S>, |self, call| {
     })
 });
 
+/// Logs each call, and removes the request's secrets from the driver's error.
 #[derive(Clone)]
 pub struct Logged<S> {
     inner: S,
@@ -96,6 +98,7 @@ service!(Logged<S>, |self, call| {
     })
 });
 
+/// Fails a call with `DeadlineExceeded` once its timeout has passed.
 #[derive(Clone)]
 pub struct Deadline<S> {
     inner: S,
@@ -117,15 +120,11 @@ fn expired() -> CallError {
     CallError::unanswered(Code::DEADLINE_EXCEEDED, "context deadline exceeded")
 }
 
+/// Sends each call to the driver.
 #[derive(Clone)]
-pub struct Wire(grpc::Sender);
+pub struct Wire(Sanitized);
 
-service!(Wire, |self, call| {
-    grpc::unary(self.0.clone(), R::PATH, call.request.encode_to_vec(), call.timeout).map(|reply| {
-        R::Reply::decode(reply?)
-            .map_err(|error| grpc::malformed(format!("the driver's reply does not decode: {error}")))
-    })
-});
+service!(Wire, |self, call| { grpc::unary(self.0.clone(), call.request, call.timeout) });
 
 /// Removes the request's secrets from text that the driver wrote: as they are, quoted, or in base64.
 fn scrub(mut text: String, secrets: &[String]) -> String {

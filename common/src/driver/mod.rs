@@ -8,6 +8,7 @@ mod error;
 mod grpc;
 mod layers;
 mod meter;
+mod sanitize;
 pub mod transport;
 
 pub use address::{Address, Platform};

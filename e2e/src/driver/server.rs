@@ -1,18 +1,25 @@
 //! Serves the driver over gRPC.
 
-use std::{path::Path, sync::Arc};
+use std::{convert::Infallible, path::Path, sync::Arc};
 
 use anyhow::Result;
-use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use http_body_util::StreamBody;
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http2,
+    service::service_fn,
+};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 #[allow(clippy::wildcard_imports, reason = "every message is named below")]
 use outrigger_proto::csi::*;
 use tokio::net::UnixListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, body::Body, codec::CompressionEncoding::Gzip};
 use tower::ServiceExt;
 
-use super::State;
+use super::{RawReply, state::State};
 
 macro_rules! service {
     ($service:path { $($method:ident: $request:ty,)* }) => {
@@ -75,13 +82,41 @@ pub(super) fn listen(socket: &Path, state: Arc<State>) -> Result<DropGuard> {
     Ok(guard)
 }
 
-async fn route(
-    state: Arc<State>,
-    request: http::Request<Incoming>,
-) -> Result<http::Response<tonic::body::Body>, std::convert::Infallible> {
-    match request.uri().path().split('/').nth(1) {
-        Some("csi.v1.Controller") => controller_server::ControllerServer::from_arc(state).oneshot(request).await,
-        Some("csi.v1.Node") => node_server::NodeServer::from_arc(state).oneshot(request).await,
-        _ => identity_server::IdentityServer::from_arc(state).oneshot(request).await,
+async fn route(state: Arc<State>, mut request: http::Request<Incoming>) -> Result<http::Response<Body>, Infallible> {
+    // tonic compresses exactly when this header is there.
+    request.headers_mut().remove("grpc-accept-encoding");
+    if state.storage.lock().compresses {
+        request.headers_mut().insert("grpc-accept-encoding", HeaderValue::from_static("gzip"));
     }
+    let raw_reply = state.raw_replies.lock().get(request.uri().path()).cloned();
+    let response = match request.uri().path().split('/').nth(1) {
+        Some("csi.v1.Controller") => {
+            controller_server::ControllerServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?
+        }
+        Some("csi.v1.Node") => node_server::NodeServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?,
+        _ => identity_server::IdentityServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?,
+    };
+    Ok(raw_reply.map_or(response, raw_response))
+}
+
+fn raw_response(reply: RawReply) -> http::Response<Body> {
+    let header_map = |fields: Vec<(&'static str, &'static str)>| -> HeaderMap {
+        fields
+            .into_iter()
+            .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)))
+            .collect()
+    };
+    let mut frames = Vec::new();
+    if !reply.body.is_empty() {
+        frames.push(Ok::<_, Infallible>(Frame::data(Bytes::from(reply.body))));
+    }
+    if !reply.trailers.is_empty() {
+        frames.push(Ok(Frame::trailers(header_map(reply.trailers))));
+    }
+    let body =
+        if frames.is_empty() { Body::empty() } else { Body::new(StreamBody::new(futures_util::stream::iter(frames))) };
+    let mut response = http::Response::new(body);
+    *response.headers_mut() = header_map(reply.headers);
+    response.headers_mut().insert("content-type", HeaderValue::from_static("application/grpc"));
+    response
 }

@@ -1,22 +1,27 @@
-//! The driver's settings and books, and its identity service.
+//! The driver's settings and its volumes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
-use outrigger_proto::csi::{self, plugin_capability};
+use outrigger_proto::Rpc;
 pub use outrigger_proto::csi::{
     controller_service_capability::rpc::Type as ControllerRpc, node_service_capability::rpc::Type as NodeRpc,
     plugin_capability::service::Type as PluginService,
 };
 use tonic::Status;
 
-use super::Call;
+/// A call that the driver answers.
+pub trait Call: Rpc {
+    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status>;
+}
 
 pub struct Storage {
     pub name: String,
     pub is_ready: bool,
+    /// Compresses every reply with gzip, whether or not the caller offers that, as a Go server can.
+    pub compresses: bool,
     pub services: BTreeSet<PluginService>,
     pub controller: BTreeSet<ControllerRpc>,
     pub node: BTreeSet<NodeRpc>,
@@ -46,6 +51,7 @@ impl Storage {
         Self {
             name: name.into(),
             is_ready: true,
+            compresses: false,
             services: [PluginService::ControllerService].into(),
             controller: [
                 ControllerRpc::CreateDeleteVolume,
@@ -101,26 +107,5 @@ impl Storage {
         self.resolve(id)
             .and_then(|id| self.volumes.get_mut(&id))
             .ok_or_else(|| Status::not_found(format!("no volume {id}")))
-    }
-}
-
-impl Call for csi::GetPluginInfoRequest {
-    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
-        Ok(csi::GetPluginInfoResponse { name: storage.name.clone(), vendor_version: "1".into(), ..Default::default() })
-    }
-}
-
-impl Call for csi::GetPluginCapabilitiesRequest {
-    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
-        let services = storage.services.iter().map(|kind| plugin_capability::Service { r#type: (*kind).into() });
-        let capabilities =
-            services.map(|service| csi::PluginCapability { r#type: Some(plugin_capability::Type::Service(service)) });
-        Ok(csi::GetPluginCapabilitiesResponse { capabilities: capabilities.collect() })
-    }
-}
-
-impl Call for csi::ProbeRequest {
-    fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
-        Ok(csi::ProbeResponse { ready: Some(storage.is_ready) })
     }
 }

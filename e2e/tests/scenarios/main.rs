@@ -52,6 +52,7 @@ mod sources;
 mod starting;
 mod topology;
 mod windows;
+mod wire;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     runner::run(&[
@@ -79,6 +80,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         observing::ALL,
         registrar::ALL,
         liveness::ALL,
+        wire::ALL,
         credentials::ALL,
         harness::ALL,
         charts::ALL,
