@@ -127,6 +127,27 @@ impl Dialer {
         }
     }
 
+    /// Waits, without a limit, until the driver gives its name, whether or not it is ready.
+    ///
+    /// A driver that is slow, unavailable or restarting is waited for. Only a final error or an empty name is returned.
+    pub async fn wait_for_name(&self) -> anyhow::Result<(Connection, String)> {
+        let mut last_error = LastError::default();
+        loop {
+            let connection = self.wait().await;
+            match connection.driver_name().await {
+                Ok(name) => return Ok((connection, name)),
+                Err(error) if error.downcast_ref().is_some_and(CallError::may_be_running) => {
+                    let error = format!("{error:#}");
+                    if last_error.is_new(&error) {
+                        tracing::warn!(address = %self.address, err = error, "Still waiting for the CSI driver's name");
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            sleep(PROBE_INTERVAL).await;
+        }
+    }
+
     /// Waits until the driver called `name` is ready again and `inspect` has succeeded on the new connection.
     ///
     /// Every failure is logged once and tried again, unless another driver has taken the socket.

@@ -16,7 +16,9 @@ use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::clients::{Activity, Clients};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_HEADER_BYTES: usize = 16 * 1024;
@@ -28,6 +30,7 @@ pub type Health = Result<(), (StatusCode, String)>;
 
 type Check = Box<dyn Fn() -> BoxFuture<'static, Health> + Send + Sync>;
 
+/// The paths that an HTTP endpoint serves. Any other path gives 404.
 #[derive(Default)]
 pub struct Routes {
     metrics_path: Option<String>,
@@ -35,11 +38,13 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// Serves the metrics at `path`.
     #[must_use]
     pub fn metrics(self, path: &str) -> Self {
         Self { metrics_path: Some(path.into()), ..self }
     }
 
+    /// Runs `check` for each request to `path`.
     #[must_use]
     pub fn check<F>(mut self, path: &'static str, check: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
@@ -59,31 +64,32 @@ impl Routes {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let mut tasks = JoinSet::new();
-        let mut oldest_first = std::collections::VecDeque::<tokio::task::AbortHandle>::new();
+        let mut clients = Clients::new(MAX_CONNECTIONS);
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors, most likely: give others time to close theirs.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            while tasks.try_join_next().is_some() {}
-            oldest_first.retain(|task| !task.is_finished());
-            // The oldest goes rather than the newest, so that idle clients cannot lock out the kubelet's probe.
-            if oldest_first.len() >= MAX_CONNECTIONS
-                && let Some(oldest) = oldest_first.pop_front()
-            {
-                oldest.abort();
+            match listener.accept().await {
+                Ok((stream, _)) => clients.admit(|activity| self.clone().serve_client(stream, activity)).await,
+                // The process is most likely out of file descriptors, and others need time to close theirs.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
-            let routes = self.clone();
-            let service = service_fn(move |request| routes.clone().answer(request).map(Ok::<_, Infallible>));
-            let connection = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(IDLE_LIMIT)
-                .max_buf_size(MAX_HEADER_BYTES)
-                .serve_connection(TokioIo::new(stream), service);
-            oldest_first.push_back(tasks.spawn(connection));
         }
+    }
+
+    async fn serve_client(self: Arc<Self>, stream: TcpStream, activity: Activity) {
+        let service = service_fn(move |request| {
+            let (routes, working) = (self.clone(), activity.begin_request());
+            async move {
+                let response = routes.answer(request).await;
+                drop(working);
+                Ok::<_, Infallible>(response)
+            }
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_LIMIT)
+            .max_buf_size(MAX_HEADER_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        // A client that hangs up or sends nonsense is not worth a line in the log.
+        let _ = connection.await;
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
@@ -159,16 +165,13 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    socket.listen(128)?;
+    socket.listen(1024)?;
     TcpListener::from_std(socket.into())
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::{
-        io::{AsyncReadExt, AsyncWriteExt},
-        net::TcpStream,
-    };
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
 

@@ -1,5 +1,6 @@
 //! What every binary needs: flags, logs, metrics, the HTTP endpoint and signals.
 
+pub mod clients;
 pub mod flags;
 mod heap;
 pub mod http;

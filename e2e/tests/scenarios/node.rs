@@ -91,6 +91,30 @@ async fn the_driver_stays_registered_through_updates_and_restarts(w: &mut World)
     w.driver.storage().is_ready = true;
     csi_node.until_field("/spec/drivers/0/nodeID", "id-new").await?;
 
+    // The driver gains a topology key, and then restarts with another value for it.
+    let zone = format!("{}/zone", w.driver_name());
+    let label = format!("/metadata/labels/{}", zone.replace('/', "~1"));
+    let node_object = w.api.object("Node", NAME);
+    w.driver.storage().node_topology.insert(zone.clone(), "a".into());
+    w.driver.listen()?;
+    accepted(&new, 5).await?;
+    node_object.until_field(&label, "a").await?;
+    let owned = inode();
+    w.driver.storage().node_topology.insert(zone.clone(), "b".into());
+    w.driver.listen()?;
+    new.until_metric("csi_sidecar_topology_conflict", &[&zone], 1).await?;
+    assert_eq!((inode(), new.get("/readyz")?.0), (owned, 200));
+    assert_eq!(csi_node.read().await?["spec"]["drivers"][0]["topologyKeys"], json!([zone]));
+
+    // A new registrar cannot keep the old registration, so it names the remedy, which works.
+    assert_eq!(new.terminate().await?, Some(0));
+    let refused = launch.spawn()?;
+    assert_eq!((refused.exit_code().await?, refused.log().contains("remove the Node's label")), (Some(1), true));
+    node_object.patch(json!({"metadata": {"labels": {&zone: null}}})).await?;
+    let new = launch.start().await?;
+    accepted(&new, 1).await?;
+    node_object.until_field(&label, "b").await?;
+
     // The kubelet refuses the registration, and the registrar exits with its reason.
     w.driver.script::<NodeGetInfoRequest>(|_| Act::Fail(Code::Internal, "the metadata service is down".into()));
     std::fs::remove_file(&socket)?;

@@ -122,6 +122,7 @@ async fn json_logs_name_the_object_and_keep_text_as_text(w: &mut World) -> Resul
     const FORGERY: &str = "a\"b\nE0101 forged";
     w.driver.storage().name = format!("{}{FORGERY}", w.name);
     let probe = w.program("livenessprobe").start().await?;
+    probe.until_status("/healthz", 200).await?;
     assert!(!(probe.log() + &probe.get("/metrics")?.1).lines().any(|line| line.starts_with("E0101")));
 
     w.driver.storage().name = w.own("driver");

@@ -13,6 +13,10 @@ use outrigger_common::{
     },
     text,
 };
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
 
 const PROGRAM: Program = Program {
     name: "livenessprobe",
@@ -23,6 +27,8 @@ const PROGRAM: Program = Program {
 };
 
 const DEFAULT_PORT: &str = "9808";
+/// The deadline of `GetPluginInfo`, for which upstream has none. `--probe-timeout` is not meant for a driver's start.
+const NAME_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Options {
     driver: driver::Options,
@@ -55,13 +61,16 @@ async fn start(options: &Options) -> anyhow::Result<()> {
     let is_split = metrics_address.is_some() || health_port != DEFAULT_PORT;
     ensure!(http_endpoint.is_none() || !is_split, "--http-endpoint excludes --health-port and --metrics-address");
 
-    let dialer = Dialer::new(&options.driver)?;
-    // A driver may open its socket long before it serves, and that is no reason to exit.
-    let name = dialer.wait().await.with_timeout(Duration::from_hours(24)).driver_name().await?;
-    dialer.meter.name(&name, false);
-    tracing::info!(driver = name, "Connected to the CSI driver");
-
-    let routes = Routes::default().check("/healthz", move || health(dialer.clone()));
+    let mut dialer = Dialer::new(&options.driver)?;
+    let (introduce, introduced) = watch::channel(false);
+    let checker = Checker { dialer: dialer.clone(), introduced };
+    let check = |failure| {
+        let checker = checker.clone();
+        move || checker.clone().check(failure)
+    };
+    let routes = Routes::default()
+        .check("/healthz", check(StatusCode::INTERNAL_SERVER_ERROR))
+        .check("/readyz", check(StatusCode::SERVICE_UNAVAILABLE));
     match http_endpoint {
         Some(address) => routes.metrics(metrics_path).serve(address)?,
         None => routes.serve(&format!(":{health_port}"))?,
@@ -69,26 +78,45 @@ async fn start(options: &Options) -> anyhow::Result<()> {
     if let Some(address) = metrics_address {
         Routes::default().metrics(metrics_path).serve(address)?;
     }
+
+    dialer.timeout = dialer.timeout.max(NAME_TIMEOUT);
+    let (_, name) = dialer.wait_for_name().await?;
+    dialer.meter.name(&name, false);
+    tracing::info!(driver = name, "Connected to the CSI driver");
+    introduce.send_replace(true);
     Ok(())
 }
 
-/// Each check connects anew, so it also shows that the driver still accepts connections.
-async fn health(dialer: Dialer) -> Health {
-    let probe = async {
-        let started = tokio::time::Instant::now();
+#[derive(Clone)]
+struct Checker {
+    dialer: Dialer,
+    /// Whether the driver has given its name. As with upstream, it is not healthy before that.
+    introduced: watch::Receiver<bool>,
+}
+
+impl Checker {
+    async fn check(mut self, failure: StatusCode) -> Health {
+        self.probe().await.map_err(|error| {
+            let reason = text::with_causes(&*error);
+            tracing::warn!(err = reason, "The health check failed");
+            (failure, reason)
+        })
+    }
+
+    /// Each check connects anew, so it also shows that the driver still accepts connections.
+    async fn probe(&mut self) -> anyhow::Result<()> {
+        let Self { dialer, introduced } = self;
+        let deadline = Instant::now() + dialer.timeout;
+        let is_introduced = matches!(timeout_at(deadline, introduced.wait_for(|yes| *yes)).await, Ok(Ok(_)));
+        ensure!(is_introduced, "still waiting for the CSI driver at {}", dialer.address);
         let connection = dialer
-            .connect_before(started + dialer.timeout)
+            .connect_before(deadline)
             .await
             .with_context(|| format!("cannot connect to the CSI driver at {}", dialer.address))?;
-        let connection = connection.with_timeout(dialer.timeout.saturating_sub(started.elapsed()));
+        let connection = connection.with_timeout(deadline.saturating_duration_since(Instant::now()));
         ensure!(connection.is_ready().await.context("Probe failed")?, "driver responded but is not ready");
         Ok(())
-    };
-    probe.await.map_err(|error| {
-        let reason = text::with_causes(&*error);
-        tracing::warn!(err = reason, "The health check failed");
-        (StatusCode::INTERNAL_SERVER_ERROR, reason)
-    })
+    }
 }
 
 fn main() -> ExitCode {

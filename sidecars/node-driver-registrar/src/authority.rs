@@ -10,7 +10,7 @@ const FRAME_HEAD: usize = 9;
 /// HTTP/2's defaults, which the server does not raise.
 const MAX_FRAME: usize = 16 * 1024;
 const MAX_TABLE: usize = 4096;
-/// Of one header block, packed and unpacked.
+/// The largest header block, both compressed and decoded.
 const MAX_BLOCK: usize = 16 * 1024;
 /// What HTTP/2 counts for each field beside its bytes, and more than a field can grow in our encoding.
 const FIELD_OVERHEAD: usize = 32;
@@ -57,7 +57,7 @@ impl Repairer {
         self.input.extend_from_slice(bytes);
     }
 
-    /// The next piece for the server, or none until more is pushed. By then less than one frame is held.
+    /// Returns the next bytes for the server, or `None` once less than a whole frame is left of what was pushed.
     pub fn pop(&mut self) -> Result<Option<Vec<u8>>, Malformed> {
         if !self.greeted {
             if self.input.iter().zip(PREFACE).any(|(got, expected)| got != expected) {

@@ -1,161 +1,228 @@
-//! The registrar's life: meet the driver, offer the socket, and offer it again when the kubelet's record is outdated.
+//! Waits for the driver, serves the registration socket, and makes it anew when the kubelet's record is outdated.
 
-use std::{future::ready, io, path::Path, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
-use http::StatusCode;
 use metrics::gauge;
 use outrigger_common::{
-    driver::{Address, Connection, Dialer},
-    process::{
-        Shutdown,
-        http::{Health, Routes},
-    },
+    driver::{Connection, Dialer},
+    process::{Shutdown, clients::Clients},
+    retry::LastError,
+    text,
 };
-use outrigger_proto::{csi, registration::InfoRequest};
+use outrigger_proto::csi::NodeGetInfoRequest;
 use tokio::{
-    sync::Notify,
-    task::JoinSet,
-    time::{MissedTickBehavior, interval, sleep},
+    sync::mpsc,
+    time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
 use crate::{
-    Options,
-    service::{Service, Verdict},
-    socket::{self, Socket},
+    health::{Checks, Served},
+    node::{Action, Conflict, NodeInfo, Registration},
+    options::Options,
+    service::{Service, Status},
+    socket::Socket,
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_CONNECTIONS: usize = 32;
+/// How long the HTTP endpoint stays closed for the driver's first answer.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// A cloud driver asks its metadata service in `NodeGetInfo`, which the 1 s meant for `GetPluginInfo` may not cover.
+const NODE_INFO_TIMEOUT: Duration = Duration::from_secs(30);
+/// Bounds the warnings and the metric's series that one answer of the driver can cause.
+const MAX_REPORTED_CONFLICTS: usize = 32;
+/// No label's key or value is longer.
+const MAX_LABEL_TEXT: usize = 317;
+const REMEDY: &str = "restore the driver's old value, or remove the Node's label and then restart the registrar";
 
 pub async fn run(options: &Options, endpoint: &str, shutdown: Shutdown) -> anyhow::Result<()> {
-    let http_address = options.http_address()?;
     let dialer = Dialer::new(&options.driver)?;
-    let greet = async {
-        let connection = dialer.wait().await;
-        anyhow::Ok((connection.driver_name().await?, connection))
-    };
-    let Some(met) = shutdown.run_until_cancelled(greet).await else { return Ok(()) };
-    let (name, connection) = met?;
-    dialer.meter.name(&name, false);
-    ensure!(!name.contains(['/', '\\', '\0']), "the CSI driver's name {name:?} cannot be part of a file name");
+    gauge!("csi_sidecar_driver_connected").set(0);
+    gauge!("csi_sidecar_registered").set(0);
+    let Some(started) = shutdown.run_until_cancelled(start(options, endpoint, &dialer)).await else { return Ok(()) };
+    let (connection, mut registrar) = started?;
 
-    let path = format!("{}/{name}-reg.sock", options.folder);
-    let mut socket = Socket::replace(path.as_ref()).with_context(|| format!("cannot listen on {path}"))?;
-    tracing::info!(driver = name, socket = path, "Waiting for the kubelet");
-    let service = Service::new(&name, endpoint);
-    if let Some(address) = http_address {
-        let (own, verdict) = (Dialer::unmetered(Address::Unix(path.clone()), dialer.timeout), service.verdict());
-        let (path, name) = (path.clone(), name.clone());
-        let routes = Routes::default()
-            .metrics("/metrics")
-            .check("/healthz", move || health(own.clone(), path.clone(), name.clone()))
-            .check("/readyz", move || ready(readiness(&verdict.borrow())));
-        routes.serve(&address)?;
-    }
-
-    let outdated = Notify::new();
+    let driver = registrar.driver.clone();
+    let (reports, reported) = mpsc::channel(1);
     tokio::select! {
         () = shutdown.cancelled() => {}
-        error = serve(&mut socket, &service, &outdated) => return Err(error),
-        error = follow_driver(&dialer, connection, &name, &outdated) => return Err(error),
+        error = registrar.serve(reported) => return Err(error),
+        error = follow_driver(&dialer, connection, &driver, reports) => return Err(error),
     }
-    socket.remove().with_context(|| format!("cannot remove {path}"))
+    registrar.socket.remove().context("cannot remove the registration socket")
 }
 
-/// Returns when the kubelet refuses the driver. The exit is what brings a new attempt.
-async fn serve(socket: &mut Socket, service: &Service, outdated: &Notify) -> anyhow::Error {
-    let (mut verdict, mut connections) = (service.verdict(), JoinSet::new());
-    let mut checks = interval(CHECK_INTERVAL);
-    checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut last_error = None;
-    loop {
-        let renewed = tokio::select! {
-            accepted = socket.accept(), if connections.len() < MAX_CONNECTIONS => {
-                match accepted {
-                    Ok(stream) => drop(connections.spawn(service.clone().serve(stream))),
-                    Err(_) => sleep(CHECK_INTERVAL).await,
+/// Opens the HTTP endpoint, waits for the driver, and opens the registration socket.
+async fn start(options: &Options, endpoint: &str, dialer: &Dialer) -> anyhow::Result<(Connection, Registrar)> {
+    let http_address = options.http_address()?;
+    let checks = Checks::new(dialer);
+    let mut opening = pin!(async {
+        let (connection, driver) = dialer.wait_for_name().await?;
+        dialer.meter.name(&driver, false);
+        let registrar = Registrar::open(&options.folder, driver, endpoint, &checks)?;
+        anyhow::Ok((connection, registrar))
+    });
+    // If the driver is already there, the first 200 from /healthz means that the socket is too, as with upstream.
+    let opened = timeout(HEAD_START, &mut opening).await.ok().transpose()?;
+    if let Some(address) = http_address {
+        checks.routes().serve(&address)?;
+    }
+    match opened {
+        Some(opened) => Ok(opened),
+        None => opening.await,
+    }
+}
+
+struct Registrar {
+    driver: String,
+    socket: Socket,
+    service: Service,
+    registration: Registration,
+    /// The topology keys for which the conflict metric is 1.
+    conflicting_keys: Vec<String>,
+}
+
+impl Registrar {
+    fn open(folder: &str, driver: String, endpoint: &str, checks: &Checks) -> anyhow::Result<Self> {
+        ensure!(!driver.contains(['/', '\\', '\0']), "the CSI driver's name {driver:?} cannot be part of a file name");
+        let path = format!("{folder}/{driver}-reg.sock");
+        let socket = Socket::replace(path.as_ref()).with_context(|| format!("cannot listen on {path}"))?;
+        tracing::info!(driver, socket = path, "Waiting for the kubelet");
+        let service = Service::new(&driver, endpoint);
+        checks.watch(Served { path, driver: driver.clone(), status: service.status() });
+        Ok(Self { driver, socket, service, registration: Registration::default(), conflicting_keys: Vec::new() })
+    }
+
+    /// Returns when the kubelet refuses the driver. The restart that follows the exit brings a new attempt.
+    async fn serve(&mut self, mut reported: mpsc::Receiver<NodeInfo>) -> anyhow::Error {
+        let mut status = self.service.status();
+        let mut clients = Clients::new(MAX_CONNECTIONS);
+        let mut checks = interval(CHECK_INTERVAL);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut last_error = LastError::default();
+        loop {
+            let renewed = tokio::select! {
+                // The kubelet's answer must be noted before a later report of the driver.
+                biased;
+                _ = status.changed() => {
+                    match &*status.borrow() {
+                        Status::Refused(reason) => return refusal(reason),
+                        Status::Registered => {
+                            self.registration.kubelet_accepted();
+                            self.report_conflicts(&[]);
+                        }
+                        Status::Pending => {}
+                    }
+                    continue;
                 }
-                continue;
+                Some(info) = reported.recv() => self.driver_reported(info),
+                _ = checks.tick() => self.socket.repair().await,
+                accepted = self.socket.accept() => {
+                    match accepted {
+                        Ok(stream) => clients.admit(|activity| self.service.clone().serve(stream, activity)).await,
+                        Err(_) => sleep(CHECK_INTERVAL).await,
+                    }
+                    continue;
+                }
+            };
+            match renewed {
+                Ok(false) => {}
+                Ok(true) => {
+                    last_error.clear();
+                    tracing::info!("Made the registration socket again");
+                    self.service.set_status(Status::Pending);
+                }
+                Err(error) => {
+                    if last_error.is_new(&error) {
+                        tracing::warn!(err = %error, "Cannot make the registration socket again; still trying");
+                        self.service.set_status(Status::Pending);
+                    }
+                }
             }
-            Some(_) = connections.join_next() => continue,
-            _ = verdict.changed() => match &*verdict.borrow() {
-                Verdict::Refused(reason) => return anyhow!("the kubelet refused the registration: {reason}"),
-                Verdict::Awaited | Verdict::Registered => continue,
-            },
-            () = outdated.notified() => socket.renew(),
-            _ = checks.tick() => socket.repair().await,
-        };
-        match renewed {
-            Ok(true) => {
-                last_error = None;
-                tracing::info!("Made the registration socket again");
-                service.decide(Verdict::Awaited);
+        }
+    }
+
+    /// Tells whether the socket was made anew.
+    fn driver_reported(&mut self, info: NodeInfo) -> std::io::Result<bool> {
+        let node_id = info.id.clone();
+        match self.registration.driver_reported(info) {
+            Action::Nothing => self.report_conflicts(&[]),
+            Action::KeepRegistration(conflicts) => self.report_conflicts(&conflicts),
+            Action::RegisterAgain => {
+                self.report_conflicts(&[]);
+                tracing::info!(node_id, "The driver's node ID or topology keys changed; registering it again");
+                return self.socket.renew();
             }
-            Err(error) if last_error.replace(error.kind()) != Some(error.kind()) => {
-                tracing::warn!(err = %error, "Cannot make the registration socket again; still trying");
-                service.decide(Verdict::Awaited);
+        }
+        Ok(false)
+    }
+
+    /// Warns of each conflict, and makes the metric show exactly these.
+    fn report_conflicts(&mut self, conflicts: &[Conflict]) {
+        const KEEPING: &str = "Keeping the old registration, because the kubelet would refuse a new one";
+        let short = |text: &str| text::prefix(text, MAX_LABEL_TEXT).to_owned();
+        for key in self.conflicting_keys.drain(..) {
+            gauge!("csi_sidecar_topology_conflict", "key" => key).set(0);
+        }
+        for conflict in conflicts.iter().take(MAX_REPORTED_CONFLICTS) {
+            match conflict {
+                Conflict::ChangedValue { key, label, reported } => {
+                    let reason = "the driver's topology value differs from the Node's label";
+                    tracing::warn!(reason, key, label, reported, remedy = REMEDY, "{KEEPING}");
+                    self.conflicting_keys.push(key.clone());
+                }
+                Conflict::InvalidLabel { key, reported } => {
+                    let reason = "the driver's topology is not a valid label";
+                    let remedy = "correct the driver's topology";
+                    tracing::warn!(reason, key = short(key), reported = short(reported), remedy, "{KEEPING}");
+                    self.conflicting_keys.push(short(key));
+                }
+                Conflict::InvalidNodeId => {
+                    let reason = "the driver's node ID is empty or too long";
+                    tracing::warn!(reason, remedy = "correct the driver's node ID", "{KEEPING}");
+                }
             }
-            Ok(false) | Err(_) => {}
+        }
+        for key in &self.conflicting_keys {
+            gauge!("csi_sidecar_topology_conflict", "key" => key.clone()).set(1);
         }
     }
 }
 
-/// The kubelet asks for the node's ID and topology only at registration. Returns if another driver takes the socket.
-async fn follow_driver(dialer: &Dialer, first: Connection, name: &str, outdated: &Notify) -> anyhow::Error {
-    gauge!("csi_sidecar_driver_connected").set(1);
-    // As the kubelet does, this first look does not wait for the driver to be ready.
-    let mut known = describe_node(&first).await.ok();
-    let mut connection = known.is_some().then_some(first);
+fn refusal(reason: &str) -> anyhow::Error {
+    if reason.contains("topology value collision") {
+        anyhow!("the kubelet refused the registration: {reason}; {REMEDY}")
+    } else {
+        anyhow!("the kubelet refused the registration: {reason}")
+    }
+}
+
+/// Reports the driver's node info now and after each of its restarts. Returns if another driver takes the socket.
+async fn follow_driver(
+    dialer: &Dialer,
+    first: Connection,
+    name: &str,
+    reports: mpsc::Sender<NodeInfo>,
+) -> anyhow::Error {
+    // Like the kubelet, this first call does not wait for the driver to be ready.
+    let mut current = node_info(&first).await.ok().map(|info| (first, info));
     loop {
-        if let Some(connection) = connection.take() {
+        if let Some((connection, info)) = current {
+            // The receiver goes away only when the process ends.
+            let _ = reports.send(info).await;
             connection.closed().await;
             gauge!("csi_sidecar_driver_connected").set(0);
         }
-        let inspect = async |connection: &Connection| {
-            gauge!("csi_sidecar_driver_connected").set(1);
-            describe_node(connection).await
-        };
-        let (current, node) = match dialer.reconnect(name, inspect).await {
-            Ok(met) => met,
+        match dialer.reconnect(name, node_info).await {
+            Ok(reconnected) => current = Some(reconnected),
             Err(other_driver) => return other_driver.into(),
-        };
-        if known.replace(node.clone()).is_some_and(|before| before != node) {
-            tracing::info!(node_id = node.0, "The driver's node ID or topology changed; registering it again");
-            outdated.notify_one();
-        }
-        connection = Some(current);
-    }
-}
-
-async fn describe_node(driver: &Connection) -> anyhow::Result<(String, csi::Topology)> {
-    // A cloud driver asks its metadata service, which the 1 s meant for GetPluginInfo may not cover.
-    const TIMEOUT: Duration = Duration::from_secs(30);
-    let node = driver.with_timeout(TIMEOUT).call(csi::NodeGetInfoRequest {}).await?;
-    Ok((node.node_id, node.accessible_topology.unwrap_or_default()))
-}
-
-async fn health(own: Dialer, path: String, name: String) -> Health {
-    let failed = |reason: String| (StatusCode::INTERNAL_SERVER_ERROR, reason);
-    match socket::identify(Path::new(&path)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Err((StatusCode::NOT_FOUND, format!("{path} does not exist")))
-        }
-        Err(error) => Err(failed(format!("{path}: {error}"))),
-        Ok(_) => {
-            let connection =
-                own.connect().await.map_err(|error| failed(format!("cannot connect to {path}: {error}")))?;
-            let info =
-                connection.call(InfoRequest {}).await.map_err(|error| failed(format!("GetInfo failed: {error}")))?;
-            if info.name == name { Ok(()) } else { Err(failed(format!("{path} answers for {:?}", info.name))) }
         }
     }
 }
 
-fn readiness(verdict: &Verdict) -> Health {
-    if *verdict == Verdict::Registered {
-        Ok(())
-    } else {
-        Err((StatusCode::SERVICE_UNAVAILABLE, "not registered".into()))
-    }
+async fn node_info(driver: &Connection) -> anyhow::Result<NodeInfo> {
+    gauge!("csi_sidecar_driver_connected").set(1);
+    let reply = driver.with_timeout(NODE_INFO_TIMEOUT).call(NodeGetInfoRequest {}).await;
+    Ok(reply.context("NodeGetInfo failed")?.into())
 }

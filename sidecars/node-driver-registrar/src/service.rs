@@ -8,7 +8,7 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use metrics::gauge;
-use outrigger_common::driver::transport::Stream;
+use outrigger_common::{driver::transport::Stream, process::clients::Activity};
 use outrigger_proto::registration::{
     InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
     registration_server::{Registration, RegistrationServer},
@@ -18,7 +18,7 @@ use tokio::{
     sync::watch,
     time::timeout,
 };
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use crate::authority::Repairer;
 
@@ -26,9 +26,10 @@ use crate::authority::Repairer;
 const IDLE_LIMIT: Duration = Duration::from_mins(3);
 const CHUNK: usize = 4096;
 
+/// What the kubelet has said about the registration.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Awaited,
+pub enum Status {
+    Pending,
     Registered,
     Refused(String),
 }
@@ -36,7 +37,7 @@ pub enum Verdict {
 #[derive(Clone)]
 pub struct Service {
     info: Arc<PluginInfo>,
-    verdict: watch::Sender<Verdict>,
+    status: watch::Sender<Status>,
 }
 
 impl Service {
@@ -48,27 +49,29 @@ impl Service {
             endpoint: endpoint.into(),
             supported_versions,
         };
-        let service = Self { info: info.into(), verdict: watch::Sender::new(Verdict::Awaited) };
-        service.decide(Verdict::Awaited);
-        service
+        Self { info: info.into(), status: watch::Sender::new(Status::Pending) }
     }
 
-    pub fn verdict(&self) -> watch::Receiver<Verdict> {
-        self.verdict.subscribe()
+    /// The receiver wakes for each answer of the kubelet, a repeated one too.
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.status.subscribe()
     }
 
-    pub fn decide(&self, verdict: Verdict) {
-        gauge!("csi_sidecar_registered").set(u8::from(verdict == Verdict::Registered));
-        self.verdict.send_if_modified(|current| {
-            let stands = matches!(current, Verdict::Refused(_));
-            !stands && std::mem::replace(current, verdict) != *current
-        });
+    /// A refusal is never overwritten, because it must end the process.
+    pub fn set_status(&self, status: Status) {
+        if !matches!(*self.status.borrow(), Status::Refused(_)) {
+            gauge!("csi_sidecar_registered").set(u8::from(status == Status::Registered));
+            self.status.send_replace(status);
+        }
     }
 
-    pub async fn serve(self, stream: Stream) {
+    /// Serves one connection until it ends.
+    pub async fn serve(self, stream: Stream, activity: Activity) {
         let (from_client, to_client) = io::split(stream);
         let (repaired, to_server) = io::duplex(CHUNK);
-        let service = TowerToHyperService::new(RegistrationServer::new(self).max_decoding_message_size(64 * 1024));
+        let service = TowerToHyperService::new(
+            RegistrationServer::new(Client { service: self, activity }).max_decoding_message_size(64 * 1024),
+        );
         let mut server = http2::Builder::new(TokioExecutor::new());
         let connection =
             server.max_concurrent_streams(16).serve_connection(TokioIo::new(io::join(repaired, to_client)), service);
@@ -82,6 +85,7 @@ impl Service {
     }
 }
 
+/// Copies the client's bytes to the server, with each `:authority` repaired.
 async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let (mut repairer, mut chunk) = (Repairer::new(), vec![0; CHUNK]);
     loop {
@@ -96,21 +100,29 @@ async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
     }
 }
 
+/// The service as one connection sees it.
+struct Client {
+    service: Service,
+    activity: Activity,
+}
+
 #[tonic::async_trait]
-impl Registration for Service {
-    async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>, Status> {
-        Ok(Response::new(PluginInfo::clone(&self.info)))
+impl Registration for Client {
+    async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>, tonic::Status> {
+        let _working = self.activity.begin_request();
+        Ok(Response::new(PluginInfo::clone(&self.service.info)))
     }
 
     async fn notify_registration_status(
         &self,
         request: Request<RegistrationStatus>,
-    ) -> Result<Response<RegistrationStatusResponse>, Status> {
+    ) -> Result<Response<RegistrationStatusResponse>, tonic::Status> {
+        let _working = self.activity.begin_request();
         let RegistrationStatus { plugin_registered, error } = request.into_inner();
         if plugin_registered {
             tracing::info!("The kubelet has registered the driver");
         }
-        self.decide(if plugin_registered { Verdict::Registered } else { Verdict::Refused(error) });
+        self.service.set_status(if plugin_registered { Status::Registered } else { Status::Refused(error) });
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }

@@ -11,7 +11,7 @@ pub struct Socket {
     path: PathBuf,
     listener: Listener,
     file: Identity,
-    /// Another's socket that refused a connection at the last check.
+    /// Another registrar's socket that refused a connection at the last check.
     suspect: Option<Identity>,
 }
 
@@ -19,14 +19,14 @@ impl Socket {
     /// Takes the path over from any socket that is there.
     pub fn replace(path: &Path) -> io::Result<Self> {
         // The registrar that we replace may fill the gap between the removal and the bind.
-        let mut tries = 0..3;
+        let mut retries_left = 3;
         loop {
             match identify(path).and_then(|_| fs::remove_file(path)) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
             match Self::create(path) {
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries.next().is_some() => {}
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries_left > 0 => retries_left -= 1,
                 outcome => return outcome,
             }
         }
@@ -47,8 +47,10 @@ impl Socket {
             Ok(other) => {
                 let connected = transport::connect_unix(&self.path).await;
                 let is_dead = connected.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
-                // Twice, because a new socket refuses for a moment before it listens.
-                if std::mem::replace(&mut self.suspect, is_dead.then_some(other)) != Some(other) || !is_dead {
+                // It must refuse twice in a row, because a new socket refuses for a moment before it listens.
+                let refused_before = self.suspect == Some(other);
+                self.suspect = is_dead.then_some(other);
+                if !(is_dead && refused_before) {
                     return Ok(false);
                 }
                 Self::replace(&self.path)?
