@@ -2,12 +2,12 @@
 
 use std::{error::Error, fmt::Write};
 
-/// The longest start of `text` that has at most `limit` bytes and ends between two characters.
+/// Returns the longest start of `text` that has at most `limit` bytes and ends between two characters.
 pub fn prefix(text: &str, limit: usize) -> &str {
     text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
 }
 
-/// An error with its causes, as `outer: inner: root`.
+/// Spells an error with its causes, as `outer: inner: root`.
 pub fn with_causes(error: &dyn Error) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
@@ -20,7 +20,7 @@ pub fn with_causes(error: &dyn Error) -> String {
     text
 }
 
-/// `name` as upstream spells it in Leases and finalizers.
+/// Spells `name` as upstream does in the names of Leases and finalizers.
 pub fn sanitize(name: &str) -> String {
     let mut safe: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
     if safe.ends_with('-') {

@@ -9,15 +9,16 @@ pub const STRIPPED: &str = "***stripped***";
 
 /// A message whose fields can be walked.
 pub trait Redact {
+    /// Adds each field of the message to `fields`.
     fn visit(&self, fields: &mut Fields);
 
-    /// The texts that must not be repeated, for cleaning an error that quotes them.
+    /// Returns the message's secrets, so that they can be removed from an error that quotes them.
     fn secret_values(&self) -> Vec<String> {
         Fields::of(self).secrets
     }
 }
 
-/// The outcome of a walk.
+/// A message's fields as they may be logged, and the secrets that were left out.
 #[derive(Default)]
 pub struct Fields {
     shown: Map<String, Value>,

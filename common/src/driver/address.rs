@@ -2,25 +2,34 @@
 
 use std::fmt;
 
+/// Where a gRPC server listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
+    /// The path of a Unix socket.
     Unix(String),
     /// A Linux socket that has a name but no file.
     Abstract(String),
+    /// The full name of a Windows named pipe.
     Pipe(String),
+    /// A host and a port.
     Tcp(String),
 }
 
+/// The system whose spelling of addresses applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Platform {
+    /// Linux, and the systems like it.
     Unix,
+    /// Windows, with its drive letters and named pipes.
     Windows,
 }
 
 impl Platform {
+    /// The platform that this program was built for.
     pub const CURRENT: Self = if cfg!(windows) { Self::Windows } else { Self::Unix };
 }
 
+/// Why `--csi-address` was refused.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use --csi-address={address}: {reason}")]
 pub struct AddressError {
@@ -29,6 +38,7 @@ pub struct AddressError {
 }
 
 impl Address {
+    /// Reads any spelling that upstream takes on `platform`, and those of named pipes.
     pub fn parse(text: &str, platform: Platform) -> Result<Self, AddressError> {
         let refuse = |reason| Err(AddressError { address: text.into(), reason });
         let address = if let Some(name) = pipe_name(text) {

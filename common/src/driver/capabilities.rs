@@ -11,14 +11,17 @@ pub use outrigger_proto::csi::{
 
 use super::{CallError, Code, Connection};
 
-/// Capabilities newer than our types all read as `UNKNOWN`.
+/// The capabilities that a driver reports. Those that are newer than our types all read as `UNKNOWN`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
+    /// From `GetPluginCapabilities`.
     pub services: BTreeSet<PluginService>,
+    /// From `ControllerGetCapabilities`. It is empty if the driver has no controller service.
     pub controller: BTreeSet<ControllerRpc>,
 }
 
 impl Capabilities {
+    /// Asks the driver for its plugin and controller capabilities.
     pub async fn ask(driver: &Connection) -> anyhow::Result<Self> {
         let plugin = driver.call(csi::GetPluginCapabilitiesRequest {}).await.context("GetPluginCapabilities failed")?;
         let mut found = Self::default();
@@ -36,7 +39,7 @@ impl Capabilities {
         Ok(found)
     }
 
-    /// A socket that serves no node service has no node capabilities.
+    /// Asks the driver for its node capabilities. A socket that serves no node service has none.
     pub async fn ask_node(driver: &Connection) -> anyhow::Result<BTreeSet<NodeRpc>> {
         let reply = match driver.call(csi::NodeGetCapabilitiesRequest {}).await {
             Err(CallError { code: Code::UNIMPLEMENTED, .. }) => return Ok(BTreeSet::new()),
@@ -46,10 +49,12 @@ impl Capabilities {
         Ok(kinds.map(|node_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect())
     }
 
+    /// Tells whether the driver has this plugin capability.
     pub fn serves(&self, service: PluginService) -> bool {
         self.services.contains(&service)
     }
 
+    /// Tells whether the driver has this controller capability.
     pub fn can(&self, rpc: ControllerRpc) -> bool {
         self.controller.contains(&rpc)
     }

@@ -9,7 +9,10 @@ pub struct Code(pub u32);
 macro_rules! codes {
     ($($constant:ident = $number:literal $name:literal,)*) => {
         impl Code {
-            $(pub const $constant: Self = Self($number);)*
+            $(
+                #[doc = concat!("The code `", $name, "`.")]
+                pub const $constant: Self = Self($number);
+            )*
         }
 
         /// Go's spelling, which metric labels and events share with upstream.
@@ -44,10 +47,13 @@ codes! {
     UNAUTHENTICATED = 16 "Unauthenticated",
 }
 
+/// A failed call. It prints as Go's gRPC errors do, because events and statuses quote it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("rpc error: code = {code} desc = {message}")]
 pub struct CallError {
+    /// The driver's code, or the nearest one if it gave no usable answer.
     pub code: Code,
+    /// The driver's text without the request's secrets, or our own reason.
     pub message: String,
     /// False when the code is ours, because no usable answer came.
     answered: bool,
@@ -65,15 +71,17 @@ pub enum Finality {
 }
 
 impl CallError {
+    /// Makes the error for a status that the driver sent.
     pub fn answer(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), answered: true }
     }
 
+    /// Makes the error for a call that got no usable answer. Such a call is always open.
     pub fn unanswered(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), answered: false }
     }
 
-    /// Whether the driver may still be doing, or may have done, what it was asked.
+    /// Tells whether the driver may still be doing, or may have done, what it was asked.
     pub fn may_be_running(&self) -> bool {
         !self.answered
             || matches!(self.code, Code::CANCELED | Code::DEADLINE_EXCEEDED | Code::UNAVAILABLE | Code::ABORTED)

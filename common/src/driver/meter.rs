@@ -33,10 +33,13 @@ const MAX_HELD: usize = 600;
 /// Whether a call is made for an object that was translated from an in-tree plugin.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Origin {
+    /// The object names the CSI driver itself.
     #[default]
     Native,
+    /// The object names an in-tree plugin.
     Migrated,
-    /// Translated too, but upstream's histogram does not say so: inline volumes, and the clean-up of a rejected one.
+    /// The object names an in-tree plugin, but upstream's histogram does not say so: it is an inline volume, or a new
+    /// volume that is deleted again because the driver's reply was rejected.
     MigratedIndirectly,
 }
 
@@ -58,6 +61,7 @@ enum State {
     },
 }
 
+/// Records CSI calls, and holds them back until the driver's name is known.
 #[derive(Clone)]
 pub struct Meter(Arc<Mutex<State>>);
 
@@ -79,7 +83,9 @@ impl Meter {
         let mut state = self.0.lock();
         if let State::Holding(earlier) = &*state {
             let label = if migrates { driver } else { UNKNOWN_DRIVER }.into();
-            earlier.iter().for_each(|call| call.record(&label, migrates));
+            for call in earlier {
+                call.record(&label, migrates);
+            }
             *state = State::Named { driver: driver.into(), migrates };
         }
     }

@@ -11,7 +11,7 @@ mod meter;
 mod sanitize;
 pub mod transport;
 
-pub use address::{Address, Platform};
+pub use address::{Address, AddressError, Platform};
 pub use capabilities::{Capabilities, ControllerRpc, NodeRpc, PluginService};
 pub use connection::Connection;
 pub use dialer::{Dialer, Options, OtherDriver};

@@ -4,7 +4,8 @@
 
 use std::io;
 
-use super::Shutdown;
+/// Is cancelled when the process is asked to stop.
+pub type Shutdown = tokio_util::sync::CancellationToken;
 
 /// The first signal asks for an orderly stop; a second ends the process at once.
 pub fn listen() -> io::Result<Shutdown> {

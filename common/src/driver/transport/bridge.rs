@@ -24,6 +24,7 @@ const BUFFER: usize = 16 * 1024;
 /// No portable call interrupts a blocked `accept`, so the listener polls.
 const ACCEPT_POLL: Duration = Duration::from_millis(20);
 
+/// Connects to the Unix socket at `path`.
 pub async fn connect(path: &Path) -> io::Result<Stream> {
     let address = SockAddr::unix(path)?;
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
@@ -31,9 +32,11 @@ pub async fn connect(path: &Path) -> io::Result<Stream> {
     bridge(socket)
 }
 
+/// A listening Unix socket. Its file stays when it is dropped.
 pub struct Listener(mpsc::Receiver<io::Result<Socket>>);
 
 impl Listener {
+    /// Makes a socket at `path`, with the permissions that its folder gives.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.bind(&SockAddr::unix(path)?)?;
@@ -51,6 +54,7 @@ impl Listener {
         Ok(Self(receiver))
     }
 
+    /// Waits for the next connection.
     pub async fn accept(&mut self) -> io::Result<Stream> {
         let socket = self.0.recv().await.ok_or(io::ErrorKind::BrokenPipe)??;
         // On Windows it inherits the listener's mode.

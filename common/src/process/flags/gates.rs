@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use super::{Error, Flags, Value, did_you_mean, nearest, values::boolean};
+use super::{
+    Flags, Value,
+    error::{Error, did_you_mean, nearest},
+    values::boolean,
+};
 
 const FLAG: &str = "feature-gates";
 
@@ -10,19 +14,22 @@ const FLAG: &str = "feature-gates";
 const RETIRED: &str = "HonorPVReclaimPolicy";
 
 /// Upstream links the API server's libraries, so it takes their gates too and does nothing with them.
-const FOREIGN: &str = "APIResponseCompression APIServerIdentity APIServerTracing APIServingWithRoutine \
-    AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth AllowUnsafeMalformedObjectDeletion \
-    AnonymousAuthConfigurableEndpoints AuthorizeWithSelectors BtreeWatchCache CBORServingAndStorage \
-    ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation CoordinatedLeaderElection \
-    DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover DetectCacheInconsistency KMSv1 \
-    ListFromCacheSnapshot ManifestBasedAdmissionControlConfig MutatingAdmissionPolicy OpenAPIEnums \
-    RemoteRequestHeaderUID ResilientWatchCacheInitialization RetryGenerateName SeparateCacheWatchRPC \
-    ShardedListAndWatch SizeBasedListCostEstimate StorageVersionAPI StorageVersionHash \
-    StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf StructuredAuthenticationConfiguration \
+const FOREIGN: &str = "APIResponseCompression APIServerIdentity APIServerTracing APIServerWebhookAuthenticationToken \
+    APIServingWithRoutine AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth \
+    AllowUnsafeMalformedObjectDeletion AnonymousAuthConfigurableEndpoints AuthorizeWithSelectors BtreeWatchCache \
+    CBORServingAndStorage ConcurrentWatchObjectDecode ConsistentListFromCache \
+    ConsistentListFromCacheSkipTimeoutFallback ConstrainedImpersonation CoordinatedLeaderElection \
+    DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover DetectCacheInconsistency \
+    EtcdRangeStream ExcludeAdmissionWebhookVirtualResources KMSv1 ListFromCacheSnapshot \
+    ManifestBasedAdmissionControlConfig MutatingAdmissionPolicy OpenAPIEnums RemoteRequestHeaderUID \
+    ResilientWatchCacheInitialization RetryGenerateName SeparateCacheWatchRPC ShardedListAndWatch \
+    SizeBasedListCostEstimate StorageVersionAPI StorageVersionHash StreamingCollectionEncodingToJSON \
+    StreamingCollectionEncodingToProtobuf StructuredAuthenticationConfiguration \
     StructuredAuthenticationConfigurationEgressSelector StructuredAuthenticationConfigurationJWKSMetrics \
     TokenRequestServiceAccountUIDValidation UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
-    WatchCacheInitializationPostStartHook WatchList";
+    WatchCacheInitializationPostStartHook WatchList WatchListCompression WebhookRoundTripLoadBalancing";
 
+/// A feature gate that a program knows.
 #[derive(Clone, Copy)]
 pub struct Gate {
     name: &'static str,
@@ -31,21 +38,23 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// On by default.
+    /// Declares a gate that is on by default.
     pub const fn stable(name: &'static str, help: &'static str) -> Self {
         Self { name, alpha: false, help }
     }
 
-    /// Off by default, unless `AllAlpha` is on.
+    /// Declares a gate that is off by default, unless `AllAlpha` is on.
     pub const fn alpha(name: &'static str, help: &'static str) -> Self {
         Self { name, alpha: true, help }
     }
 }
 
+/// The values that `--feature-gates` gave.
 #[derive(Default)]
 pub struct Gates(BTreeMap<String, bool>);
 
 impl Gates {
+    /// Defines `--feature-gates`. A gate that neither the program nor upstream's libraries know is an error.
     pub fn read(flags: &mut Flags, known: &[Gate]) -> Self {
         let mut help = "Switches for features. May be repeated.".to_owned();
         for gate in known {
@@ -67,11 +76,12 @@ impl Gates {
         gates
     }
 
+    /// Tells whether the gate is on, by the command line or by default.
     pub fn is_on(&self, gate: Gate) -> bool {
         self.given(gate).unwrap_or(!gate.alpha || self.0.get("AllAlpha") == Some(&true))
     }
 
-    /// The value given for this very gate, if any.
+    /// Returns the value that the command line gave for this gate by name, if any.
     pub fn given(&self, gate: Gate) -> Option<bool> {
         self.0.get(gate.name).copied()
     }

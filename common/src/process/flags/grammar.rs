@@ -1,6 +1,9 @@
 //! Splits a command line into flags and their values.
 
-use super::{Definition, Error, nearest};
+use super::{
+    error::{Error, nearest},
+    set::Definition,
+};
 
 /// What follows a word that is not a flag. Upstream's binaries differ, and manifests may depend on it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::*;
+use super::{error::Error, *};
 
 const STABLE: Gate = Gate::stable("Topology", "");
 const ALPHA: Gate = Gate::alpha("Shiny", "");
@@ -16,21 +16,17 @@ struct Options {
 const DEFAULTS: Options = Options { level: 0, timeout: Duration::from_secs(10), elect: false, gates: [true, false] };
 
 fn try_line(stray_word: StrayWord, line: &str) -> Result<Parsed<Options>, Error> {
-    parse(
-        &Program { name: "sidecar", about: "Does things.", stray_word, log_target: "", metrics: &[] },
-        line.split_whitespace(),
-        |flags| {
-            flags.group("Main");
-            let gates = Gates::read(flags, &[STABLE, ALPHA]);
-            flags.without_effect("pprof", false, "this is not Go");
-            Options {
-                level: flags.get("v", 0, "Verbosity."),
-                timeout: flags.get("timeout", DEFAULTS.timeout, "Deadline."),
-                elect: flags.get("leader-election", false, "Elect."),
-                gates: [STABLE, ALPHA].map(|gate| gates.is_on(gate)),
-            }
-        },
-    )
+    parse("Does things.\n\nUsage: sidecar [flags]\n", stray_word, line.split_whitespace(), |flags| {
+        flags.group("Main");
+        let gates = Gates::read(flags, &[STABLE, ALPHA]);
+        flags.without_effect("pprof", false, "this is not Go");
+        Options {
+            level: flags.get("v", 0, "Verbosity."),
+            timeout: flags.get("timeout", DEFAULTS.timeout, "Deadline."),
+            elect: flags.get("leader-election", false, "Elect."),
+            gates: [STABLE, ALPHA].map(|gate| gates.is_on(gate)),
+        }
+    })
 }
 
 fn run(stray_word: StrayWord, line: &str) -> (Options, Vec<String>) {

@@ -2,6 +2,7 @@
 
 use std::{fmt::Write, num::NonZeroUsize, time::Duration};
 
+/// A type that a flag can have.
 pub trait Value {
     /// What the value is called in the help. None makes the flag a switch, which never takes the next word.
     const PLACEHOLDER: Option<&'static str>;
@@ -9,10 +10,11 @@ pub trait Value {
     /// Takes in one occurrence of the flag. Most types replace themselves; lists add to themselves.
     fn apply(&mut self, text: &str) -> Result<(), String>;
 
+    /// Spells the value as the help shows a default.
     fn show(&self) -> String;
 }
 
-/// A bound that zero or a negative number lifts.
+/// An upper bound. Zero or a negative number means that there is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limit(pub Option<NonZeroUsize>);
 

@@ -8,6 +8,8 @@ use tracing::{
     field::{Field, Visit},
 };
 
+use super::verbosity::threshold;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Text,
@@ -91,7 +93,7 @@ impl Line {
                     (time.as_millisecond(), time.subsec_microsecond() % 1000, Value::from(caller));
                 let _ = write!(line, r#"{{"ts":{millis}.{micros:03},"caller":{caller},"msg":{message}"#);
                 if level != Level::ERROR {
-                    let _ = write!(line, r#","v":{}"#, super::threshold(level));
+                    let _ = write!(line, r#","v":{}"#, threshold(level));
                 }
                 for (name, value) in pairs.fields {
                     let _ = write!(line, r#","{name}":{value}"#);
