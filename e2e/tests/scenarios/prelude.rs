@@ -11,7 +11,7 @@ pub use outrigger_e2e::{
     proxy::Verdict,
     roles::Role::{Attacher, Provisioner, Resizer},
     sidecar::Sidecar,
-    wait::{self, a_while, many},
+    wait::{self, many},
     world::World,
 };
 pub use outrigger_proto::csi::{
