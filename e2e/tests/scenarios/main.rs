@@ -23,6 +23,7 @@ macro_rules! scenarios {
 
 mod attaching;
 mod capacity;
+mod certificates;
 mod charts;
 mod credentials;
 mod deleting;
@@ -83,6 +84,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         wire::ALL,
         credentials::ALL,
         harness::ALL,
+        certificates::ALL,
         charts::ALL,
         shipping::ALL,
         soaking::ALL,

@@ -1,6 +1,6 @@
 //! The paced API client.
 
-#[cfg_attr(any(test, feature = "testing"), expect(dead_code, reason = "no test uses a mock client yet"))]
+#[cfg_attr(all(not(test), feature = "testing"), expect(dead_code, reason = "only its own tests use a mock client"))]
 mod connect;
 mod error;
 mod items;

@@ -11,7 +11,7 @@ use kube::{client::AuthError, config::KubeconfigError};
 
 use crate::text;
 
-/// What rustls refuses in a server's certificate although Go accepts it, by the code in rustls's message.
+/// What rustls refuses in a server's certificate whoever signed it, by the code in rustls's message.
 const REFUSED_ON_PRINCIPLE: [(&str, &str); 5] = [
     ("CaUsedAsEndEntity", "is a certificate authority's (CA:TRUE), used as a leaf"),
     ("UnsupportedCertVersion", "is not X.509 version 3"),

@@ -7,6 +7,9 @@ mod keys;
 mod kubeconfig;
 mod login;
 mod proxy;
+mod session;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 pub use self::{

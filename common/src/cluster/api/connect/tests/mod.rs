@@ -1,0 +1,4 @@
+//! The transport against servers on loopback.
+
+mod logging_in;
+mod resending;
