@@ -28,7 +28,10 @@ mod charts;
 mod credentials;
 mod deleting;
 mod election;
+mod endless_objects;
+mod etcd_restores;
 mod expanding;
+mod fixtures;
 mod harness;
 mod installing;
 mod journal;
@@ -43,14 +46,19 @@ mod observing;
 mod preflight;
 mod prelude;
 mod provisioning;
+mod refusals;
 mod registrar;
 mod resilience;
 mod roles;
 mod runner;
 mod shipping;
+mod slow_secrets;
 mod soaking;
 mod sources;
+mod stale_lists;
+mod stalled_watches;
 mod starting;
+mod streams;
 mod topology;
 mod windows;
 mod wire;
@@ -66,6 +74,13 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         journal::ALL,
         keeping::ALL,
         lagging::ALL,
+        streams::ALL,
+        stalled_watches::ALL,
+        etcd_restores::ALL,
+        slow_secrets::ALL,
+        stale_lists::ALL,
+        refusals::ALL,
+        endless_objects::ALL,
         capacity::ALL,
         roles::ALL,
         starting::ALL,

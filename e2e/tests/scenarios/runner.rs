@@ -193,7 +193,8 @@ impl Stage {
         world.expects_refusals = self.is_upstream;
         let outcome = AssertUnwindSafe((scenario.run)(&mut world)).catch_unwind().await;
         let outcome = outcome.unwrap_or_else(|panic| {
-            Err(anyhow!("{}", panic.downcast_ref::<String>().map_or("an assertion failed", |text| text)))
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(anyhow!("{}", message.unwrap_or("an assertion failed")))
         });
         let logs = || world.logs().iter().map(|log| process::tail(log)).collect::<Vec<_>>().join("\n");
         let chart_suffices = |()| if self.is_upstream { Ok(()) } else { crate::charts::check_rules_cover(&world) };
