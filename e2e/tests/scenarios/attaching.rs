@@ -8,7 +8,7 @@ scenarios! {
     same: [
         attaching_and_detaching_leave_the_objects_as_upstream_does,
         an_attachment_is_marked_attached_if_the_driver_does_not_publish,
-        errors_and_their_codes_reach_the_status,
+        errors_and_their_codes_reach_the_status @ Since(33),
         a_detach_takes_the_node_id_from_the_annotation_once_the_csinode_is_gone,
         an_attachment_that_never_reached_the_driver_goes_without_a_call,
         an_inline_spec_needs_no_pv,

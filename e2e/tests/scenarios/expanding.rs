@@ -4,11 +4,11 @@ use crate::prelude::*;
 
 scenarios! {
     same: [
-        a_volume_grows_and_the_claim_says_so,
-        node_expansion_is_left_to_the_kubelet,
-        a_node_only_driver_is_not_called,
+        a_volume_grows_and_the_claim_says_so @ Since(32),
+        node_expansion_is_left_to_the_kubelet @ Since(32),
+        a_node_only_driver_is_not_called @ Since(32),
         without_the_recovery_gate_a_claim_gets_only_conditions,
-        an_infeasible_size_is_not_retried_and_a_smaller_one_recovers,
+        an_infeasible_size_is_not_retried_and_a_smaller_one_recovers @ Since(32),
         an_unfinished_expansion_completes_before_the_next_begins,
         a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
         a_volume_in_use_is_retried_when_in_use_errors_are_not_handled,
@@ -17,7 +17,7 @@ scenarios! {
     differs: [
         expansion_resumes_when_the_pod_goes,
         a_lagging_watch_repeats_no_expansion_and_skips_no_back_off,
-        a_failed_status_write_needs_no_second_call,
+        a_failed_status_write_needs_no_second_call @ Since(32),
         a_reply_with_too_small_a_capacity_is_an_error_and_shrinks_no_pv,
         pods_are_not_watched_until_a_volume_is_in_use,
     ],

@@ -6,7 +6,7 @@ scenarios! {
     differs: [
         no_volume_leaks_after_a_lost_reply_and_a_crash,
         no_volume_leaks_when_the_claim_and_its_class_are_gone,
-        no_volume_leaks_when_admission_denies_the_pv,
+        no_volume_leaks_when_admission_denies_the_pv @ Since(30),
         no_volume_leaks_when_the_pv_can_never_be_valid,
         no_volume_leaks_when_the_claim_binds_to_another_pv,
         no_volume_leaks_when_a_final_error_follows_a_lost_reply,

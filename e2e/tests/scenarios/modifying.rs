@@ -4,14 +4,14 @@ use crate::prelude::*;
 
 scenarios! {
     same: [
-        a_volume_takes_the_class_with_its_secret_and_metadata,
-        an_infeasible_attributes_class_is_not_retried_and_can_be_withdrawn,
-        an_unfinished_modification_completes_before_the_next_begins,
+        a_volume_takes_the_class_with_its_secret_and_metadata @ Since(34),
+        an_infeasible_attributes_class_is_not_retried_and_can_be_withdrawn @ Since(34),
+        an_unfinished_modification_completes_before_the_next_begins @ Since(34),
     ],
     differs: [
-        modification_starts_when_the_class_appears,
-        size_and_attributes_class_change_together_without_a_back_off,
-        a_volume_is_modified_by_a_driver_without_a_node_service,
+        modification_starts_when_the_class_appears @ Since(34),
+        size_and_attributes_class_change_together_without_a_back_off @ Since(34),
+        a_volume_is_modified_by_a_driver_without_a_node_service @ Since(34),
     ],
 }
 

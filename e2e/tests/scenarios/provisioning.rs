@@ -13,7 +13,7 @@ scenarios! {
         a_block_volume_has_no_filesystem_and_may_be_read_only,
         secrets_come_from_templates_deprecated_keys_and_the_fallback,
         a_bad_claim_or_class_gets_a_warning_and_no_call,
-        an_attributes_class_becomes_mutable_parameters,
+        an_attributes_class_becomes_mutable_parameters @ Since(34),
         an_infeasible_request_is_not_retried_until_the_class_is_replaced,
         a_rejected_volume_is_deleted_again,
         a_claim_deleted_in_mid_call_leaves_no_volume,

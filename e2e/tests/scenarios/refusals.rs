@@ -106,8 +106,8 @@ async fn events_throttled_without_retry_after_hold_up_no_work(w: &mut World) -> 
     let work = async || {
         count += 1;
         provision_and_expand(w, &format!("c{count}")).await?;
-        let both = wrote_in_a_pause(&provisioners, "POST /api/v1/persistentvolumes")
-            && wrote_in_a_pause(&resizers, "/status");
+        let both =
+            wrote_in_a_pause(&provisioners, "POST /api/v1/persistentvolumes") && wrote_in_a_pause(&resizers, "/status");
         Ok(both.then_some(()))
     };
     wait::find("a write while events pause", work).await

@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 scenarios! {
     differs: [
-        a_resizer_expands_without_attributes_classes_and_pods,
+        a_resizer_expands_without_attributes_classes_and_pods @ Since(34),
         a_provisioner_that_cannot_patch_pvs_adds_no_finalizer,
         a_provisioner_needs_no_nodes_attachments_or_events_for_a_plain_driver,
         a_delete_waits_while_attachments_cannot_be_listed,
