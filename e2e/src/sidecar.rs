@@ -73,10 +73,11 @@ impl Launch {
         Ok(Sidecar { process: Process::spawn(&mut command, &self.folder.join(format!("{name}-{port}.log")))?, port })
     }
 
-    /// Starts the sidecar and waits for its HTTP endpoint, which opens once the driver has answered.
+    /// Starts the sidecar and waits until the driver has answered it. Upstream's opens its HTTP port only then.
     pub async fn start(&self) -> Result<Sidecar> {
         let sidecar = self.spawn()?;
-        wait::find("the HTTP endpoint", async || sidecar.ensure_running().map(|()| sidecar.get("/metrics").ok()))
+        let is_connected = || sidecar.get("/metrics").is_ok_and(|(_, text)| !text.contains("driver_connected 0"));
+        wait::find("the driver to answer", async || sidecar.ensure_running().map(|()| is_connected().then_some(())))
             .await?;
         Ok(sidecar)
     }

@@ -14,6 +14,7 @@ impl<T> Default for Interner<T> {
 }
 
 impl<T: Eq + Hash> Interner<T> {
+    /// The shared copy of `value`.
     pub fn share(&self, value: T) -> Arc<T> {
         let mut known = self.0.lock();
         if let Some(shared) = known.get(&value) {

@@ -5,12 +5,17 @@ pub mod election;
 pub mod events;
 pub mod finalizers;
 mod intern;
+mod lease;
 mod metrics;
 mod object;
 pub mod queue;
 pub mod secrets;
 pub mod store;
+mod token_bucket;
 
-pub use intern::Interner;
-pub use metrics::METRICS;
-pub use object::{Key, Kind, Labels, Meta, Object, Version, fingerprint, now, null_as_default};
+pub use self::{
+    intern::Interner,
+    lease::Lease,
+    metrics::METRICS,
+    object::{Key, Kind, Object, ObjectMeta, ResourceVersion, StringMap, fingerprint, non_empty, null_as_default},
+};

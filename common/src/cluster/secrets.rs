@@ -2,27 +2,34 @@
 
 use std::fmt;
 
-use base64::Engine;
+use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Key, Kind, Labels, Meta,
-    api::{Api, ApiError},
+    Key, Kind, StringMap,
+    api::{Api, ApiError, Encoded},
+    non_empty,
 };
 
-const SECRET: Kind = Kind::namespaced("v1", "Secret", "secrets");
-
+/// Names a Secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct SecretRef {
     pub name: String,
     pub namespace: String,
 }
 
+impl From<SecretRef> for core::SecretReference {
+    fn from(SecretRef { name, namespace }: SecretRef) -> Self {
+        Self { name: non_empty(name), namespace: non_empty(namespace) }
+    }
+}
+
 impl SecretRef {
     /// A reference only if both halves are there and not empty.
-    pub fn from_pair(labels: &Labels, name_key: &str, namespace_key: &str) -> Option<Self> {
-        let half = |key| labels.get(key).filter(|value| !value.is_empty()).cloned();
+    pub fn from_pair(map: &StringMap, name_key: &str, namespace_key: &str) -> Option<Self> {
+        let half = |key| map.get(key).filter(|value| !value.is_empty()).cloned();
         Some(Self { name: half(name_key)?, namespace: half(namespace_key)? })
     }
 }
@@ -37,15 +44,19 @@ impl fmt::Display for SecretRef {
 #[derive(Clone, Default)]
 pub struct Secret {
     uid: String,
-    data: Labels,
+    data: StringMap,
 }
 
-#[derive(Debug, thiserror::Error)]
+/// Why a Secret cannot go into a request.
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum SecretError {
+    /// It does not exist.
     #[error("Secret {0} not found")]
     Missing(SecretRef),
+    /// The request for it failed.
     #[error("cannot read Secret {0}: {1}")]
     Unreadable(SecretRef, ApiError),
+    /// Its content is not text.
     #[error("cannot use Secret {0}: {1}")]
     Unusable(SecretRef, String),
 }
@@ -54,38 +65,33 @@ impl Secret {
     /// No reference gives an empty secret.
     pub async fn read(api: &Api, reference: Option<&SecretRef>) -> Result<Self, SecretError> {
         let Some(reference) = reference else { return Ok(Self::default()) };
-        match api.get_raw(SECRET, &Key::new(&reference.namespace, &reference.name)).await {
-            Ok(Some(reply)) => Self::decode(&reply.0).map_err(|why| SecretError::Unusable(reference.clone(), why)),
+        match api.get_raw(Kind::of::<core::Secret>(), &Key::new(&reference.namespace, &reference.name)).await {
+            Ok(Some(reply)) => Self::decode(&reply).map_err(|why| SecretError::Unusable(reference.clone(), why)),
             Ok(None) => Err(SecretError::Missing(reference.clone())),
             Err(error) => Err(SecretError::Unreadable(reference.clone(), error)),
         }
     }
 
-    /// The errors are ours, because the parsers' own quote what they could not read.
-    fn decode(json: &[u8]) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Stored {
-            metadata: Meta,
-            #[serde(default)]
-            data: std::collections::BTreeMap<String, Option<String>>,
+    /// The errors are ours, because the parser's own quote what they could not read.
+    fn decode(reply: &Encoded) -> Result<Self, String> {
+        let stored: core::Secret = reply.decode().map_err(|_| "it does not decode")?;
+        let mut data = StringMap::new();
+        for (key, value) in stored.data.unwrap_or_default() {
+            let Ok(text) = String::from_utf8(value.0) else {
+                return Err(format!("the value of {key:?} is not UTF-8 text, which CSI requires"));
+            };
+            data.insert(key, text);
         }
-        let stored: Stored = serde_json::from_slice(json).map_err(|_| "it does not decode")?;
-        let data = stored.data.into_iter().map(|(key, encoded)| {
-            let bytes = base64::engine::general_purpose::STANDARD.decode(encoded.unwrap_or_default()).ok();
-            match bytes.and_then(|bytes| String::from_utf8(bytes).ok()) {
-                Some(text) => Ok((key, text)),
-                None => Err(format!("the value of {key:?} is not UTF-8 text, which CSI requires")),
-            }
-        });
-        Ok(Self { uid: stored.metadata.uid, data: data.collect::<Result<_, _>>()? })
+        Ok(Self { uid: stored.metadata.uid.unwrap_or_default(), data })
     }
 
-    /// Known only to those who may read the Secret.
+    /// The Secret's UID, which only those who may read it can know.
     pub fn uid(&self) -> &str {
         &self.uid
     }
 
-    pub fn into_request_field(self) -> Labels {
+    /// The content, as the `secrets` of a CSI request.
+    pub fn into_request_field(self) -> StringMap {
         self.data
     }
 }
@@ -94,8 +100,9 @@ impl Secret {
 mod tests {
     use super::*;
 
-    fn decode(data: &str) -> Result<Labels, String> {
-        Secret::decode(format!(r#"{{"metadata": {{}}, "data": {data}}}"#).as_bytes()).map(Secret::into_request_field)
+    fn decode(data: &str) -> Result<StringMap, String> {
+        let json = format!(r#"{{"metadata": {{}}, "data": {data}}}"#);
+        Secret::decode(&Encoded::json(json.as_bytes())).map(Secret::into_request_field)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The flags that the provisioner, the attacher and the resizer share.
+//! The flags that every controller has.
 
 use std::time::Duration;
 
@@ -8,19 +8,22 @@ use crate::{
     cluster::{
         api::{Credentials, Rate},
         election,
-        queue::Backoff,
     },
-    driver,
     process::flags::{Flags, Gate, Gates},
+    retry::Backoff,
 };
 
 const RELEASE_ON_EXIT: Gate = Gate::alpha("ReleaseLeaderElectionOnExit", "No effect: the Lease is always released.");
 
+/// The flags that every controller has.
 pub struct Options {
-    pub driver: driver::Options,
+    /// How to log in to the API server.
     pub credentials: Credentials,
+    /// The leader election.
     pub election: election::Options,
+    /// The pause after a failed reconcile.
     pub backoff: Backoff,
+    /// The feature gates.
     pub gates: Gates,
     pub(super) metrics_path: String,
     qps: Option<f64>,
@@ -30,8 +33,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn read(flags: &mut Flags, timeout: Duration, gates: &[Gate]) -> Self {
-        let driver = driver::Options::read(flags, "timeout", timeout);
+    /// Declares the flags, with the controller's own feature `gates`, and reads them.
+    pub fn read(flags: &mut Flags, gates: &[Gate]) -> Self {
         let backoff = Backoff {
             start: flags.get(
                 "retry-interval-start",
@@ -46,8 +49,7 @@ impl Options {
             kubeconfig: flags
                 .text("kubeconfig", "Path of a kubeconfig. Without one, the pod's service account is used."),
             master: flags.text("master", "URL of the API server, overriding the kubeconfig's."),
-            context: None,
-            search_as_kubectl: false,
+            ..Credentials::default()
         };
         let help =
             "API requests a second. Negative: no fixed rate, a bounded number in flight, and slower after a 429.";
@@ -60,7 +62,7 @@ impl Options {
         let http_endpoint = flags.text("http-endpoint", "Address for metrics and health checks, such as :8080.");
         let metrics_address = flags.text("metrics-address", "Deprecated form of --http-endpoint.");
         let metrics_path = flags.get("metrics-path", "/metrics".to_owned(), "Path of the metrics.");
-        Self { driver, credentials, election, backoff, gates, metrics_path, qps, burst, http_endpoint, metrics_address }
+        Self { credentials, election, backoff, gates, metrics_path, qps, burst, http_endpoint, metrics_address }
     }
 
     pub(super) fn rate(&self) -> anyhow::Result<Option<Rate>> {

@@ -2,51 +2,87 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
-use outrigger_proto::Rpc;
+use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
-use tokio::{sync::watch, task::JoinSet};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-
-use crate::{
-    cluster::{
-        Key,
-        api::Api,
-        election::Authority,
-        events::Recorder,
-        queue::{Outcome, Queue},
-        store::{Change, Store},
-    },
-    driver::{CallError, Code, Connection, Origin},
-    migration::Plugin,
-    storage::VolumeSpec,
+use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
 };
+
+use crate::cluster::{
+    Key,
+    api::Api,
+    election::LeaseValidity,
+    events::Recorder,
+    queue::{Outcome, Queue},
+    store::{Change, Record, Store},
+};
+
+/// Within the 30 s that Kubernetes gives a pod by default, with time left to release the Lease.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
+const SHUTDOWN_HOOK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Everything started through a term ends with it, so a new term begins as a new process would.
 #[derive(Clone)]
 pub struct Term {
+    /// The API client.
     pub api: Api,
-    pub driver: Driver,
+    /// Records Events under the controller's name.
     pub events: Recorder,
+    /// None without an election.
+    pub(super) validity: Option<LeaseValidity>,
+    /// Whether the gate is open, so that queues may run.
+    is_open: watch::Receiver<bool>,
     /// Stops the queues from starting more work.
-    pub(super) closing: CancellationToken,
+    closing: CancellationToken,
     /// Stops everything, at once.
-    pub(super) over: CancellationToken,
-    pub(super) workers: TaskTracker,
-    pub(super) last_words: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
+    over: CancellationToken,
+    workers: TaskTracker,
+    shutdown_hooks: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
+}
+
+/// Whether the work had all finished when it was stopped. If not, the driver may still be busy for us.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Stopped {
+    Drained,
+    Cut,
 }
 
 impl Term {
+    /// The term lasts until the guard is dropped.
+    pub(super) fn begin(
+        api: &Api,
+        events: &Recorder,
+        validity: Option<LeaseValidity>,
+        is_open: watch::Receiver<bool>,
+    ) -> (Self, DropGuard) {
+        let over = CancellationToken::new();
+        let term = Self {
+            api: api.clone(),
+            events: events.clone(),
+            validity,
+            is_open,
+            closing: CancellationToken::new(),
+            over: over.clone(),
+            workers: TaskTracker::new(),
+            shutdown_hooks: Arc::default(),
+        };
+        (term, over.drop_guard())
+    }
+
+    /// Runs `task` until the term ends.
     pub fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) {
         tokio::spawn(self.over.clone().run_until_cancelled_owned(task));
     }
 
-    /// Runs `task` when the term ends in good order, after the last pass. It gets only a moment.
-    pub fn after_draining(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.last_words.lock().push(Box::pin(task));
+    /// Runs `hook` when the term ends in good order, after the last reconcile. It gets only a moment.
+    pub fn on_shutdown(&self, hook: impl Future<Output = ()> + Send + 'static) {
+        self.shutdown_hooks.lock().push(Box::pin(hook));
     }
 
-    /// For a pass that waits on a store before it acts, which must not hold up a shutdown while the API server is away.
+    /// Gives up `wait` when the term begins to close, so that a reconcile which has changed nothing yet does not hold up
+    /// a shutdown while the API server is away.
     pub async fn unless_closing<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
         self.closing.run_until_cancelled(wait).await
     }
@@ -61,37 +97,46 @@ impl Term {
         });
     }
 
-    /// Keeps `store` current, and tells `owner` of each change through `listener`.
-    pub fn watch<R, T>(&self, store: &Arc<Store<R>>, owner: &Arc<T>, listener: fn(&T, &Change<R>))
+    /// Runs the informer of `store`, and tells `owner` of each change through `listener`.
+    pub fn watch<R: Record, T>(&self, store: &Arc<Store<R>>, owner: &Arc<T>, listener: fn(&T, &Change<R>))
     where
-        R: Clone + PartialEq + Send + 'static,
         T: Send + Sync + 'static,
     {
         let (store, owner, api) = (store.clone(), owner.clone(), self.api.clone());
-        self.spawn(async move { store.follow(&api, move |change| listener(&owner, change)).await });
+        self.spawn(async move { store.run_informer(&api, move |change| listener(&owner, change)).await });
     }
 
-    /// Works on `queue` while the driver is there. Passes that are running at a shutdown may finish.
-    pub fn work<T, F>(&self, queue: &Arc<Queue>, owner: &Arc<T>, pass: fn(Arc<T>, Key) -> F)
+    /// Ends the back-offs of `queue` whenever `store` can be synced again after failing.
+    pub fn retry_on_recovery<R: Record>(&self, store: &Store<R>, queue: &Arc<Queue>) {
+        let (mut recoveries, queue) = (store.recoveries(), queue.clone());
+        self.spawn(async move {
+            while recoveries.changed().await.is_ok() {
+                queue.retry_all_now();
+            }
+        });
+    }
+
+    /// Reconciles the keys of `queue` while the gate is open. Reconciles that are running at a shutdown may finish.
+    pub fn work<T, F>(&self, queue: &Arc<Queue>, owner: &Arc<T>, reconcile: fn(Arc<T>, Key) -> F)
     where
         T: Send + Sync + 'static,
         F: Future<Output = Outcome> + Send + 'static,
     {
-        let (queue, closing, mut link) = (queue.clone(), self.closing.clone(), self.driver.connection.clone());
+        let (queue, closing, mut is_open) = (queue.clone(), self.closing.clone(), self.is_open.clone());
         let owner = owner.clone();
-        let pass = move |key| pass(owner.clone(), key);
+        let reconcile = move |key| reconcile(owner.clone(), key);
         self.spawn(self.workers.track_future(async move {
             let mut running = JoinSet::new();
             let dispatch = async {
                 loop {
-                    let connected = link.borrow_and_update().is_some();
+                    let may_run = *is_open.borrow_and_update();
                     tokio::select! {
                         biased;
-                        changed = link.changed() => if changed.is_err() { return },
-                        () = queue.dispatch(&mut running, &pass), if connected => {}
+                        changed = is_open.changed() => if changed.is_err() { return },
+                        () = queue.dispatch(&mut running, &reconcile), if may_run => {}
                     }
                     // What failed for want of the driver need not sit out its back-off.
-                    queue.wake_all();
+                    queue.retry_all_now();
                 }
             };
             tokio::select! {
@@ -102,31 +147,19 @@ impl Term {
             running.join_all().await;
         }));
     }
-}
 
-/// The driver as workers see it: whichever connection is current, for as long as this process leads.
-#[derive(Clone)]
-pub struct Driver {
-    pub name: Arc<str>,
-    /// The in-tree plugin that this driver replaces.
-    pub replaces: Option<&'static dyn Plugin>,
-    pub(super) connection: watch::Receiver<Option<Connection>>,
-    pub(super) authority: Option<Authority>,
-}
-
-impl Driver {
-    /// Whether the volume's source is this driver's, in CSI form or in-tree.
-    pub fn serves(&self, spec: &VolumeSpec) -> bool {
-        spec.is_served_by(&self.name) || self.replaces.is_some_and(|plugin| plugin.owns(spec))
-    }
-
-    pub async fn call<R: Rpc>(&self, origin: Origin, request: R) -> Result<R::Reply, CallError> {
-        if self.authority.as_ref().is_some_and(|authority| !authority.is_valid()) {
-            // The term is about to be ended; an error would only lead to further writes.
-            return std::future::pending().await;
+    /// Starts no more reconciles, and waits for those that are running.
+    pub(super) async fn drain(&self) -> Stopped {
+        self.closing.cancel();
+        self.workers.close();
+        if timeout(DRAIN_TIMEOUT, self.workers.wait()).await.is_err() {
+            tracing::warn!(
+                "Work is still running after {DRAIN_TIMEOUT:?}; stopping it, and leaving any Lease to expire"
+            );
+            return Stopped::Cut;
         }
-        let connection = self.connection.borrow().clone();
-        let absent = || CallError::unanswered(Code::UNAVAILABLE, "the CSI driver is not connected");
-        connection.ok_or_else(absent)?.call_for(origin, request).await
+        let hooks = std::mem::take(&mut *self.shutdown_hooks.lock());
+        let _ = timeout(SHUTDOWN_HOOK_TIMEOUT, join_all(hooks)).await;
+        Stopped::Drained
     }
 }

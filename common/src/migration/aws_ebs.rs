@@ -1,7 +1,13 @@
 //! AWS Elastic Block Store.
 
-use super::{Plugin, Result, any_case, bad, class, partition, topology};
-use crate::storage::{CloudDisk, CsiSource, StorageClass, Volume, VolumeSpec};
+use super::{
+    attributes::{any_case, partition},
+    class,
+    error::{Result, invalid},
+    plugin::Plugin,
+    topology,
+};
+use crate::storage::{CloudDisk, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 
@@ -16,7 +22,7 @@ impl Plugin for AwsEbs {
         "ebs.csi.aws.com"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.aws_elastic_block_store.is_some()
     }
 
@@ -30,7 +36,7 @@ impl Plugin for AwsEbs {
         class::zone_parameters_to_topology(class, ZONE_KEY)
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let disk = volume.spec.aws_elastic_block_store.take().unwrap_or_default();
         topology::to_csi(volume, ZONE_KEY);
         Ok(CsiSource {
@@ -42,7 +48,7 @@ impl Plugin for AwsEbs {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         let partition = csi.volume_attributes.get("partition").map_or(Ok(0), |text| partition(text))?;
         let disk = CloudDisk { partition, ..csi.into() };
         volume.spec.aws_elastic_block_store = Some(disk.into());
@@ -57,7 +63,7 @@ fn handle(volume_id: &str) -> Result<&str> {
     if path.starts_with("vol-") && !path.contains('/') {
         Ok(path)
     } else {
-        Err(bad("awsElasticBlockStore.volumeID", volume_id, "is not aws://ZONE/vol-ID"))
+        Err(invalid("awsElasticBlockStore.volumeID", volume_id, "is not aws://ZONE/vol-ID"))
     }
 }
 

@@ -1,7 +1,12 @@
 //! Azure Disk.
 
-use super::{Plugin, Result, any_case, bad, class};
-use crate::storage::{AccessMode, AzureDisk, CsiSource, StorageClass, Volume, VolumeSpec};
+use super::{
+    attributes::any_case,
+    class,
+    error::{Result, invalid},
+    plugin::Plugin,
+};
+use crate::storage::{AccessMode, AzureDisk, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
 const MANAGED: &str = "Managed";
@@ -17,7 +22,7 @@ impl Plugin for AzureDisks {
         "disk.csi.azure.com"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.azure_disk.is_some()
     }
 
@@ -31,10 +36,10 @@ impl Plugin for AzureDisks {
         Ok(())
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let disk = volume.spec.azure_disk.take().unwrap_or_default();
         if let Some(kind) = disk.kind.filter(|kind| !kind.eq_ignore_ascii_case(MANAGED)) {
-            return Err(bad("azureDisk.kind", &kind, "cannot be migrated; only Managed can"));
+            return Err(invalid("azureDisk.kind", &kind, "cannot be migrated; only Managed can"));
         }
         let attributes =
             [("kind", Some(MANAGED.into())), ("cachingmode", disk.caching_mode), ("fstype", disk.fs_type.clone())];
@@ -47,11 +52,13 @@ impl Plugin for AzureDisks {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         let attribute = |key| any_case(&csi.volume_attributes, key).filter(|value| !value.is_empty()).cloned();
         let name = disk_name(&csi.volume_handle).filter(|name| !name.is_empty());
         volume.spec.azure_disk = Some(Box::new(AzureDisk {
-            disk_name: name.ok_or_else(|| bad("volumeHandle", &csi.volume_handle, "is not an Azure disk URI"))?.into(),
+            disk_name: name
+                .ok_or_else(|| invalid("volumeHandle", &csi.volume_handle, "is not an Azure disk URI"))?
+                .into(),
             kind: Some(MANAGED.into()),
             caching_mode: attribute("cachingmode"),
             fs_type: attribute("fstype").or(Some(csi.fs_type)),
@@ -61,7 +68,7 @@ impl Plugin for AzureDisks {
         Ok(())
     }
 
-    fn inline_identity(&self, _: &VolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
+    fn inline_identity(&self, _: &PersistentVolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
         (csi.volume_handle.clone(), AccessMode::ReadWriteOnce)
     }
 }

@@ -1,9 +1,13 @@
 //! Azure File.
 
-use super::{Plugin, Result, any_case, bad};
+use super::{
+    attributes::any_case,
+    error::{Result, invalid},
+    plugin::Plugin,
+};
 use crate::{
     cluster::secrets::SecretRef,
-    storage::{AccessMode, AzureFile, CsiSource, StorageClass, Volume, VolumeSpec},
+    storage::{AccessMode, AzureFile, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass},
 };
 
 const GROUP_ANNOTATION: &str = "kubernetes.io/azure-file-resource-group";
@@ -21,7 +25,7 @@ impl Plugin for AzureFiles {
         "file.csi.azure.com"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.azure_file.is_some()
     }
 
@@ -29,13 +33,13 @@ impl Plugin for AzureFiles {
         Ok(())
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let AzureFile { share_name, secret_name, secret_namespace, read_only } =
             *volume.spec.azure_file.take().unwrap_or_default();
         let namespace = secret_namespace.or_else(|| Some(volume.spec.claim_ref.as_ref()?.namespace.clone()));
         let namespace = namespace.filter(|namespace| !namespace.is_empty());
         let namespace =
-            namespace.ok_or_else(|| bad("azureFile.secretNamespace", "", "is needed while there is no claim"))?;
+            namespace.ok_or_else(|| invalid("azureFile.secretNamespace", "", "is needed while there is no claim"))?;
         let group = volume.metadata.annotation(GROUP_ANNOTATION).unwrap_or_default();
         let account = account_of(&secret_name).unwrap_or(&secret_name);
         Ok(CsiSource {
@@ -47,7 +51,7 @@ impl Plugin for AzureFiles {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         let attribute = |key| any_case(&csi.volume_attributes, key).cloned();
         let mut share_name = attribute("sharename").unwrap_or_default();
         let (mut secret_name, secret_namespace) =
@@ -57,7 +61,7 @@ impl Plugin for AzureFiles {
             };
         if share_name.is_empty() || secret_name.is_empty() {
             let [group, account, share] = parts(&csi.volume_handle)
-                .ok_or_else(|| bad("volumeHandle", &csi.volume_handle, "is not GROUP#ACCOUNT#SHARE"))?;
+                .ok_or_else(|| invalid("volumeHandle", &csi.volume_handle, "is not GROUP#ACCOUNT#SHARE"))?;
             if share_name.is_empty() {
                 share_name = share.into();
             }
@@ -74,12 +78,12 @@ impl Plugin for AzureFiles {
         Ok(())
     }
 
-    fn inline_identity(&self, _: &VolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
+    fn inline_identity(&self, _: &PersistentVolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
         (csi.volume_handle.clone(), AccessMode::ReadWriteMany)
     }
 
     /// Only the share's name is sure to survive translation.
-    fn lasting_part<'a>(&self, handle: &'a str) -> &'a str {
+    fn stable_part<'a>(&self, handle: &'a str) -> &'a str {
         parts(handle).map_or(handle, |[.., share]| share)
     }
 }

@@ -1,7 +1,7 @@
 //! OpenStack Cinder.
 
-use super::{Plugin, Result, class, topology};
-use crate::storage::{CloudDisk, CsiSource, StorageClass, Volume, VolumeSpec};
+use super::{class, error::Result, plugin::Plugin, topology};
+use crate::storage::{CloudDisk, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE_KEY: &str = "topology.cinder.csi.openstack.org/zone";
 
@@ -16,7 +16,7 @@ impl Plugin for Cinder {
         "cinder.csi.openstack.org"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.cinder.is_some()
     }
 
@@ -26,13 +26,13 @@ impl Plugin for Cinder {
         Ok(())
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let CloudDisk { volume_id, fs_type, read_only, .. } = *volume.spec.cinder.take().unwrap_or_default();
         topology::to_csi(volume, ZONE_KEY);
         Ok(CsiSource { volume_handle: volume_id, fs_type, read_only, ..CsiSource::default() })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         volume.spec.cinder = Some(Box::new(csi.into()));
         topology::to_in_tree(volume, ZONE_KEY, None)
     }

@@ -1,6 +1,9 @@
 //! Rules for StorageClasses that several plugins share.
 
-use super::{Result, bad, topology::ZONE_KEYS};
+use super::{
+    error::{Result, invalid},
+    topology::ZONE_KEYS,
+};
 use crate::storage::{StorageClass, TopologyLabel, TopologyTerm};
 
 /// Removes `key`, which is in lower case, however the class spells it.
@@ -19,7 +22,7 @@ pub fn zone_parameters_to_topology(class: &mut StorageClass, driver_key: &str) -
     let many = take_parameter(class, "zones").map(|zones| zones.split(',').map(String::from).collect());
     let Some(values) = many.or(one) else { return Ok(()) };
     if !class.allowed_topologies.is_empty() {
-        return Err(bad("parameters.zone", &values.join(","), "cannot be given together with allowedTopologies"));
+        return Err(invalid("parameters.zone", &values.join(","), "cannot be given together with allowedTopologies"));
     }
     let match_label_expressions = vec![TopologyLabel { key: driver_key.into(), values }];
     class.allowed_topologies = vec![TopologyTerm { match_label_expressions }];

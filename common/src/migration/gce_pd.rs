@@ -1,7 +1,13 @@
 //! GCE Persistent Disk.
 
-use super::{Plugin, Result, bad, class, partition, topology};
-use crate::storage::{AccessMode, CsiSource, GceDisk, StorageClass, Volume, VolumeSpec};
+use super::{
+    attributes::partition,
+    class,
+    error::{Result, invalid},
+    plugin::Plugin,
+    topology,
+};
+use crate::storage::{AccessMode, CsiSource, GceDisk, PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE_KEY: &str = "topology.gke.io/zone";
 const UNSPECIFIED: &str = "UNSPECIFIED";
@@ -17,7 +23,7 @@ impl Plugin for GcePd {
         "pd.csi.storage.gke.io"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.gce_persistent_disk.is_some()
     }
 
@@ -27,7 +33,7 @@ impl Plugin for GcePd {
         class::zone_parameters_to_topology(class, ZONE_KEY)
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let disk = volume.spec.gce_persistent_disk.take().unwrap_or_default();
         let label = |key| volume.metadata.labels.get(key).map(String::as_str).filter(|zones| !zones.is_empty());
         let zones = label(topology::BETA.zone).or(label(topology::CURRENT.zone)).unwrap_or(UNSPECIFIED);
@@ -54,7 +60,7 @@ impl Plugin for GcePd {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         let [.., name] = six_parts("volumeHandle", &csi.volume_handle)?;
         let given = csi.volume_attributes.get("partition").filter(|text| !text.is_empty());
         let partition = given.map_or(Ok(0), |text| partition(text))?;
@@ -63,7 +69,7 @@ impl Plugin for GcePd {
         topology::to_in_tree(volume, ZONE_KEY, Some(region_of))
     }
 
-    fn inline_identity(&self, in_tree: &VolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
+    fn inline_identity(&self, in_tree: &PersistentVolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
         let name = in_tree.gce_persistent_disk.as_ref().map_or("", |disk| &disk.pd_name);
         (format!("{}-{name}", self.driver()), mode(csi.read_only))
     }
@@ -78,12 +84,12 @@ impl Plugin for GcePd {
             ("zones", UNSPECIFIED) => node_zone.into(),
             ("regions", UNSPECIFIED) => topology::one_region([node_zone], region_of)?,
             ("zones" | "regions", known) => known.into(),
-            _ => return Err(bad("volumeHandle", handle, "has neither zones nor regions")),
+            _ => return Err(invalid("volumeHandle", handle, "has neither zones nor regions")),
         };
         Ok(format!("projects/{project}/{scope}/{place}/disks/{name}"))
     }
 
-    fn lasting_part<'a>(&self, handle: &'a str) -> &'a str {
+    fn stable_part<'a>(&self, handle: &'a str) -> &'a str {
         six_parts("", handle).map_or(handle, |[.., name]| name)
     }
 }
@@ -94,7 +100,7 @@ fn mode(read_only: bool) -> AccessMode {
 
 fn six_parts<'a>(field: &'static str, path: &'a str) -> Result<[&'a str; 6]> {
     let parts: Vec<&str> = path.split('/').collect();
-    parts.first_chunk().copied().ok_or_else(|| bad(field, path, "has fewer than six parts"))
+    parts.first_chunk().copied().ok_or_else(|| invalid(field, path, "has fewer than six parts"))
 }
 
 fn region_of(zone: &str) -> Option<String> {

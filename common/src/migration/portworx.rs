@@ -1,9 +1,9 @@
 //! Portworx.
 
-use super::{Plugin, Result, class};
+use super::{class, error::Result, plugin::Plugin};
 use crate::{
     cluster::secrets::SecretRef,
-    storage::{AccessMode, CsiSource, StorageClass, Volume, VolumeSpec},
+    storage::{AccessMode, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass},
 };
 
 const SECRET_NAME: &str = "openstorage.io/auth-secret-name";
@@ -22,7 +22,7 @@ impl Plugin for Portworx {
         "pxd.portworx.com"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.portworx_volume.is_some()
     }
 
@@ -37,7 +37,7 @@ impl Plugin for Portworx {
         Ok(())
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let disk = volume.spec.portworx_volume.take().unwrap_or_default();
         let halves = volume.metadata.annotation(SECRET_NAME).zip(volume.metadata.annotation(SECRET_NAMESPACE));
         let secret = halves.map(|(name, namespace)| SecretRef { name: name.into(), namespace: namespace.into() });
@@ -53,12 +53,12 @@ impl Plugin for Portworx {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         volume.spec.portworx_volume = Some(Box::new(csi.into()));
         Ok(())
     }
 
-    fn inline_identity(&self, in_tree: &VolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
+    fn inline_identity(&self, in_tree: &PersistentVolumeSpec, csi: &CsiSource) -> (String, AccessMode) {
         let read_only = in_tree.portworx_volume.as_ref().is_some_and(|disk| disk.read_only);
         let mode = if read_only { AccessMode::ReadOnlyMany } else { AccessMode::ReadWriteOnce };
         (format!("{}-{}", self.driver(), csi.volume_handle), mode)

@@ -1,7 +1,9 @@
+use k8s_openapi::api::core::v1 as core;
 use proptest::prelude::*;
 use serde_json::{Value, from_value, json};
 
-use super::*;
+use super::{error::Result, *};
+use crate::storage::{PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 const REGION: &str = "topology.kubernetes.io/region";
@@ -31,26 +33,31 @@ fn affinity(terms: Terms) -> Value {
     if terms.is_empty() { Value::Null } else { json!({"required": {"nodeSelectorTerms": terms}}) }
 }
 
-fn volume(source: Value, labels: &Value, terms: Terms) -> Volume {
+fn volume(source: Value, labels: &Value, terms: Terms) -> PersistentVolume {
     let mut object = json!({"metadata": {"name": "pv", "labels": labels}});
     object["spec"] = source;
     object["spec"]["nodeAffinity"] = affinity(terms);
     from_value(object).unwrap()
 }
 
-fn to_csi(mut volume: Volume) -> Result<Volume> {
+fn to_csi(mut volume: PersistentVolume) -> Result<PersistentVolume> {
     assert!(volume_to_csi(&mut volume)? && for_volume(&volume.spec).is_none());
     Ok(volume)
 }
 
-fn to_in_tree(name: &str, csi: Value, terms: Terms) -> Result<Volume> {
+fn to_in_tree(name: &str, csi: Value, terms: Terms) -> Result<PersistentVolume> {
     let mut volume = volume(Value::Object([("csi".into(), csi)].into_iter().collect()), &json!({}), terms);
     volume_to_in_tree(plugin(name), &mut volume).map(|()| volume)
 }
 
+/// The `spec` that the API server would be sent.
+fn spec(volume: &PersistentVolume) -> Value {
+    json!(core::PersistentVolumeSpec::from(volume.spec.clone()))
+}
+
 /// The CSI source, less its driver.
-fn source(volume: &Volume) -> Value {
-    let mut csi = json!(volume.spec.csi);
+fn source(volume: &PersistentVolume) -> Value {
+    let mut csi = spec(volume)["csi"].take();
     csi.as_object_mut().unwrap().remove("driver");
     csi
 }
@@ -266,7 +273,7 @@ fn zones_move_to_the_drivers_key_from_the_affinity_or_else_the_label() {
     for (field, labels, before, after) in rows {
         let translated = to_csi(volume(json!({field: {}}), &labels, before)).unwrap();
         assert_eq!(
-            (json!(translated.spec.node_affinity), json!(translated.metadata.labels)),
+            (spec(&translated)["nodeAffinity"].take(), json!(translated.metadata.labels)),
             (affinity(after), labels)
         );
     }
@@ -309,7 +316,7 @@ fn a_new_volume_gets_zone_and_region_keys_and_labels() {
     for (name, before, after, labels) in rows {
         let stored = to_in_tree(name, json!({"volumeHandle": GCE_DISK}), before).unwrap();
         assert_eq!(
-            (json!(stored.spec.node_affinity), json!(stored.metadata.labels)),
+            (spec(&stored)["nodeAffinity"].take(), json!(stored.metadata.labels)),
             (affinity(after), labels),
             "{name}"
         );
@@ -365,7 +372,7 @@ fn each_csi_source_has_its_in_tree_form() {
         ),
     ];
     for (name, csi, field, expected) in rows {
-        assert_eq!(json!(to_in_tree(name, csi, &[]).unwrap().spec)[field], expected);
+        assert_eq!(spec(&to_in_tree(name, csi, &[]).unwrap())[field], expected);
     }
     let file = to_in_tree("azure-file", json!({"volumeHandle": "group#acc#sh#more"}), &[]).unwrap();
     assert_eq!(source(&to_csi(file).unwrap())["volumeHandle"], "group#acc#sh#pv#default");
@@ -390,7 +397,7 @@ fn an_inline_volume_gets_a_name_and_a_mode() {
         assert_eq!((&*volume.metadata.name, json!(volume.spec.access_modes)), (name, json!([mode])));
         assert!(!volume.spec.csi.unwrap().volume_attributes.contains_key("cachingmode"));
     }
-    assert_eq!(inline_to_csi(&VolumeSpec::default(), "data", "ns"), Ok(None));
+    assert_eq!(inline_to_csi(&PersistentVolumeSpec::default(), "data", "ns"), Ok(None));
 }
 
 proptest! {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Result, bad};
-use crate::storage::{Requirement, SelectorTerm, Volume};
+use super::error::{Result, invalid};
+use crate::storage::{PersistentVolume, Requirement, SelectorTerm};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Keys {
@@ -18,39 +18,40 @@ pub const ZONE_KEYS: [&str; 2] = [CURRENT.zone, BETA.zone];
 /// Joins several zones in one label.
 pub const SEPARATOR: &str = "__";
 
-/// Which generation of keys a volume uses. Its affinity counts before its labels.
-pub fn keys_of(volume: &Volume) -> Keys {
+/// Whether a PV uses the current keys or the beta ones. Its node affinity decides, or else its labels.
+pub fn keys_of(volume: &PersistentVolume) -> Keys {
     let in_affinity = |keys: &Keys| requirements(volume).any(|requirement| requirement.key == keys.zone);
     let in_labels = |keys: &Keys| volume.metadata.labels.contains_key(keys.zone);
     let generations = || [CURRENT, BETA].into_iter();
     generations().find(in_affinity).or_else(|| generations().find(in_labels)).unwrap_or(CURRENT)
 }
 
-fn requirements(volume: &Volume) -> impl Iterator<Item = &Requirement> {
+fn requirements(volume: &PersistentVolume) -> impl Iterator<Item = &Requirement> {
     volume.spec.affinity().iter().flat_map(|term| &term.match_expressions)
 }
 
-fn terms(volume: &mut Volume) -> &mut [SelectorTerm] {
+fn terms(volume: &mut PersistentVolume) -> &mut [SelectorTerm] {
     volume.spec.node_affinity.as_mut().map_or(&mut [], |affinity| &mut affinity.required.node_selector_terms)
 }
 
-/// Sorted, and each once.
-pub fn values(volume: &Volume, key: &str) -> Vec<String> {
+/// The values that a PV's node affinity gives `key`, sorted and without repeats.
+pub fn values(volume: &PersistentVolume, key: &str) -> Vec<String> {
     let all = requirements(volume).filter(|requirement| requirement.key == key).flat_map(|found| found.values.clone());
     all.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-pub fn rename(volume: &mut Volume, from: &str, to: &str) {
+pub fn rename(volume: &mut PersistentVolume, from: &str, to: &str) {
     let all = terms(volume).iter_mut().flat_map(|term| &mut term.match_expressions);
     all.filter(|requirement| requirement.key == from).for_each(|requirement| requirement.key = to.into());
 }
 
-/// Moves `key` of the affinity to the driver's key; failing that, requires what the label of that name `lists`.
-pub fn move_to_driver_key(volume: &mut Volume, key: &str, driver_key: &str, lists: fn(&str) -> Vec<&str>) {
+/// Renames `key` to `driver_key` in a PV's node affinity. If only a label has `key`, every term gets a requirement
+/// for the values that `split` finds in that label.
+pub fn move_to_driver_key(volume: &mut PersistentVolume, key: &str, driver_key: &str, split: fn(&str) -> Vec<&str>) {
     if !values(volume, key).is_empty() {
         return rename(volume, key, driver_key);
     }
-    let listed = volume.metadata.labels.get(key).map(|label| lists(label)).unwrap_or_default();
+    let listed = volume.metadata.labels.get(key).map(|label| split(label)).unwrap_or_default();
     let listed: BTreeSet<_> = listed.into_iter().map(str::trim).filter(|value| !value.is_empty()).collect();
     if listed.is_empty() {
         return;
@@ -62,7 +63,8 @@ pub fn move_to_driver_key(volume: &mut Volume, key: &str, driver_key: &str, list
     terms(volume).iter_mut().for_each(|term| term.match_expressions.push(requirement.clone()));
 }
 
-pub fn to_csi(volume: &mut Volume, driver_key: &str) {
+/// Gives a PV's node affinity the driver's zone key, and the current region key in place of the beta one.
+pub fn to_csi(volume: &mut PersistentVolume, driver_key: &str) {
     let keys = keys_of(volume);
     move_to_driver_key(volume, keys.zone, driver_key, |label| label.split(SEPARATOR).collect());
     if keys == BETA && !values(volume, BETA.region).is_empty() {
@@ -72,8 +74,9 @@ pub fn to_csi(volume: &mut Volume, driver_key: &str) {
 
 pub type RegionOfZone = fn(&str) -> Option<String>;
 
-/// `region_of` is for clouds whose zones tell their region.
-pub fn to_in_tree(volume: &mut Volume, driver_key: &str, region_of: Option<RegionOfZone>) -> Result<()> {
+/// Gives a new PV the standard zone key, in its node affinity and its labels. With `region_of`, which derives a
+/// region from a zone's name, it gets the region key too.
+pub fn to_in_tree(volume: &mut PersistentVolume, driver_key: &str, region_of: Option<RegionOfZone>) -> Result<()> {
     let keys = keys_of(volume);
     rename(volume, driver_key, keys.zone);
     if let Some(region_of) = region_of {
@@ -96,17 +99,18 @@ pub fn to_in_tree(volume: &mut Volume, driver_key: &str, region_of: Option<Regio
     Ok(())
 }
 
-pub fn label_unless_set(volume: &mut Volume, key: &str, value: &str) {
+pub fn label_unless_set(volume: &mut PersistentVolume, key: &str, value: &str) {
     volume.metadata.labels.entry(key.into()).or_insert_with(|| value.into());
 }
 
+/// The region that all of `zones` are in.
 pub fn one_region<'a>(zones: impl IntoIterator<Item = &'a str>, region_of: RegionOfZone) -> Result<String> {
     let mut agreed = None;
     for zone in zones {
-        let region = region_of(zone).ok_or_else(|| bad("zone", zone, "does not tell its region"))?;
+        let region = region_of(zone).ok_or_else(|| invalid("zone", zone, "does not tell its region"))?;
         if *agreed.get_or_insert_with(|| region.clone()) != region {
-            return Err(bad("zone", zone, "is in another region than the other zones"));
+            return Err(invalid("zone", zone, "is in another region than the other zones"));
         }
     }
-    agreed.ok_or_else(|| bad("zone", "", "is missing from a node affinity term"))
+    agreed.ok_or_else(|| invalid("zone", "", "is missing from a node affinity term"))
 }

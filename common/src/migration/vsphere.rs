@@ -1,7 +1,7 @@
 //! vSphere.
 
-use super::{Plugin, Result, class, topology};
-use crate::storage::{CsiSource, StorageClass, Volume, VolumeSpec, VsphereDisk};
+use super::{class, error::Result, plugin::Plugin, topology};
+use crate::storage::{CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass, VsphereDisk};
 
 const KEYS: topology::Keys =
     topology::Keys { zone: "topology.csi.vmware.com/zone", region: "topology.csi.vmware.com/region" };
@@ -28,7 +28,7 @@ impl Plugin for Vsphere {
         "csi.vsphere.vmware.com"
     }
 
-    fn owns(&self, spec: &VolumeSpec) -> bool {
+    fn owns(&self, spec: &PersistentVolumeSpec) -> bool {
         spec.vsphere_volume.is_some()
     }
 
@@ -45,7 +45,7 @@ impl Plugin for Vsphere {
         Ok(())
     }
 
-    fn take_source(&self, volume: &mut Volume) -> Result<CsiSource> {
+    fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
         let VsphereDisk { volume_path, fs_type, storage_policy_name } =
             *volume.spec.vsphere_volume.take().unwrap_or_default();
         for (key, driver_key) in key_pairs(volume) {
@@ -60,7 +60,7 @@ impl Plugin for Vsphere {
         })
     }
 
-    fn put_source(&self, volume: &mut Volume, mut csi: CsiSource) -> Result<()> {
+    fn put_source(&self, volume: &mut PersistentVolume, mut csi: CsiSource) -> Result<()> {
         let volume_path = csi.volume_attributes.remove("initialvolumefilepath").unwrap_or_default();
         volume.spec.vsphere_volume =
             Some(Box::new(VsphereDisk { volume_path, fs_type: csi.fs_type, ..VsphereDisk::default() }));
@@ -74,7 +74,7 @@ impl Plugin for Vsphere {
     }
 }
 
-fn key_pairs(volume: &Volume) -> [(&'static str, &'static str); 2] {
+fn key_pairs(volume: &PersistentVolume) -> [(&'static str, &'static str); 2] {
     let keys = topology::keys_of(volume);
     [(keys.zone, KEYS.zone), (keys.region, KEYS.region)]
 }

@@ -12,6 +12,11 @@ impl Fatal {
     pub fn with_code(code: u8, error: impl Into<anyhow::Error>) -> Self {
         Self { code, error: error.into() }
     }
+
+    /// The error, or one of its causes, if that is an `E`.
+    pub fn cause<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        self.error.chain().find_map(|cause| cause.downcast_ref())
+    }
 }
 
 impl std::fmt::Display for Fatal {

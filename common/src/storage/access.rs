@@ -6,32 +6,39 @@ use outrigger_proto::csi::{
 };
 use serde::{Deserialize, Serialize};
 
-use self::AccessMode::{ReadOnlyMany, ReadWriteMany, ReadWriteOnce, ReadWriteOncePod, Unknown};
+use self::AccessMode::{ReadOnlyMany, ReadWriteMany, ReadWriteOnce, ReadWriteOncePod};
 
+/// How many nodes or pods may use a volume, and whether they may write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants are those of the Kubernetes API")]
 pub enum AccessMode {
     ReadWriteOnce,
     ReadOnlyMany,
     ReadWriteMany,
     ReadWriteOncePod,
+    /// A mode that is newer than this code.
     #[serde(other)]
     Unknown,
 }
 
+/// Whether a pod gets a mounted filesystem or a raw device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants are those of the Kubernetes API")]
 pub enum VolumeMode {
     #[default]
     Filesystem,
     Block,
 }
 
+/// A volume's access modes have no counterpart in CSI.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("CSI has no access mode for {0:?}")]
 pub struct AccessError(Vec<AccessMode>);
 
-/// How a volume is to be used.
+/// How a volume is to be used. The provisioner's journal stores this as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct Usage {
     pub access_modes: Vec<AccessMode>,
     pub volume_mode: VolumeMode,
@@ -41,18 +48,22 @@ pub struct Usage {
 
 impl Usage {
     /// One capability for all the modes together, as publishing and expanding take it.
-    /// `counts_writers` is the driver's `SINGLE_NODE_MULTI_WRITER`.
-    pub fn capability(&self, counts_writers: bool) -> Result<VolumeCapability, AccessError> {
-        self.capability_for(&self.access_modes, counts_writers)
+    /// `single_node_multi_writer` is whether the driver has the capability of that name.
+    pub fn capability(&self, single_node_multi_writer: bool) -> Result<VolumeCapability, AccessError> {
+        self.capability_for(&self.access_modes, single_node_multi_writer)
     }
 
     /// One capability for each mode, as creating takes them.
-    pub fn capabilities(&self, counts_writers: bool) -> Result<Vec<VolumeCapability>, AccessError> {
-        self.access_modes.chunks(1).map(|mode| self.capability_for(mode, counts_writers)).collect()
+    pub fn capabilities(&self, single_node_multi_writer: bool) -> Result<Vec<VolumeCapability>, AccessError> {
+        self.access_modes.chunks(1).map(|mode| self.capability_for(mode, single_node_multi_writer)).collect()
     }
 
-    fn capability_for(&self, modes: &[AccessMode], counts_writers: bool) -> Result<VolumeCapability, AccessError> {
-        let mode = combined(modes, counts_writers).ok_or_else(|| AccessError(modes.into()))?;
+    fn capability_for(
+        &self,
+        modes: &[AccessMode],
+        single_node_multi_writer: bool,
+    ) -> Result<VolumeCapability, AccessError> {
+        let mode = combined(modes, single_node_multi_writer).ok_or_else(|| AccessError(modes.into()))?;
         let access_type = match self.volume_mode {
             VolumeMode::Block => AccessType::Block(BlockVolume {}),
             VolumeMode::Filesystem => AccessType::Mount(MountVolume {
@@ -66,13 +77,19 @@ impl Usage {
     }
 }
 
-fn combined(modes: &[AccessMode], counts_writers: bool) -> Option<Mode> {
-    let single_node = |counted| Some(if counts_writers { counted } else { Mode::SingleNodeWriter });
-    match [ReadWriteOncePod, ReadWriteMany, ReadOnlyMany, ReadWriteOnce, Unknown].map(|mode| modes.contains(&mode)) {
-        [true, false, false, false, false] => single_node(Mode::SingleNodeSingleWriter),
-        [false, true, ..] => Some(Mode::MultiNodeMultiWriter),
-        [false, false, true, false, _] => Some(Mode::MultiNodeReaderOnly),
-        [false, false, false, true, _] => single_node(Mode::SingleNodeMultiWriter),
+fn combined(modes: &[AccessMode], single_node_multi_writer: bool) -> Option<Mode> {
+    let has = |mode| modes.contains(&mode);
+    let single_node = |precise| if single_node_multi_writer { precise } else { Mode::SingleNodeWriter };
+    if has(ReadWriteOncePod) {
+        let is_alone = modes.iter().all(|mode| *mode == ReadWriteOncePod);
+        return is_alone.then_some(single_node(Mode::SingleNodeSingleWriter));
+    }
+    if has(ReadWriteMany) {
+        return Some(Mode::MultiNodeMultiWriter);
+    }
+    match (has(ReadOnlyMany), has(ReadWriteOnce)) {
+        (true, false) => Some(Mode::MultiNodeReaderOnly),
+        (false, true) => Some(single_node(Mode::SingleNodeMultiWriter)),
         _ => None,
     }
 }
@@ -82,7 +99,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn modes_combine_by_what_the_driver_can_count() {
+    fn access_modes_combine_with_and_without_single_node_multi_writer() {
         use Mode::*;
         let cases: [(&[AccessMode], _); 9] = [
             (&[ReadWriteOnce], Some([SingleNodeWriter, SingleNodeMultiWriter])),

@@ -1,23 +1,32 @@
 //! PersistentVolumeClaims.
 
+use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use super::{AccessMode, Quantity, VolumeMode, is_zero};
-use crate::cluster::{Kind, Labels, Meta};
+use super::{
+    access::{AccessMode, VolumeMode},
+    enums::Phase,
+    quantity::Quantity,
+};
+use crate::cluster::{Kind, ObjectMeta, StringMap};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A claim: a `PersistentVolumeClaim`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Claim {
-    pub metadata: Meta,
-    pub spec: ClaimSpec,
-    pub status: ClaimStatus,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct PersistentVolumeClaim {
+    pub metadata: ObjectMeta,
+    pub spec: PersistentVolumeClaimSpec,
+    pub status: PersistentVolumeClaimStatus,
 }
 
-crate::object!(Claim, Kind::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims"));
+crate::object!(PersistentVolumeClaim, Kind::of::<core::PersistentVolumeClaim>());
 
+/// A claim's `spec`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ClaimSpec {
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct PersistentVolumeClaimSpec {
     pub access_modes: Vec<AccessMode>,
     pub volume_mode: VolumeMode,
     pub resources: Resources,
@@ -26,6 +35,7 @@ pub struct ClaimSpec {
     pub volume_attributes_class_name: Option<String>,
     pub data_source: Option<DataSource>,
     pub data_source_ref: Option<DataSource>,
+    /// Whether the claim has a `selector`, which no provisioner can honour.
     #[serde(rename = "selector", deserialize_with = "is_present")]
     pub has_selector: bool,
 }
@@ -34,22 +44,26 @@ fn is_present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<bool, D::Erro
     Ok(Option::<IgnoredAny>::deserialize(from)?.is_some())
 }
 
+/// A claim's `spec.resources`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Resources {
-    pub requests: Sizes,
+    pub requests: ResourceList,
 }
 
 /// A resource list, of which only storage matters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Sizes {
-    #[serde(skip_serializing_if = "is_zero")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct ResourceList {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub storage: Option<Quantity>,
 }
 
+/// The object from which a claim's volume is to be filled.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct DataSource {
     pub api_group: Option<String>,
     pub kind: String,
@@ -57,37 +71,43 @@ pub struct DataSource {
     pub namespace: Option<String>,
 }
 
+/// A claim's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ClaimStatus {
-    pub phase: String,
-    pub capacity: Sizes,
-    pub allocated_resources: Sizes,
-    pub allocated_resource_statuses: Labels,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct PersistentVolumeClaimStatus {
+    pub phase: Phase,
+    pub capacity: ResourceList,
+    pub allocated_resources: ResourceList,
+    pub allocated_resource_statuses: StringMap,
     pub conditions: Vec<Condition>,
     pub current_volume_attributes_class_name: Option<String>,
-    pub modify_volume_status: Option<ModifyStatus>,
+    pub modify_volume_status: Option<ModifyVolumeStatus>,
 }
 
+/// One of a claim's `status.conditions`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct Condition {
     pub r#type: String,
     pub status: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_probe_time: Option<String>,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<String>,
 }
 
+/// How far a change of the claim's VolumeAttributesClass has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ModifyStatus {
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct ModifyVolumeStatus {
     pub status: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub target_volume_attributes_class_name: String,
 }

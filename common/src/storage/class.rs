@@ -1,52 +1,67 @@
 //! StorageClasses and VolumeAttributesClasses.
 
+use k8s_openapi::api::storage::{v1 as storage, v1beta1};
 use serde::Deserialize;
 
-use crate::cluster::{Kind, Labels, Meta, null_as_default};
+use super::enums::{BindingMode, ReclaimPolicy};
+use crate::cluster::{Kind, Object, ObjectMeta, StringMap, null_as_default};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A StorageClass.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct StorageClass {
-    pub metadata: Meta,
+    pub metadata: ObjectMeta,
     pub provisioner: String,
-    pub parameters: Labels,
-    pub reclaim_policy: String,
-    pub volume_binding_mode: String,
+    pub parameters: StringMap,
+    pub reclaim_policy: ReclaimPolicy,
+    pub volume_binding_mode: BindingMode,
     pub mount_options: Vec<String>,
     pub allowed_topologies: Vec<TopologyTerm>,
 }
 
-crate::object!(StorageClass, Kind::cluster_wide("storage.k8s.io/v1", "StorageClass", "storageclasses"));
+crate::object!(StorageClass, Kind::of::<storage::StorageClass>());
 
 impl StorageClass {
+    /// Whether a volume is made only once the scheduler has selected a node.
     pub fn waits_for_consumer(&self) -> bool {
-        self.volume_binding_mode == "WaitForFirstConsumer"
+        self.volume_binding_mode == BindingMode::WaitForFirstConsumer
     }
 }
 
+/// One of a StorageClass's `allowedTopologies`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct TopologyTerm {
     pub match_label_expressions: Vec<TopologyLabel>,
 }
 
+/// The values that a topology key may have.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct TopologyLabel {
     pub key: String,
     #[serde(deserialize_with = "null_as_default")]
     pub values: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A VolumeAttributesClass, of either version that is served.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct AttributesClass {
-    pub metadata: Meta,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct VolumeAttributesClass {
+    pub metadata: ObjectMeta,
     pub driver_name: String,
-    pub parameters: Labels,
+    pub parameters: StringMap,
 }
 
-crate::object!(
-    AttributesClass,
-    Kind::cluster_wide("storage.k8s.io/v1", "VolumeAttributesClass", "volumeattributesclasses")
-);
+crate::object!(VolumeAttributesClass, Kind { api_version: "storage.k8s.io/v1", ..VolumeAttributesClass::BETA });
+
+impl VolumeAttributesClass {
+    const BETA: Kind = Kind::of::<v1beta1::VolumeAttributesClass>();
+
+    /// The versions to ask discovery for, best first. Kubernetes 1.31 to 1.33 serve only the beta.
+    pub const VERSIONS: [Kind; 2] = [<Self as Object>::KIND, Self::BETA];
+}

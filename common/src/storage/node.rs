@@ -1,33 +1,40 @@
 //! Nodes, the drivers on them, and what is attached to them.
 
+use k8s_openapi::api::{core::v1 as core, storage::v1 as storage};
 use serde::Deserialize;
 
-use super::VolumeSpec;
-use crate::cluster::{Kind, Labels, Meta, null_as_default};
+use super::volume::PersistentVolumeSpec;
+use crate::cluster::{Kind, ObjectMeta, StringMap, null_as_default};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A Node, of which only the metadata is in use.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct Node {
-    pub metadata: Meta,
+    pub metadata: ObjectMeta,
 }
 
-crate::object!(Node, Kind::cluster_wide("v1", "Node", "nodes"));
+crate::object!(Node, Kind::of::<core::Node>());
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A CSINode: the drivers that have registered on the Node of its name.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct CsiNode {
-    pub metadata: Meta,
+    pub metadata: ObjectMeta,
     pub spec: CsiNodeSpec,
 }
 
-crate::object!(CsiNode, Kind::cluster_wide("storage.k8s.io/v1", "CSINode", "csinodes"));
+crate::object!(CsiNode, Kind::of::<storage::CSINode>());
 
 impl CsiNode {
+    /// The entry of the driver `name`, if it has registered.
     pub fn into_driver(self, name: &str) -> Option<NodeDriver> {
         self.spec.drivers.into_iter().find(|driver| driver.name == name)
     }
 }
 
+/// A CSINode's `spec`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CsiNodeSpec {
@@ -35,8 +42,10 @@ pub struct CsiNodeSpec {
     pub drivers: Vec<NodeDriver>,
 }
 
+/// What one driver has registered on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct NodeDriver {
     pub name: String,
     #[serde(rename = "nodeID")]
@@ -45,16 +54,19 @@ pub struct NodeDriver {
     pub topology_keys: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A VolumeAttachment.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Attachment {
-    pub metadata: Meta,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct VolumeAttachment {
+    pub metadata: ObjectMeta,
     pub spec: AttachmentSpec,
     pub status: AttachmentStatus,
 }
 
-crate::object!(Attachment, Kind::cluster_wide("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments"));
+crate::object!(VolumeAttachment, Kind::of::<storage::VolumeAttachment>());
 
+/// A VolumeAttachment's `spec`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AttachmentSpec {
@@ -63,16 +75,18 @@ pub struct AttachmentSpec {
     pub source: AttachmentSource,
 }
 
+/// The volume to attach: a PV, or a pod's inline volume that the control plane has translated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AttachmentSource {
     pub persistent_volume_name: Option<String>,
-    pub inline_volume_spec: Option<Box<VolumeSpec>>,
+    pub inline_volume_spec: Option<Box<PersistentVolumeSpec>>,
 }
 
+/// A VolumeAttachment's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AttachmentStatus {
     pub attached: bool,
-    pub attachment_metadata: Labels,
+    pub attachment_metadata: StringMap,
 }

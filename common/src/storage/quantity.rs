@@ -14,6 +14,7 @@ pub struct Quantity(pub String);
 #[serde(transparent)]
 pub struct Bytes(pub i64);
 
+/// Why a quantity is no size that CSI can carry.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the size {text:?} {problem}")]
 pub struct QuantityError {

@@ -1,64 +1,62 @@
 //! PersistentVolumes.
 
+use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 
-use super::{AccessMode, AzureDisk, AzureFile, CloudDisk, GceDisk, Sizes, Usage, VolumeMode, VsphereDisk, is_zero};
-use crate::cluster::{Key, Kind, Labels, Meta, null_as_default, secrets::SecretRef};
+use super::{
+    access::{AccessMode, Usage, VolumeMode},
+    claim::ResourceList,
+    enums::{Operator, Phase, ReclaimPolicy},
+    in_tree::{AzureDisk, AzureFile, CloudDisk, GceDisk, VsphereDisk},
+};
+use crate::cluster::{Key, Kind, ObjectMeta, StringMap, null_as_default, secrets::SecretRef};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+/// A PersistentVolume.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Volume {
-    pub metadata: Meta,
-    pub spec: VolumeSpec,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct PersistentVolume {
+    pub metadata: ObjectMeta,
+    pub spec: PersistentVolumeSpec,
     pub status: VolumeStatus,
 }
 
-crate::object!(Volume, Kind::cluster_wide("v1", "PersistentVolume", "persistentvolumes"));
+crate::object!(PersistentVolume, Kind::of::<core::PersistentVolume>());
 
+/// A PV's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeStatus {
-    pub phase: String,
+    pub phase: Phase,
     pub last_phase_transition_time: Option<jiff::Timestamp>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A PV's `spec`. Of the in-tree sources it has only those that migrate.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct VolumeSpec {
-    pub capacity: Sizes,
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct PersistentVolumeSpec {
+    pub capacity: ResourceList,
     pub access_modes: Vec<AccessMode>,
     pub volume_mode: VolumeMode,
-    #[serde(skip_serializing_if = "is_zero")]
     pub mount_options: Vec<String>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub claim_ref: Option<ClaimRef>,
-    #[serde(skip_serializing_if = "is_zero")]
-    pub persistent_volume_reclaim_policy: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    pub persistent_volume_reclaim_policy: ReclaimPolicy,
     pub storage_class_name: String,
-    #[serde(skip_serializing_if = "is_zero")]
     pub volume_attributes_class_name: Option<String>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub node_affinity: Option<NodeAffinity>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub csi: Option<CsiSource>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub aws_elastic_block_store: Option<Box<CloudDisk>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub gce_persistent_disk: Option<Box<GceDisk>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub cinder: Option<Box<CloudDisk>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub azure_disk: Option<Box<AzureDisk>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub azure_file: Option<Box<AzureFile>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub vsphere_volume: Option<Box<VsphereDisk>>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub portworx_volume: Option<Box<CloudDisk>>,
 }
 
-impl VolumeSpec {
+impl PersistentVolumeSpec {
+    /// How the PV says that its volume is to be used.
     pub fn usage(&self) -> Usage {
         Usage {
             access_modes: self.access_modes.clone(),
@@ -68,6 +66,7 @@ impl VolumeSpec {
         }
     }
 
+    /// Whether the PV has a CSI source that names `driver`.
     pub fn is_served_by(&self, driver: &str) -> bool {
         self.csi.as_ref().is_some_and(|csi| csi.driver == driver)
     }
@@ -77,82 +76,94 @@ impl VolumeSpec {
         self.node_affinity.as_ref().map_or(&[], |affinity| &affinity.required.node_selector_terms)
     }
 
+    /// Replaces the required terms. No terms means no node affinity.
     pub fn set_affinity(&mut self, terms: Vec<SelectorTerm>) {
         let required = NodeSelector { node_selector_terms: terms };
         self.node_affinity = (!required.node_selector_terms.is_empty()).then_some(NodeAffinity { required });
     }
 }
 
+/// The claim that a PV is bound to. The provisioner's journal stores this as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct ClaimRef {
     pub api_version: String,
     pub kind: String,
     pub namespace: String,
     pub name: String,
     pub uid: String,
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub resource_version: String,
 }
 
 impl ClaimRef {
+    /// The claim's key in a store.
     pub fn key(&self) -> Key {
         Key::new(&self.namespace, &self.name)
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A PV's `spec.csi`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct CsiSource {
     pub driver: String,
     pub volume_handle: String,
-    #[serde(skip_serializing_if = "is_zero")]
     pub read_only: bool,
-    #[serde(skip_serializing_if = "is_zero")]
     pub fs_type: String,
-    #[serde(skip_serializing_if = "is_zero")]
-    pub volume_attributes: Labels,
-    #[serde(skip_serializing_if = "is_zero")]
+    pub volume_attributes: StringMap,
     pub controller_publish_secret_ref: Option<SecretRef>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub controller_expand_secret_ref: Option<SecretRef>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub node_stage_secret_ref: Option<SecretRef>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub node_publish_secret_ref: Option<SecretRef>,
-    #[serde(skip_serializing_if = "is_zero")]
     pub node_expand_secret_ref: Option<SecretRef>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+impl From<CsiSource> for CloudDisk {
+    fn from(csi: CsiSource) -> Self {
+        Self { volume_id: csi.volume_handle, fs_type: csi.fs_type, read_only: csi.read_only, partition: 0 }
+    }
+}
+
+/// The nodes from which a volume can be reached.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct NodeAffinity {
     pub required: NodeSelector,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Selects the nodes that match any of its terms.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeSelector {
     #[serde(deserialize_with = "null_as_default")]
     pub node_selector_terms: Vec<SelectorTerm>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Selects the nodes whose labels meet all of its requirements.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct SelectorTerm {
     pub match_expressions: Vec<Requirement>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A condition on one label of a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct Requirement {
     pub key: String,
-    pub operator: String,
+    pub operator: Operator,
     pub values: Vec<String>,
 }
 
 impl Requirement {
+    /// Requires the label `key` to have one of `values`.
     pub fn one_of(key: &str, values: Vec<String>) -> Self {
-        Self { key: key.into(), operator: "In".into(), values }
+        Self { key: key.into(), operator: Operator::In, values }
     }
 }

@@ -1,15 +1,11 @@
 //! Judges a survey. No I/O.
 
 use jiff::{SignedDuration, Timestamp};
-use outrigger_common::{
-    cluster::Object,
-    migration::{self, Plugin},
-    storage::CsiNode,
-};
+use outrigger_common::migration::{self, Plugin};
 
 use crate::{
     report::{Finding, Installation, LeaseState, PluginReport, Report, Severity, SkewedNode, Verdict},
-    survey::{CSI_DRIVER, Survey},
+    survey::{CSI_DRIVER, CSI_NODE, Survey},
 };
 
 /// This machine's clock is not the controllers'.
@@ -17,15 +13,16 @@ const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 pub fn assess(mut survey: Survey, now: Timestamp) -> Report {
     let mut findings = std::mem::take(&mut survey.findings);
-    let describe = |(name, uses): (&&'static str, &_)| {
-        let plugin = migration::for_in_tree_name(name);
-        let installation = plugin.map(|plugin| installation(&survey, plugin, now));
-        findings.extend(
-            plugin.zip(installation.as_ref()).into_iter().flat_map(|(plugin, found)| objections(plugin, found)),
-        );
-        PluginReport { plugin: name, driver: plugin.map(Plugin::driver), uses: Clone::clone(uses), installation }
-    };
-    let plugins = survey.uses.iter().map(describe).collect();
+    let mut plugins = Vec::new();
+    for (name, uses) in &survey.uses {
+        let mut report = PluginReport { plugin: name, driver: None, uses: uses.clone(), installation: None };
+        if let Some(plugin) = migration::for_in_tree_name(name) {
+            let found = installation(&survey, plugin, now);
+            findings.extend(problems(plugin, &found));
+            (report.driver, report.installation) = (Some(plugin.driver()), Some(found));
+        }
+        plugins.push(report);
+    }
     findings.sort_by_key(|finding| (finding.severity, finding.plugin));
     let verdict = match findings.first().map(|worst| worst.severity) {
         Some(Severity::Unknown) => Verdict::Unknown,
@@ -38,7 +35,7 @@ pub fn assess(mut survey: Survey, now: Timestamp) -> Report {
 fn installation(survey: &Survey, plugin: &dyn Plugin, now: Timestamp) -> Installation {
     let name = plugin.in_tree_name();
     // Without the CSINodes, every node would seem to lack the driver.
-    let nodes = survey.nodes.iter().filter(|_| !survey.unread.contains(&CsiNode::KIND));
+    let nodes = survey.nodes.iter().filter(|_| !survey.unread.contains(&CSI_NODE));
     let skewed = nodes
         .clone()
         .filter(|(_, state)| !state.migrated_plugins.iter().any(|migrated| migrated == name))
@@ -64,7 +61,7 @@ fn installation(survey: &Survey, plugin: &dyn Plugin, now: Timestamp) -> Install
     }
 }
 
-fn objections(plugin: &dyn Plugin, found: &Installation) -> Vec<Finding> {
+fn problems(plugin: &dyn Plugin, found: &Installation) -> Vec<Finding> {
     let (name, driver, mut findings) = (plugin.in_tree_name(), plugin.driver(), Vec::new());
     let mut find = |severity, subject, problem, remedy: &str| {
         findings.push(Finding::new(severity, Some(name), subject, problem, remedy));

@@ -1,6 +1,7 @@
 //! Tells whether a cluster is ready for CSI migration. It only reads.
 
 mod assess;
+mod removed;
 mod report;
 mod survey;
 
@@ -8,7 +9,7 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::{Context, anyhow, ensure};
 use outrigger_common::{
-    cluster::api::{Api, Credentials, Selection},
+    cluster::api::{Api, Credentials, Selector},
     process::{
         self, Fatal, Program,
         flags::{Flags, StrayWord},
@@ -60,7 +61,7 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
         Api::connect(options.credentials.clone(), PROGRAM.name, None).await?.if_forbidden("the check is incomplete");
     let mut survey = Survey::default();
     for list in LISTS {
-        if let Err(error) = api.list(list.kind, &Selection::default(), |json| survey.take(&list, json)).await {
+        if let Err(error) = api.list(list.kind, &Selector::default(), |object| survey.take(&list, object)).await {
             survey.missed(list.kind, &error);
         }
     }

@@ -3,48 +3,49 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{
+    api::{
+        coordination::v1::Lease,
+        core::v1::{self as core, Node, Pod},
+        storage::v1::{CSIDriver, CSINode, VolumeAttachment},
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use outrigger_common::{
-    cluster::{Kind, Meta, Object, election::LEASE},
-    migration::{self, PLUGINS, Plugin},
-    storage::{Attachment, CsiNode, Node, StorageClass, Volume, VolumeSpec},
+    cluster::{
+        Key, Kind, Object,
+        api::{ApiError, Encoded},
+    },
+    migration::{self, PLUGINS, Plugin, TranslationError},
+    storage::{PersistentVolume, PersistentVolumeSpec, StorageClass},
     text::sanitize,
 };
-use serde::Deserialize;
-use serde_json::{Result, Value};
 
-use crate::report::{Finding, Severity, Uses};
+use crate::{
+    removed,
+    report::{Finding, Severity, Uses},
+};
 
 const MIGRATED_PLUGINS: &str = "storage.alpha.kubernetes.io/migrated-plugins";
-const POD: Kind = Kind::namespaced("v1", "Pod", "pods");
-pub const CSI_DRIVER: Kind = Kind::cluster_wide("storage.k8s.io/v1", "CSIDriver", "csidrivers");
+pub const CSI_DRIVER: Kind = Kind::of::<CSIDriver>();
+pub const CSI_NODE: Kind = Kind::of::<CSINode>();
 
-/// The plugins that Kubernetes has removed with no migration, each with its source field.
-const REMOVED: [(&str, &str); 8] = [
-    ("kubernetes.io/cephfs", "cephfs"),
-    ("kubernetes.io/flocker", "flocker"),
-    ("kubernetes.io/glusterfs", "glusterfs"),
-    ("kubernetes.io/photon-pd", "photonPersistentDisk"),
-    ("kubernetes.io/quobyte", "quobyte"),
-    ("kubernetes.io/rbd", "rbd"),
-    ("kubernetes.io/scaleio", "scaleIO"),
-    ("kubernetes.io/storageos", "storageos"),
-];
-
+/// A kind to list, and what the survey takes from each of its objects.
 pub struct List {
     pub kind: Kind,
-    take: fn(&mut Survey, &Value) -> Result<()>,
+    take: fn(&mut Survey, &Encoded) -> Result<(), ApiError>,
 }
 
-/// Attachments are matched with PVs, so they come after them.
+/// VolumeAttachments are matched with PVs and Nodes, so they come after them.
 pub const LISTS: [List; 8] = [
     List { kind: StorageClass::KIND, take: Survey::class },
-    List { kind: Volume::KIND, take: Survey::volume },
-    List { kind: POD, take: Survey::pod },
+    List { kind: PersistentVolume::KIND, take: Survey::volume },
+    List { kind: Kind::of::<Pod>(), take: Survey::pod },
     List { kind: CSI_DRIVER, take: Survey::driver },
-    List { kind: LEASE, take: Survey::lease },
-    List { kind: Node::KIND, take: Survey::node },
-    List { kind: CsiNode::KIND, take: Survey::csi_node },
-    List { kind: Attachment::KIND, take: Survey::attachment },
+    List { kind: Kind::of::<Lease>(), take: Survey::lease },
+    List { kind: Kind::of::<Node>(), take: Survey::node },
+    List { kind: CSI_NODE, take: Survey::csi_node },
+    List { kind: Kind::of::<VolumeAttachment>(), take: Survey::attachment },
 ];
 
 #[derive(Default)]
@@ -52,14 +53,15 @@ pub struct Survey {
     /// By the plugin's in-tree name, whether or not it has a migration.
     pub uses: BTreeMap<&'static str, Uses>,
     pub drivers: BTreeSet<String>,
-    pub leases: Vec<Lease>,
+    pub leases: Vec<ElectionLease>,
     pub nodes: BTreeMap<String, NodeState>,
     pub findings: Vec<Finding>,
     pub unread: Vec<Kind>,
     plugin_of_volume: HashMap<String, &'static str>,
 }
 
-pub struct Lease {
+/// The Lease by which a sidecar of a plugin's driver elects its leader.
+pub struct ElectionLease {
     pub plugin: &'static str,
     pub name: String,
     pub holder: String,
@@ -75,11 +77,10 @@ pub struct NodeState {
 }
 
 impl Survey {
-    pub fn take(&mut self, list: &List, json: &[u8]) {
-        let object: Value = serde_json::from_slice(json).unwrap_or_default();
-        if let Err(error) = (list.take)(self, &object) {
+    pub fn take(&mut self, list: &List, object: &Encoded) {
+        if let Err(error) = (list.take)(self, object) {
             let problem = format!("It cannot be read: {error}");
-            let subject = format!("{} {}", list.kind.name, object["metadata"]["name"].as_str().unwrap_or_default());
+            let subject = format!("{} {}", list.kind.name, object.meta().unwrap_or_default().name);
             self.findings.push(Finding::new(
                 Severity::Unknown,
                 None,
@@ -102,10 +103,10 @@ impl Survey {
         self.unread.push(kind);
     }
 
-    fn class(&mut self, object: &Value) -> Result<()> {
-        let class = StorageClass::deserialize(object)?;
+    fn class(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let class: StorageClass = object.decode()?;
         let subject = format!("StorageClass {}", class.metadata.name);
-        if let Some((name, _)) = REMOVED.into_iter().find(|(name, _)| *name == class.provisioner) {
+        if let Some(name) = removed::for_provisioner(&class.provisioner) {
             self.removed(name, subject).storage_classes += 1;
         } else if let Some(plugin) = migration::for_in_tree_name(&class.provisioner) {
             self.uses.entry(plugin.in_tree_name()).or_default().storage_classes += 1;
@@ -128,10 +129,11 @@ impl Survey {
         Ok(())
     }
 
-    fn volume(&mut self, object: &Value) -> Result<()> {
-        let volume = Volume::deserialize(object)?;
+    fn volume(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        // The slim PV, which is what translates, has no fields for the removed plugins.
+        let (volume, full): (PersistentVolume, core::PersistentVolume) = (object.decode()?, object.decode()?);
         let subject = format!("PersistentVolume {}", volume.metadata.name);
-        if let Some(name) = removed_plugin(&object["spec"]) {
+        if let Some(name) = full.spec.as_ref().and_then(removed::for_volume) {
             self.removed(name, subject).persistent_volumes += 1;
         } else if let Some(plugin) = migration::for_volume(&volume.spec) {
             self.uses.entry(plugin.in_tree_name()).or_default().persistent_volumes += 1;
@@ -148,17 +150,21 @@ impl Survey {
         Ok(())
     }
 
-    fn pod(&mut self, object: &Value) -> Result<()> {
-        let meta = Meta::deserialize(&object["metadata"])?;
-        let has_ended = matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
-        for source in object["spec"]["volumes"].as_array().into_iter().flatten().filter(|_| !has_ended) {
-            let (name, spec) = (source["name"].as_str().unwrap_or_default(), VolumeSpec::deserialize(source)?);
-            let subject = format!("Pod {}, volume {name}", meta.key());
-            if let Some(name) = removed_plugin(source) {
+    fn pod(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let Pod { metadata, spec, status } = object.decode()?;
+        if matches!(status.and_then(|status| status.phase).as_deref(), Some("Succeeded" | "Failed")) {
+            return Ok(());
+        }
+        let pod = key_of(metadata);
+        for source in spec.and_then(|spec| spec.volumes).unwrap_or_default() {
+            // A pod and a PV spell the in-tree sources alike.
+            let spec: PersistentVolumeSpec = serde_json::from_value(serde_json::to_value(&source)?)?;
+            let subject = format!("Pod {pod}, volume {}", source.name);
+            if let Some(name) = removed::for_inline_volume(&source) {
                 self.removed(name, subject).inline_volumes += 1;
             } else if let Some(plugin) = migration::for_volume(&spec) {
                 self.uses.entry(plugin.in_tree_name()).or_default().inline_volumes += 1;
-                if let Err(error) = migration::inline_to_csi(&spec, name, &meta.namespace) {
+                if let Err(error) = migration::inline_to_csi(&spec, &source.name, pod.namespace()) {
                     self.untranslatable(
                         plugin,
                         subject,
@@ -171,65 +177,61 @@ impl Survey {
         Ok(())
     }
 
-    fn driver(&mut self, object: &Value) -> Result<()> {
-        self.drivers.insert(Meta::deserialize(&object["metadata"])?.name);
+    fn driver(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        self.drivers.extend(object.decode::<CSIDriver>()?.metadata.name);
         Ok(())
     }
 
-    fn lease(&mut self, object: &Value) -> Result<()> {
-        let (meta, spec) = (Meta::deserialize(&object["metadata"])?, &object["spec"]);
+    fn lease(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let Lease { metadata, spec } = object.decode()?;
+        let (key, spec) = (key_of(metadata), spec.unwrap_or_default());
         let elects = |plugin: &&dyn Plugin| {
             ["", "external-attacher-leader-", "external-resizer-"]
                 .iter()
-                .any(|prefix| meta.name == sanitize(&format!("{prefix}{}", plugin.driver())))
+                .any(|prefix| key.name() == sanitize(&format!("{prefix}{}", plugin.driver())))
         };
         if let Some(plugin) = PLUGINS.into_iter().find(elects) {
-            let lasts = SignedDuration::from_secs(spec["leaseDurationSeconds"].as_i64().unwrap_or_default());
-            self.leases.push(Lease {
+            let duration = SignedDuration::from_secs(spec.lease_duration_seconds.unwrap_or_default().into());
+            self.leases.push(ElectionLease {
                 plugin: plugin.in_tree_name(),
-                name: meta.key().to_string(),
-                holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
-                expires: Option::<Timestamp>::deserialize(&spec["renewTime"])?
-                    .and_then(|renewed| renewed.checked_add(lasts).ok()),
+                name: key.to_string(),
+                holder: spec.holder_identity.unwrap_or_default(),
+                expires: spec.renew_time.and_then(|renewed| renewed.0.checked_add(duration).ok()),
             });
         }
         Ok(())
     }
 
     /// What an in-tree plugin attached has no VolumeAttachment, and shows only in the Node's status.
-    fn node(&mut self, object: &Value) -> Result<()> {
-        let state = self.nodes.entry(Meta::deserialize(&object["metadata"])?.name).or_default();
-        for name in
-            object["status"]["volumesAttached"].as_array().into_iter().flatten().filter_map(|it| it["name"].as_str())
-        {
-            let plugin = PLUGINS.into_iter().map(Plugin::in_tree_name).find(|plugin| name.starts_with(plugin));
-            state.attachments.extend(plugin.map(|plugin| (plugin, name.into())));
+    fn node(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let Node { metadata, status, .. } = object.decode()?;
+        let state = self.nodes.entry(metadata.name.unwrap_or_default()).or_default();
+        for volume in status.and_then(|status| status.volumes_attached).unwrap_or_default() {
+            let mut plugins = PLUGINS.into_iter().map(Plugin::in_tree_name);
+            if let Some(plugin) = plugins.find(|plugin| volume.name.starts_with(plugin)) {
+                state.attachments.push((plugin, volume.name));
+            }
         }
         Ok(())
     }
 
-    fn csi_node(&mut self, object: &Value) -> Result<()> {
-        let CsiNode { metadata, spec } = CsiNode::deserialize(object)?;
-        let migrated_plugins = metadata
-            .annotation(MIGRATED_PLUGINS)
-            .unwrap_or_default()
-            .split(',')
-            .map(|name| name.trim().into())
-            .collect();
-        let state = self.nodes.entry(metadata.name).or_default();
-        (state.drivers, state.migrated_plugins) =
-            (spec.drivers.into_iter().map(|driver| driver.name).collect(), migrated_plugins);
+    fn csi_node(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let CSINode { metadata, spec, .. } = object.decode()?;
+        let migrated = metadata.annotations.unwrap_or_default().remove(MIGRATED_PLUGINS).unwrap_or_default();
+        let state = self.nodes.entry(metadata.name.unwrap_or_default()).or_default();
+        state.drivers = spec.drivers.into_iter().map(|driver| driver.name).collect();
+        state.migrated_plugins = migrated.split(',').map(|name| name.trim().into()).collect();
         Ok(())
     }
 
-    fn attachment(&mut self, object: &Value) -> Result<()> {
-        let Attachment { metadata, spec, .. } = Attachment::deserialize(object)?;
+    fn attachment(&mut self, object: &Encoded) -> Result<(), ApiError> {
+        let VolumeAttachment { metadata, spec, .. } = object.decode()?;
         let plugin = match spec.source.persistent_volume_name {
             Some(volume) => self.plugin_of_volume.get(&volume).copied(),
             None => migration::for_driver(&spec.attacher).map(Plugin::in_tree_name),
         };
         if let Some((plugin, node)) = plugin.zip(self.nodes.get_mut(&spec.node_name)) {
-            node.attachments.push((plugin, metadata.name));
+            node.attachments.push((plugin, metadata.name.unwrap_or_default()));
         }
         Ok(())
     }
@@ -252,15 +254,12 @@ impl Survey {
     }
 }
 
-fn removed_plugin(source: &Value) -> Option<&'static str> {
-    REMOVED.into_iter().find(|(_, field)| source[field].is_object()).map(|(name, _)| name)
+fn key_of(metadata: ObjectMeta) -> Key {
+    Key::new(&metadata.namespace.unwrap_or_default(), &metadata.name.unwrap_or_default())
 }
 
 /// The parameters without which the class translates to the same.
-fn dropped_parameters(
-    plugin: &dyn Plugin,
-    class: &StorageClass,
-) -> std::result::Result<Vec<String>, migration::TranslationError> {
+fn dropped_parameters(plugin: &dyn Plugin, class: &StorageClass) -> Result<Vec<String>, TranslationError> {
     let translate = |mut class| plugin.class_to_csi(&mut class).map(|()| class);
     let whole = translate(class.clone())?;
     let is_dropped = |key: &&String| {

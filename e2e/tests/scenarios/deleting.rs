@@ -14,7 +14,7 @@ scenarios! {
         a_delete_starts_when_the_last_attachment_goes,
         a_broken_watch_cannot_hide_an_attachment,
         a_watch_that_never_opens_cannot_hide_an_attachment,
-        a_watch_with_a_backlog_cannot_hide_an_attachment @ Heavy,
+        a_watch_with_a_backlog_cannot_hide_an_attachment @ Alone,
         a_broken_watch_cannot_hide_that_a_class_now_retains_its_volumes,
         work_that_waits_for_a_list_does_not_hold_up_a_shutdown,
         work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards,
@@ -164,7 +164,7 @@ async fn a_watch_that_never_opens_cannot_hide_an_attachment(w: &mut World) -> Re
 async fn a_watch_with_a_backlog_cannot_hide_an_attachment(w: &mut World) -> Result<()> {
     let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
     let pair = after_a_first_delete(w).await?;
-    proxy.delay_watches_on("volumeattachments", Duration::from_millis(50));
+    proxy.hold_watches(Some("volumeattachments"));
     let elsewhere = w.api.object("PersistentVolume", "elsewhere");
     wait::many(100, async |number| w.attachment(&format!("b{number}"), &elsewhere, "n").await).await?;
     waits_for_a_last_moment_attachment(w, pair).await
@@ -261,7 +261,6 @@ async fn a_lagging_watch_cannot_hide_that_a_pv_is_now_retained(w: &mut World) ->
     volume.event("VolumeFailedDelete", "still attached").await?;
     proxy.hold_watches(Some("persistentvolumes"));
     volume.patch(reclaim("Retain")).await?;
-    tokio::time::sleep(Duration::from_secs(3)).await;
     attachment.delete().await?;
     volume.until("the finalizer to go", |volume| !holds(volume, PROVISIONER_FINALIZER)).await?;
     assert_eq!(w.driver.count::<Delete>(), 0);

@@ -10,7 +10,7 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::anyhow;
 use outrigger_common::{
     cluster,
-    controller::{self, Controller, Term},
+    controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection},
     process::{
         self, Fatal, Program,
@@ -30,6 +30,7 @@ const ERROR_CODES: Gate = Gate::stable("MutableCSINodeAllocatableCount", "Record
 
 pub struct Options {
     common: controller::Options,
+    driver: driver::Options,
     workers: usize,
     resync: Duration,
     reconcile_interval: Duration,
@@ -39,15 +40,17 @@ pub struct Options {
 
 impl Options {
     fn read(flags: &mut Flags) -> Self {
-        let mut common = controller::Options::read(flags, Duration::from_secs(15), &[ERROR_CODES]);
+        let mut driver = driver::Options::read(flags, "timeout", Duration::from_secs(15));
+        let common = controller::Options::read(flags, &[ERROR_CODES]);
         flags.group("Attaching");
-        common.driver.reply_log_limit = flags.get(
+        driver.reply_log_limit = flags.get(
             "max-grpc-log-length",
             Limit::default(),
             "If above 0, logged replies are cut to this many bytes.",
         );
         Self {
             common,
+            driver,
             workers: flags.get("worker-threads", 10, "Attachments in work at once."),
             resync: flags.get("resync", Duration::from_mins(10), "How often failed attachments skip their pause."),
             reconcile_interval: flags.get(
@@ -61,7 +64,7 @@ impl Options {
     }
 }
 
-impl Controller for Options {
+impl Sidecar for Options {
     type Profile = Capabilities;
 
     const PROGRAM: &str = PROGRAM.name;
@@ -70,11 +73,15 @@ impl Controller for Options {
         &self.common
     }
 
-    fn lease_name(driver: &str) -> String {
+    fn driver_options(&self) -> &driver::Options {
+        &self.driver
+    }
+
+    fn lease_name(&self, driver: &str) -> String {
         format!("external-attacher-leader-{driver}")
     }
 
-    fn event_source(_: &str, _: &str) -> Option<String> {
+    fn event_source(&self, _: &str, _: &str) -> Option<String> {
         None
     }
 
@@ -82,8 +89,8 @@ impl Controller for Options {
         Ok(Capabilities::ask(driver).await?)
     }
 
-    async fn start(&self, term: &Term, capabilities: &Capabilities) -> Result<(), Fatal> {
-        attacher::start(term, self, capabilities).await;
+    async fn start(&self, term: &Term, driver: &Driver, capabilities: &Capabilities) -> Result<(), Fatal> {
+        attacher::start(term, driver, self, capabilities).await;
         Ok(())
     }
 }
@@ -93,6 +100,6 @@ fn main() -> ExitCode {
         if options.workers == 0 {
             return Err(anyhow!("--worker-threads must be at least 1").into());
         }
-        controller::run(options, shutdown).await
+        controller::run_sidecar(options, shutdown).await
     })
 }

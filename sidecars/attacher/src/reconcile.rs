@@ -16,8 +16,8 @@ use outrigger_proto::csi::{ListVolumesRequest, list_volumes_response::Entry};
 
 use crate::{
     attacher::Attacher,
-    plan::Seen,
-    records::{Attachment, Source},
+    plan::Observed,
+    records::{AttachmentRecord, Source},
 };
 
 pub async fn run(attacher: Arc<Attacher>, pause: Duration, max_entries: i32) {
@@ -39,7 +39,7 @@ async fn round(attacher: &Attacher, max_entries: i32) -> anyhow::Result<()> {
         let node_id = attacher.node_ids.get(attachment.node.as_str());
         let node_id = node_id.as_ref().map(Key::as_str);
         if let Some((handle, node_id)) =
-            listed_as(Seen { attachment: &attachment, volume: volume.as_deref(), node_id, forced: false })
+            listed_as(Observed { attachment: &attachment, volume: volume.as_deref(), node_id, forced: false })
         {
             tally.expect(handle, node_id, (key, attachment.clone()));
         }
@@ -47,8 +47,7 @@ async fn round(attacher: &Attacher, max_entries: i32) -> anyhow::Result<()> {
 
     let (mut starting_token, mut tokens) = (String::new(), HashSet::new());
     loop {
-        let page =
-            attacher.term.driver.call(Origin::Native, ListVolumesRequest { max_entries, starting_token }).await?;
+        let page = attacher.driver.call(Origin::Native, ListVolumesRequest { max_entries, starting_token }).await?;
         tally.count(page.entries);
         if page.next_token.is_empty() {
             break;
@@ -68,17 +67,17 @@ async fn round(attacher: &Attacher, max_entries: i32) -> anyhow::Result<()> {
 }
 
 /// The handle and node ID under which the driver would list an attachment, if they can be told.
-fn listed_as(seen: Seen) -> Option<(String, String)> {
-    let (target, node_id) = (seen.target().ok()?, seen.last_node_id()?);
-    let handle = match target.traits.origin {
+fn listed_as(observed: Observed) -> Option<(String, String)> {
+    let (target, node_id) = (observed.target().ok()?, observed.last_node_id()?);
+    let handle = match target.settings.origin {
         Origin::Native => target.handle.to_string(),
-        _ => migration::for_driver(&target.traits.driver)?.repair_handle(&target.handle, node_id).ok()?,
+        _ => migration::for_driver(&target.settings.driver)?.repair_handle(&target.handle, node_id).ok()?,
     };
     Some((handle, node_id.into()))
 }
 
 /// For each handle of interest, the nodes expected and whether the driver lists them. The pages are not kept.
-struct Tally<T = (Key, Arc<Attachment>)>(HashMap<String, Vec<(String, T, bool)>>);
+struct Tally<T = (Key, Arc<AttachmentRecord>)>(HashMap<String, Vec<(String, T, bool)>>);
 
 impl<T> Default for Tally<T> {
     fn default() -> Self {

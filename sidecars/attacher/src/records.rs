@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Interner, Key, Labels, fingerprint, secrets::SecretRef},
+    cluster::{Interner, Key, fingerprint},
     driver::Origin,
     migration::{self, Resolved, SourceError},
-    storage::{self, Usage, annotation::MIGRATED_TO},
+    storage::{self, CsiVolume, VolumeSettings, annotation::MIGRATED_TO},
     text::sanitize,
 };
 
@@ -16,11 +16,11 @@ pub const NODE_ID_ANNOTATION: &str = "csi.alpha.kubernetes.io/node-id";
 #[derive(Clone, Debug, PartialEq)]
 pub struct AnyAttachment {
     pub volume: Option<Key>,
-    pub ours: Option<Arc<Attachment>>,
+    pub ours: Option<Arc<AttachmentRecord>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attachment {
+pub struct AttachmentRecord {
     pub uid: Box<str>,
     pub node: Key,
     pub source: Source,
@@ -37,38 +37,20 @@ pub struct Attachment {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Volume(Key),
-    Inline(Box<Result<Target, SourceError>>),
+    Inline(Box<Result<CsiVolume, SourceError>>),
     /// Both kinds, or neither.
     Ambiguous,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Volume {
+pub struct VolumeRecord {
     pub uid: Box<str>,
-    pub target: Result<Target, Box<SourceError>>,
+    pub target: Result<CsiVolume, Box<SourceError>>,
     pub finalizers: Arc<Vec<String>>,
     pub deleting: bool,
     pub protected: bool,
     /// In-tree, and not marked as migrated to this driver.
     pub rolled_back: bool,
-}
-
-/// A volume as the driver knows it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Target {
-    pub handle: Box<str>,
-    pub traits: Arc<Traits>,
-}
-
-/// What the volumes of one class usually have in common.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Traits {
-    pub driver: String,
-    pub origin: Origin,
-    pub usage: Usage,
-    pub read_only: bool,
-    pub attributes: Labels,
-    pub secret: Option<SecretRef>,
 }
 
 impl AnyAttachment {
@@ -86,18 +68,18 @@ pub fn node_term(node: &Key) -> Key {
 pub struct Reducer {
     driver: Arc<str>,
     pub finalizer: String,
-    traits: Interner<Traits>,
+    settings: Interner<VolumeSettings>,
     finalizers: Interner<Vec<String>>,
 }
 
 impl Reducer {
     pub fn new(driver: Arc<str>) -> Self {
         let finalizer = format!("external-attacher/{}", sanitize(&driver));
-        Self { driver, finalizer, traits: Interner::default(), finalizers: Interner::default() }
+        Self { driver, finalizer, settings: Interner::default(), finalizers: Interner::default() }
     }
 
-    pub fn attachment(&self, attachment: storage::Attachment) -> Option<AnyAttachment> {
-        let storage::Attachment { metadata: mut meta, spec, status } = attachment;
+    pub fn attachment(&self, attachment: storage::VolumeAttachment) -> Option<AnyAttachment> {
+        let storage::VolumeAttachment { metadata: mut meta, spec, status } = attachment;
         let volume = spec.source.persistent_volume_name.as_deref().map(Key::from);
         if spec.attacher != *self.driver {
             return volume.is_some().then_some(AnyAttachment { volume, ours: None });
@@ -106,13 +88,16 @@ impl Reducer {
             (Some(name), None) => Source::Volume(name),
             (None, Some(spec)) if spec.csi.is_none() => Source::Inline(Err(SourceError::NotCsi).into()),
             (None, Some(spec)) => {
-                let resolved = migration::resolve(storage::Volume { spec: *spec, ..storage::Volume::default() });
+                let resolved = migration::resolve(storage::PersistentVolume {
+                    spec: *spec,
+                    ..storage::PersistentVolume::default()
+                });
                 let inline = |resolved| self.target(Resolved { origin: Origin::MigratedIndirectly, ..resolved });
                 Source::Inline(resolved.map(inline).into())
             }
             _ => Source::Ambiguous,
         };
-        let ours = Attachment {
+        let ours = AttachmentRecord {
             node: spec.node_name.as_str().into(),
             source,
             noted_node_id: meta.annotations.remove(NODE_ID_ANNOTATION).map(Box::from),
@@ -126,9 +111,9 @@ impl Reducer {
         Some(AnyAttachment { volume, ours: Some(ours.into()) })
     }
 
-    pub fn volume(&self, volume: storage::Volume) -> Arc<Volume> {
+    pub fn volume(&self, volume: storage::PersistentVolume) -> Arc<VolumeRecord> {
         let meta = &volume.metadata;
-        Arc::new(Volume {
+        Arc::new(VolumeRecord {
             uid: meta.uid.as_str().into(),
             finalizers: self.finalizers.share(meta.finalizers.clone()),
             deleting: meta.is_deleting(),
@@ -139,18 +124,19 @@ impl Reducer {
         })
     }
 
-    fn target(&self, Resolved { csi, usage, origin }: Resolved) -> Target {
-        let traits = Traits {
+    fn target(&self, Resolved { csi, usage, origin }: Resolved) -> CsiVolume {
+        let settings = VolumeSettings {
             driver: csi.driver,
             origin,
             usage,
             read_only: csi.read_only,
             attributes: csi.volume_attributes,
-            secret: csi.controller_publish_secret_ref,
+            publish_secret: csi.controller_publish_secret_ref,
+            ..VolumeSettings::default()
         };
-        Target { handle: csi.volume_handle.into(), traits: self.traits.share(traits) }
+        CsiVolume::new(&csi.volume_handle, settings, &self.settings)
     }
 }
 
 // One of each is kept for every volume of the driver.
-const _: () = assert!(size_of::<Attachment>() <= 96 && size_of::<Volume>() <= 56);
+const _: () = assert!(size_of::<AttachmentRecord>() <= 96 && size_of::<VolumeRecord>() <= 56);

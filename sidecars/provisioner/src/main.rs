@@ -1,23 +1,27 @@
 //! Creates volumes for claims, and deletes them once they are released.
 
 mod capacity;
+mod context;
 mod create;
 mod delete;
+mod digest;
 mod intent;
 mod journal;
 mod metrics;
 mod nodes;
 mod options;
+mod orphan;
 mod protection;
 mod provisioner;
 mod records;
+mod scope;
 
 use std::process::ExitCode;
 
 use anyhow::Context;
 use outrigger_common::{
     cluster,
-    controller::{self, Controller, Term},
+    controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection},
     process::{self, Fatal, Program, flags::StrayWord},
 };
@@ -27,6 +31,7 @@ use crate::{
     intent::topology::Segment,
     nodes::LocalNode,
     options::{Environment, Options},
+    provisioner::{Config, Profile},
 };
 
 const PROGRAM: Program = Program {
@@ -37,21 +42,7 @@ const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, cluster::METRICS, metrics::METRICS],
 };
 
-struct Sidecar {
-    options: Options,
-    environment: Environment,
-    /// The start of `csiProvisionerIdentity`.
-    instance: String,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    capabilities: Capabilities,
-    /// With `--node-deployment`.
-    local: Option<LocalNode>,
-}
-
-impl Controller for Sidecar {
+impl Sidecar for Config {
     type Profile = Profile;
 
     const PROGRAM: &str = PROGRAM.name;
@@ -61,11 +52,15 @@ impl Controller for Sidecar {
         &self.options.common
     }
 
-    fn lease_name(driver: &str) -> String {
+    fn driver_options(&self) -> &driver::Options {
+        &self.options.driver
+    }
+
+    fn lease_name(&self, driver: &str) -> String {
         driver.into()
     }
 
-    fn event_source(driver: &str, host: &str) -> Option<String> {
+    fn event_source(&self, driver: &str, host: &str) -> Option<String> {
         let hex = |digits| (0..digits).map(|_| fastrand::digit(16)).collect::<String>();
         Some(format!("{driver}_{host}_{}", [8, 4, 4, 4, 12].map(hex).join("-")))
     }
@@ -79,15 +74,15 @@ impl Controller for Sidecar {
         Ok(Profile { capabilities, local: Some(LocalNode { name: name.clone(), segment }) })
     }
 
-    async fn start(&self, term: &Term, profile: &Profile) -> Result<(), Fatal> {
-        provisioner::start(term, self, profile).await.map_err(Self::startup_failure)
+    async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
+        provisioner::start(term, driver, self, profile).await.map_err(Self::startup_failure)
     }
 }
 
 fn main() -> ExitCode {
     process::run(&PROGRAM, Options::read, async |options, shutdown| {
-        let environment = Environment::read(&options).map_err(Sidecar::startup_failure)?;
+        let environment = Environment::read(&options).map_err(Config::startup_failure)?;
         let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
-        controller::run(Sidecar { options, environment, instance }, shutdown).await
+        controller::run_sidecar(Config { options, environment, instance }, shutdown).await
     })
 }

@@ -8,8 +8,8 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use outrigger_common::{
     cluster::{
-        Interner, Key, Labels,
-        store::{Access, Change, Store},
+        Interner, Key, StringMap,
+        store::{Change, Status, Store, SyncError, Synced},
     },
     storage::{CsiNode, Node},
 };
@@ -29,6 +29,9 @@ pub type NodeLabels = Arc<[Arc<(String, String)>]>;
 type Keys = Arc<Vec<String>>;
 /// None if the CSINode does not list the driver.
 pub type NodeKeys = Option<Keys>;
+
+/// Shows that an absence of a Node or a CSINode is real. With `--node-deployment` there are no stores to prove.
+pub type SyncedNodes = Option<(Synced<()>, Synced<()>)>;
 
 pub struct Nodes {
     pub labels: Arc<Store<NodeLabels>>,
@@ -54,6 +57,13 @@ impl Nodes {
         });
         let (labels, keys) = (labels.starting_from_cache().into(), keys.starting_from_cache().into());
         Self { labels, keys, local, census: Mutex::default(), clusters: Mutex::default() }
+    }
+
+    pub async fn sync(&self) -> Result<SyncedNodes, SyncError> {
+        if self.local.is_some() {
+            return Ok(None);
+        }
+        tokio::try_join!(self.labels.sync(|_| ()), self.keys.sync(|_| ())).map(Some)
     }
 
     pub fn labels_changed(&self) {
@@ -111,7 +121,7 @@ impl Nodes {
 
     fn check_access(&self) -> anyhow::Result<()> {
         ensure!(
-            [self.labels.access(), self.keys.access()] == [Access::Ready; 2],
+            [self.labels.status(), self.keys.status()] == [Status::Ready; 2],
             "the provisioner cannot list Nodes and CSINodes"
         );
         Ok(())
@@ -121,5 +131,5 @@ impl Nodes {
 /// Fails with the key that is missing.
 fn pick<'a>(labels: &NodeLabels, keys: &'a [String]) -> Result<Segment, &'a String> {
     let pair = |key: &'a String| labels.iter().find(|pair| pair.0 == *key).map(|pair| (**pair).clone()).ok_or(key);
-    keys.iter().map(pair).collect::<Result<Labels, _>>().map(Segment::from)
+    keys.iter().map(pair).collect::<Result<StringMap, _>>().map(Segment::from)
 }

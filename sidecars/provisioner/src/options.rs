@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use outrigger_common::{
     cluster::api::Rate,
-    controller,
+    controller, driver,
     process::flags::{Flags, Gate},
 };
 
-use crate::intent::{Naming, topology::Rules};
+use crate::intent::{Naming, claim_metadata::KeyPatterns, topology::Rules};
 
 pub const TOPOLOGY: Gate = Gate::stable("Topology", "Tell the driver where a volume must be reachable.");
 pub const ATTRIBUTES: Gate = Gate::stable("VolumeAttributesClass", "Pass a claim's attributes class to the driver.");
@@ -17,15 +17,18 @@ pub const CROSS_NAMESPACE: Gate =
     Gate::alpha("CrossNamespaceVolumeDataSource", "Allow sources in other namespaces, by ReferenceGrant.");
 
 pub struct Options {
+    pub driver: driver::Options,
     pub common: controller::Options,
     pub workers: usize,
     pub volumes: Volumes,
     pub journal: bool,
+    /// None is never.
+    pub delete_orphans_after: Option<Duration>,
     pub cloning_workers: usize,
     pub sweep_interval: Duration,
     pub capacity: Option<Capacity>,
     pub node_deployment: bool,
-    pub contest: Option<Contest>,
+    pub node_election: Option<NodeElection>,
 }
 
 /// How requests and PVs are made.
@@ -34,6 +37,8 @@ pub struct Volumes {
     pub naming: Naming,
     pub default_fs_type: String,
     pub extra_metadata: bool,
+    pub claim_labels: KeyPatterns,
+    pub claim_annotations: KeyPatterns,
     pub marks_read_only: bool,
     pub guards_volume_mode: bool,
     pub topology: Rules,
@@ -51,23 +56,24 @@ pub struct Capacity {
 
 /// How long a node waits before it takes a claim that binds at once.
 #[derive(Clone, Copy)]
-pub struct Contest {
+pub struct NodeElection {
     pub base_delay: Duration,
     pub max_delay: Duration,
 }
 
 impl Options {
     pub fn read(flags: &mut Flags) -> Self {
-        let mut common =
-            controller::Options::read(flags, Duration::from_secs(10), &[TOPOLOGY, ATTRIBUTES, CROSS_NAMESPACE]);
+        let driver = driver::Options::read(flags, "timeout", Duration::from_secs(10));
+        let mut common = controller::Options::read(flags, &[TOPOLOGY, ATTRIBUTES, CROSS_NAMESPACE]);
         common.credentials.kubeconfig = variable("KUBECONFIG").ok().or(common.credentials.kubeconfig);
         flags.without_effect("enable-pprof", false, "this is not a Go program");
 
         flags.group("Provisioning");
-        let workers = flags.get("worker-threads", 100, "Claims in work at once, and as many PVs again.");
+        let workers =
+            flags.get("worker-threads", 100, "How many claims are reconciled at once, and separately how many PVs.");
         let volumes = Volumes {
             naming: Naming {
-                prefix: flags.get("volume-name-prefix", "pvc".to_owned(), "Start of each volume's name."),
+                prefix: flags.get("volume-name-prefix", "pvc".to_owned(), "Prefix of each volume's name."),
                 length: flags.get(
                     "volume-name-uuid-length",
                     -1,
@@ -80,11 +86,21 @@ impl Options {
                 false,
                 "Add the claim's and the PV's names to the parameters.",
             ),
+            claim_labels: flags.get(
+                "claim-labels",
+                KeyPatterns::default(),
+                "Labels of a claim to add to the parameters, as csi.storage.k8s.io/pvc/label/KEY. A key may end in *.",
+            ),
+            claim_annotations: flags.get(
+                "claim-annotations",
+                KeyPatterns::default(),
+                "Annotations of a claim to add, as csi.storage.k8s.io/pvc/annotation/KEY. A key may end in *.",
+            ),
             marks_read_only: flags.get("controller-publish-readonly", false, "Mark ReadOnlyMany PVs as read-only."),
             guards_volume_mode: flags.get(
                 "prevent-volume-mode-conversion",
                 true,
-                "Restore into another volume mode only by leave.",
+                "Refuse to restore a snapshot into another volume mode, unless its content allows that.",
             ),
             topology: Rules {
                 strict: flags.get("strict-topology", false, "With a selected node, offer only that node's topology."),
@@ -95,54 +111,80 @@ impl Options {
                 ),
             },
         };
-        let journal =
-            flags.get("journal", true, "Record each volume in a Lease before creating it, so that none is leaked.");
+        let journal = flags.get(
+            "journal",
+            true,
+            "Record each volume in a Lease before creating it, so that none is lost from sight.",
+        );
+        let help = "Delete the volume of an unused orphan PV at this age, if its StorageClass said Delete; 0 is never.";
+        let delete_orphans_after =
+            Some(flags.get("delete-orphans-after", Duration::ZERO, help)).filter(|age| !age.is_zero());
         let cloning_workers =
-            flags.get("cloning-protection-threads", 1, "Finalizers removed from clone sources at once.");
+            flags.get("cloning-protection-threads", 1, "How many clone sources have their finalizer removed at once.");
         let sweep = "How often snapshots are searched for finalizers that are no longer needed; 0 is never.";
         let sweep_interval = flags.get("snapshot-orphan-sweep-interval", Duration::from_mins(5), sweep);
 
         flags.group("Capacity");
         let publishes = flags.get("enable-capacity", false, "Publish CSIStorageCapacity objects in $NAMESPACE.");
         let capacity = Capacity {
-            workers: flags.get("capacity-threads", 1, "Objects refreshed at once."),
+            workers: flags.get("capacity-threads", 1, "How many CSIStorageCapacity objects are refreshed at once."),
             poll_interval: flags.get(
                 "capacity-poll-interval",
                 Duration::from_mins(1),
-                "How often all objects are refreshed.",
+                "How often all CSIStorageCapacity objects are refreshed.",
             ),
             for_immediate_binding: flags.get(
                 "capacity-for-immediate-binding",
                 false,
-                "Publish for Immediate classes too.",
+                "Publish capacity for StorageClasses with immediate binding too.",
             ),
             owner_level: flags.get(
                 "capacity-ownerref-level",
                 1,
-                "Steps from $POD_NAME up to the objects' owner; negative is none.",
+                "Owner references to follow from the pod $POD_NAME to the capacity objects' owner; negative is no owner.",
             ),
             qps: flags.get(
                 "kube-api-capacity-qps",
                 1.,
-                "API requests a second for these objects. Negative: no fixed rate.",
+                "API requests a second for capacity objects. Negative: no fixed rate.",
             ),
-            burst: flags.get("kube-api-capacity-burst", 5, "Such requests that may leave at once."),
+            burst: flags.get("kube-api-capacity-burst", 5, "API requests for capacity objects that may be sent at once."),
         };
 
         flags.group("One provisioner on each node");
         let node_deployment = flags.get("node-deployment", false, "Serve only the claims and volumes of $NODE_NAME.");
-        let competes =
-            flags.get("node-deployment-immediate-binding", true, "Compete for the claims of Immediate classes.");
-        let contest = Contest {
+        let competes = flags.get(
+            "node-deployment-immediate-binding",
+            true,
+            "Compete for the claims of StorageClasses with immediate binding.",
+        );
+        let node_election = NodeElection {
             base_delay: flags.get(
                 "node-deployment-base-delay",
                 Duration::from_secs(20),
-                "Longest first wait before competing.",
+                "Longest wait before a node first tries to take such a claim.",
             ),
-            max_delay: flags.get("node-deployment-max-delay", Duration::from_mins(1), "Longest later wait."),
+            max_delay: flags.get(
+                "node-deployment-max-delay",
+                Duration::from_mins(1),
+                "Longest wait before a node tries again to take it.",
+            ),
         };
-        let (capacity, contest) = (publishes.then_some(capacity), (node_deployment && competes).then_some(contest));
-        Self { common, workers, volumes, journal, cloning_workers, sweep_interval, capacity, node_deployment, contest }
+        let (capacity, node_election) =
+            (publishes.then_some(capacity), (node_deployment && competes).then_some(node_election));
+        Self {
+            driver,
+            common,
+            workers,
+            volumes,
+            journal,
+            delete_orphans_after,
+            cloning_workers,
+            sweep_interval,
+            capacity,
+            node_deployment,
+            node_election,
+        }
     }
 }
 

@@ -2,143 +2,189 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context as _, ensure};
 use outrigger_common::{
     cluster::{
-        Key, Meta, Object,
-        api::{Api, Selection},
+        Key, Object, ObjectMeta,
+        api::{Api, ApiError, Encoded, Selector, Subresource},
+        events::ObjectReference,
         finalizers,
         queue::{Outcome, Queue},
     },
     driver::ControllerRpc,
+    storage::{PersistentVolume, PersistentVolumeClaim},
     text,
 };
 use serde_json::Value;
 
 use crate::{
+    context::Context,
     intent::{
-        Naming,
-        source::{Snapshot, SourceKind},
+        Intent, Naming,
+        source::{Content, Snapshot, SourceKind},
     },
     options::Options,
-    provisioner::Shared,
-    records::term,
+    records::index,
+    scope::provisioner_of,
 };
 
 const UNPROTECTED: &str = "snapshots are not protected from deletion while they are restored";
+/// The label that gives a VolumeSnapshotContent to one node's snapshotter.
+const MANAGED_BY: &str = "snapshot.storage.kubernetes.io/managed-by";
 
-pub async fn hold(api: &Api, kind: SourceKind, source: &Meta) -> anyhow::Result<()> {
+/// Puts the finalizer on a source.
+pub async fn hold(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow::Result<()> {
     if source.has_finalizer(kind.finalizer()) {
         return Ok(());
     }
     let api = if kind == SourceKind::Snapshot { &api.if_forbidden(UNPROTECTED) } else { api };
     let add = |raw: &mut Value| raw["metadata"]["uid"] == source.uid && finalizers::set_in(raw, kind.finalizer(), true);
-    match api.edit(kind.object(), &source.key(), add).await {
+    match api.edit(kind.object(), &source.key(), Subresource::None, add).await {
         // Roles written before this finalizer existed cannot update snapshots.
         Err(error) if kind == SourceKind::Snapshot && error.is_forbidden() => {}
         outcome => {
             let held = outcome.context("cannot add its finalizer")?.context("it has just been deleted")?;
-            ensure!(held.decode::<Value>()?["metadata"]["uid"] == source.uid, "it has just been replaced");
+            ensure!(held.meta()?.uid == source.uid, "it has just been replaced");
         }
     }
     Ok(())
 }
 
-/// Removes one kind of finalizer from the sources that nothing is filled from any longer.
-pub struct Releaser {
-    kind: SourceKind,
-    queue: Arc<Queue>,
-    shared: Arc<Shared>,
-    naming: Naming,
-}
+/// One [`Releaser`] for each kind of source that the driver can use.
+#[derive(Clone)]
+pub struct Releasers(Vec<Arc<Releaser>>);
 
-impl Releaser {
-    /// One for each kind of source that the driver can use.
-    pub fn all(shared: &Arc<Shared>, options: &Options) -> Vec<Arc<Self>> {
+impl Releasers {
+    pub fn new(context: &Arc<Context>, options: &Options) -> Self {
         let kinds = [
             (SourceKind::Clone, ControllerRpc::CloneVolume, "cloning", "release-claim"),
             (SourceKind::Snapshot, ControllerRpc::CreateDeleteSnapshot, "snapshots", "release-snapshot"),
         ];
         let releaser = |(kind, _, name, operation)| {
             let queue = Queue::new(name, operation, options.cloning_workers, options.common.backoff);
-            Arc::new(Self { kind, queue, shared: shared.clone(), naming: options.volumes.naming.clone() })
+            Arc::new(Releaser { kind, queue, context: context.clone(), naming: options.volumes.naming.clone() })
         };
-        kinds.into_iter().filter(|(_, rpc, ..)| shared.capabilities.can(*rpc)).map(releaser).collect()
+        Self(kinds.into_iter().filter(|(_, rpc, ..)| context.capabilities.can(*rpc)).map(releaser).collect())
     }
 
-    pub fn start(self: &Arc<Self>, sweep_interval: Duration) {
-        self.shared.term.work(&self.queue, self, Self::release);
-        if self.kind == SourceKind::Snapshot && !sweep_interval.is_zero() {
-            self.shared.term.spawn(self.clone().sweep(sweep_interval));
+    pub fn start(&self, sweep_interval: Duration) {
+        for releaser in &self.0 {
+            let Context { term, claims, .. } = &*releaser.context;
+            term.work(&releaser.queue, releaser, Releaser::reconcile);
+            term.retry_on_recovery(claims, &releaser.queue);
+            if releaser.kind == SourceKind::Snapshot && !sweep_interval.is_zero() {
+                term.spawn(releaser.clone().sweep(sweep_interval));
+            }
         }
     }
 
+    /// Has the source's finalizer removed, if nothing needs it any longer.
     pub fn consider(&self, kind: SourceKind, source: &Key) {
-        if kind == self.kind {
-            self.queue.nudge(source);
+        for releaser in self.0.iter().filter(|releaser| releaser.kind == kind) {
+            releaser.queue.enqueue(source);
         }
     }
 
-    async fn release(self: Arc<Self>, key: Key) -> Outcome {
-        if self.shared.term.unless_closing(self.is_due(&key)).await != Some(true) {
+    pub fn consider_source_of(&self, intent: &Intent) {
+        if let Some(source) = &intent.source {
+            self.consider(source.kind, &source.object.as_str().into());
+        }
+    }
+}
+
+/// Removes one kind of finalizer from the sources that nothing is filled from any longer.
+struct Releaser {
+    kind: SourceKind,
+    queue: Arc<Queue>,
+    context: Arc<Context>,
+    naming: Naming,
+}
+
+impl Releaser {
+    async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
+        // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
+        if self.kind == SourceKind::Clone && !self.context.claims.get(key.as_str()).is_some_and(|claim| claim.is_held) {
             return Outcome::Idle;
         }
-        let remove = |raw: &mut Value| !self.is_needed(&key) && finalizers::set_in(raw, self.kind.finalizer(), false);
-        match self.shared.term.api.edit(self.kind.object(), &key, remove).await {
-            Err(error) if self.kind == SourceKind::Clone || !error.is_forbidden() => {
-                tracing::warn!(err = %error, "Cannot remove the finalizer");
-                Outcome::Retry
+        let Err(error) = self.release(&key).await else { return Outcome::Idle };
+        if self.kind == SourceKind::Snapshot && error.downcast_ref().is_some_and(ApiError::is_forbidden) {
+            return Outcome::Idle;
+        }
+        tracing::warn!(err = text::with_causes(&*error), "Cannot remove the finalizer");
+        Outcome::Retry
+    }
+
+    async fn release(&self, key: &Key) -> anyhow::Result<()> {
+        let (Context { term, claims, .. }, kind) = (&*self.context, self.kind);
+        let Some(source) = term.api.get_raw(kind.object(), key).await? else { return Ok(()) };
+        let meta = source.meta()?;
+        if !meta.has_finalizer(kind.finalizer()) || !self.is_ours(&source).await? {
+            return Ok(());
+        }
+        let mut user = self.user(key);
+        if user.is_none() {
+            let Some(synced) = term.unless_closing(claims.sync(|_| self.user(key))).await else { return Ok(()) };
+            user.clone_from(&*synced?);
+        }
+        if let Some(user) = user {
+            if meta.is_deleting() {
+                let (uid, version) = (meta.uid, meta.resource_version);
+                let object = ObjectReference { kind: kind.object(), key: key.clone(), uid, version };
+                term.events.warning(&object, "SourceInUse", &format!("It is not deleted yet, because {user}"));
             }
-            _ => Outcome::Idle,
+            return Ok(());
         }
+        let remove = |raw: &mut Value| self.user(key).is_none() && finalizers::set_in(raw, kind.finalizer(), false);
+        term.api.edit(kind.object(), key, Subresource::None, remove).await?;
+        Ok(())
     }
 
-    /// If so, it also waits until no claim can be missing from the store.
-    async fn is_due(&self, source: &Key) -> bool {
-        let claims = &self.shared.claims;
-        let tell =
-            |cause: anyhow::Error| tracing::warn!(err = text::with_causes(&*cause), "Cannot remove the finalizer");
-        claims.explaining(claims.catch_up(), tell).await;
-        // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
-        let may_go =
-            self.kind == SourceKind::Snapshot || claims.get(source.as_str()).is_some_and(|claim| claim.is_held);
-        let is_due = may_go && !self.is_needed(source);
-        if is_due {
-            claims.explaining(claims.close_gaps(), tell).await;
+    /// Only the source's own driver, on its own node, has the journal that may still need it. A source whose PV or
+    /// content is gone can fill nothing, so it goes by its annotation, or else to any provisioner.
+    async fn is_ours(&self, source: &Encoded<'_>) -> Result<bool, ApiError> {
+        let (api, scope) = (&self.context.term.api, &self.context.scope);
+        if self.kind == SourceKind::Clone {
+            let claim: PersistentVolumeClaim = source.decode()?;
+            let name = claim.spec.volume_name.as_str();
+            let volume = if name.is_empty() { None } else { api.get::<PersistentVolume>(&name.into()).await? };
+            return Ok(match volume {
+                Some(volume) => scope.is_served(&volume) && scope.is_here(&volume),
+                None => provisioner_of(&claim).is_none_or(|name| scope.is_our_name(name)),
+            });
         }
-        is_due
+        let Some(name) = source.decode::<Snapshot>()?.content() else { return Ok(true) };
+        let Some(content) = api.get::<Content>(&name).await? else { return Ok(true) };
+        let nodes = scope.local.as_ref().zip(content.metadata.labels.get(MANAGED_BY));
+        Ok(scope.is_our_name(content.driver()) && nodes.is_none_or(|(local, node)| local.name == *node))
     }
 
-    /// A journal entry counts too: the driver may need the source to answer a repeated request.
-    fn is_needed(&self, source: &Key) -> bool {
-        let shared = &self.shared;
-        let is_unfilled = |claim: Key| {
-            let uid = shared
-                .claims
-                .get(claim.as_str())
-                .and_then(|record| record.waiting)
-                .map(|claim| claim.metadata.uid.clone());
-            uid.and_then(|uid| shared.volumes.get(&self.naming.name(&uid).ok()?)).is_none()
+    /// Says what still needs the source. A journal entry counts, because the driver may need it for a repeated call.
+    fn user(&self, source: &Key) -> Option<String> {
+        let Context { claims, volumes, journal, .. } = &*self.context;
+        let has_volume = |claim: &Key| {
+            let waiting = claims.get(claim.as_str()).and_then(|record| record.waiting);
+            let name = waiting.and_then(|claim| self.naming.name(&claim.metadata.uid).ok());
+            name.is_some_and(|name| volumes.get(&name).is_some())
         };
-        shared.claims.lookup(&term::source(self.kind, source)).into_iter().any(is_unfilled)
-            || shared.journal.has_any(|intent| {
-                intent.source.as_ref().is_some_and(|it| it.kind == self.kind && it.object == source.as_str())
-            })
+        if let Some(claim) = claims.lookup(&index::source(self.kind, source)).iter().find(|claim| !has_volume(claim)) {
+            return Some(format!("the pending claim {claim} is to be filled from it"));
+        }
+        let volume = journal.find_volume(|intent| {
+            intent.source.as_ref().is_some_and(|it| it.kind == self.kind && it.object == source.as_str())
+        })?;
+        Some(format!("the driver may still be filling the volume {volume} from it"))
     }
 
     /// Finds the finalizers that a crash, or a claim that went unseen, has left. Snapshots are not watched.
     async fn sweep(self: Arc<Self>, interval: Duration) {
-        let api = self.shared.term.api.if_forbidden("finalizers that are left on snapshots are not swept up");
+        let api = self.context.term.api.if_forbidden("finalizers that are left on snapshots are not swept up");
         loop {
-            let check = |json: &[u8]| {
-                let snapshot = serde_json::from_slice::<Snapshot>(json).ok();
-                if let Some(snapshot) =
-                    snapshot.filter(|snapshot| snapshot.metadata.has_finalizer(self.kind.finalizer()))
-                {
-                    self.queue.nudge(&snapshot.metadata.key());
+            let check = |snapshot: &Encoded| {
+                if let Some(meta) = snapshot.meta().ok().filter(|meta| meta.has_finalizer(self.kind.finalizer())) {
+                    self.queue.enqueue(&meta.key());
                 }
             };
-            if let Err(error) = api.list(Snapshot::KIND, &Selection::default(), check).await {
+            if let Err(error) = api.list(Snapshot::KIND, &Selector::default(), check).await {
                 tracing::debug!(err = %error, "Skipping the sweep of snapshots");
             }
             tokio::time::sleep(interval).await;

@@ -1,56 +1,42 @@
-//! What the provisioner keeps of claims and volumes. Of a settled claim that is nothing.
+//! What the provisioner keeps of claims and PVs. Of a bound claim that is nothing.
 
-use std::sync::Arc;
+use std::{num::NonZeroU64, sync::Arc};
 
 use outrigger_common::{
     cluster::{Key, fingerprint},
     migration::{self, Plugin},
-    storage::{Claim, Volume, annotation},
+    storage::{PersistentVolume, PersistentVolumeClaim, Phase, ReclaimPolicy, annotation},
 };
 
-use crate::{
-    delete::Chore,
-    intent::{
-        PROVISIONED_BY,
-        source::{Named, SourceKind},
-    },
-    nodes::LocalNode,
-};
+use crate::{intent::source::SourceKind, orphan::Orphan};
 
+pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const ALPHA_SELECTED_NODE: &str = "volume.alpha.kubernetes.io/selected-node";
-const PROVISIONER_ANNOTATIONS: [&str; 2] =
-    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimRecord {
     /// The claim, while it waits for a volume from this provisioner.
-    pub waiting: Option<Arc<Claim>>,
+    pub waiting: Option<Arc<PersistentVolumeClaim>>,
     /// What it is still to be filled from, whoever provisions it.
     pub source: Option<(SourceKind, Key)>,
     /// It is being deleted, and has the finalizer of a clone's source.
     pub is_held: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct VolumeRecord {
-    claim: u64,
-    /// See [`migration::handle_identity`].
-    pub identity: Option<u64>,
-    pub chore: Option<Arc<Chore>>,
-}
-
-impl VolumeRecord {
-    pub fn is_for(&self, claim_uid: &str) -> bool {
-        self.claim == fingerprint(Some(claim_uid))
+impl ClaimRecord {
+    pub fn index_keys(&self) -> Vec<Key> {
+        let mut keys = Vec::new();
+        if let Some(claim) = &self.waiting {
+            keys.extend([index::class(class_name(claim)), index::node(selected_node(claim).unwrap_or_default())]);
+        }
+        keys.extend(self.source.iter().map(|(kind, object)| index::source(*kind, object)));
+        keys
     }
 }
 
-// One is kept for every volume of the driver.
-const _: () = assert!(size_of::<VolumeRecord>() <= 32);
-
-/// The index terms of claims.
-pub mod term {
+/// The keys under which claims are indexed.
+pub mod index {
     use super::{Key, SourceKind};
 
     pub fn class(name: &str) -> Key {
@@ -67,17 +53,7 @@ pub mod term {
     }
 }
 
-impl ClaimRecord {
-    pub fn terms(&self) -> Vec<Key> {
-        let waits_on = self
-            .waiting
-            .iter()
-            .flat_map(|claim| [term::class(class_name(claim)), term::node(selected_node(claim).unwrap_or_default())]);
-        waits_on.chain(self.source.iter().map(|(kind, object)| term::source(*kind, object))).collect()
-    }
-}
-
-pub fn class_name(claim: &Claim) -> &str {
+pub fn class_name(claim: &PersistentVolumeClaim) -> &str {
     claim
         .metadata
         .annotation(annotation::BETA_STORAGE_CLASS)
@@ -85,8 +61,8 @@ pub fn class_name(claim: &Claim) -> &str {
         .unwrap_or_default()
 }
 
-/// For topology, which also honours the alpha annotation.
-pub fn selected_node(claim: &Claim) -> Option<&str> {
+/// The node whose topology counts. Here upstream honours the alpha annotation too.
+pub fn selected_node(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim
         .metadata
         .annotation(SELECTED_NODE)
@@ -94,131 +70,127 @@ pub fn selected_node(claim: &Claim) -> Option<&str> {
         .filter(|node| !node.is_empty())
 }
 
-pub fn scheduled_node(claim: &Claim) -> Option<&str> {
+/// The node that the scheduler has chosen.
+pub fn scheduled_node(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.metadata.annotation(SELECTED_NODE).filter(|node| !node.is_empty())
 }
 
-/// Which objects are this provisioner's.
-#[derive(Clone, Default)]
-pub struct Scope {
-    pub driver: Arc<str>,
-    pub plugin: Option<&'static dyn Plugin>,
-    pub local: Option<LocalNode>,
-    pub competes: bool,
+/// A hash that is equal for any two handles which may name one volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VolumeId(NonZeroU64);
+
+impl VolumeId {
+    pub fn of_handle(plugin: Option<&dyn Plugin>, handle: &str) -> Self {
+        Self(NonZeroU64::MIN | migration::handle_identity(plugin, handle))
+    }
+
+    /// None for a PV that no CSI driver can be called for.
+    pub fn of(plugin: Option<&dyn Plugin>, volume: PersistentVolume) -> Option<Self> {
+        Some(Self::of_handle(plugin, &migration::resolve(volume).ok()?.csi.volume_handle))
+    }
+
+    /// It has a slash, so it is never a PV's name.
+    pub fn index_key(self) -> Key {
+        Key::new("volume", &format!("{:x}", self.0))
+    }
 }
 
-impl Scope {
-    pub fn is_our_name(&self, name: &str) -> bool {
-        name == &*self.driver || self.plugin.is_some_and(|plugin| plugin.in_tree_name() == name)
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumeRecord {
+    /// The fingerprint of the UID in its `claimRef`.
+    claim: u64,
+    /// None for a volume that this provisioner's driver cannot reach, such as another node's.
+    pub id: Option<VolumeId>,
+    pub action: Option<Arc<PvAction>>,
+}
+
+// One is kept for every volume of the driver.
+const _: () = assert!(size_of::<VolumeRecord>() <= 24);
+
+impl VolumeRecord {
+    pub fn new(claim_uid: Option<&str>, id: Option<VolumeId>, action: Option<PvAction>) -> Self {
+        Self { claim: fingerprint(claim_uid), id, action: action.map(Arc::new) }
     }
 
-    pub fn claim(&self, claim: Claim) -> Option<ClaimRecord> {
-        let meta = &claim.metadata;
-        let is_pending = claim.spec.volume_name.is_empty();
-        let source = Named::by(&claim).filter(|_| is_pending).and_then(|named| Some((named.kind()?, named.key())));
-        let is_held = meta.is_deleting() && meta.has_finalizer(SourceKind::Clone.finalizer());
-
-        let provisioner = PROVISIONER_ANNOTATIONS.into_iter().find_map(|key| meta.annotation(key)).unwrap_or_default();
-        let names_driver = [Some(provisioner), meta.annotation(annotation::MIGRATED_TO)].contains(&Some(&self.driver));
-        let is_here = self
-            .local
-            .as_ref()
-            .is_none_or(|local| scheduled_node(&claim).map_or(self.competes, |node| node == local.name));
-        let waits = is_pending && self.is_our_name(provisioner) && names_driver && is_here;
-        (waits || is_held || source.is_some()).then(|| ClaimRecord {
-            waiting: waits.then(|| claim.into()),
-            source,
-            is_held,
-        })
+    pub fn is_for(&self, claim_uid: &str) -> bool {
+        self.claim == fingerprint(Some(claim_uid))
     }
 
-    pub fn volume(&self, volume: Volume) -> Option<VolumeRecord> {
-        let (is_ours, is_here) = (self.owns(&volume), self.is_here(&volume));
-        let chore = is_ours.then(|| Chore::of(&volume, is_here)).flatten().map(Arc::new);
-        let is_served =
-            volume.spec.is_served_by(&self.driver) || self.plugin.is_some_and(|plugin| plugin.owns(&volume.spec));
-        let claim = fingerprint(volume.spec.claim_ref.as_ref().map(|claim| claim.uid.as_str()));
-        (chore.is_some() || is_here && (is_ours || is_served)).then(|| VolumeRecord {
-            claim,
-            identity: self.identity(volume),
-            chore,
-        })
+    pub fn is_to_be_deleted(&self) -> bool {
+        matches!(self.action.as_deref(), Some(PvAction::Delete(_)))
     }
 
-    pub fn identity(&self, volume: Volume) -> Option<u64> {
-        Some(migration::handle_identity(self.plugin, &migration::resolve(volume).ok()?.csi.volume_handle))
+    pub fn is_orphan(&self) -> bool {
+        matches!(self.action.as_deref(), Some(PvAction::Keep(_)))
     }
 
-    /// Whether this provisioner's driver can reach the volume.
-    pub fn is_here(&self, volume: &Volume) -> bool {
-        let Some(segment) = self.local.as_ref().and_then(|local| local.segment.as_ref()) else { return true };
-        let mut volume = volume.clone();
-        migration::volume_to_csi(&mut volume).is_err() || segment.satisfies(volume.spec.affinity())
+    /// Only the PVs whose fate depends on other PVs of the same volume are indexed, so a bound one costs nothing.
+    pub fn index_keys(&self) -> Vec<Key> {
+        self.id.filter(|_| self.is_to_be_deleted() || self.is_orphan()).map(VolumeId::index_key).into_iter().collect()
     }
+}
 
-    fn owns(&self, volume: &Volume) -> bool {
-        let is_ours = |key| volume.metadata.annotation(key).map(|name| self.is_our_name(name));
-        let migrated_to_us = is_ours(annotation::MIGRATED_TO) == Some(true);
-        match (is_ours(PROVISIONED_BY), &volume.spec.csi) {
-            (Some(made_by_us), _) => made_by_us || migrated_to_us,
-            (None, Some(csi)) => self.is_our_name(&csi.driver),
-            (None, None) => migrated_to_us,
+/// What a PV of this provisioner needs.
+#[derive(Clone, Debug, PartialEq)]
+pub enum PvAction {
+    AddFinalizer { uid: String, finalizers: Vec<String> },
+    RemoveFinalizer { uid: String },
+    Delete(Box<PersistentVolume>),
+    Keep(Orphan),
+}
+
+impl PvAction {
+    /// `is_here` is false for another node's volume.
+    pub fn of(volume: &PersistentVolume, is_here: bool) -> Option<Self> {
+        let meta = &volume.metadata;
+        let is_protected = meta.has_finalizer(FINALIZER);
+        match (volume.spec.persistent_volume_reclaim_policy, volume.status.phase) {
+            (ReclaimPolicy::Delete, Phase::Bound) if !is_protected && !meta.is_deleting() => {
+                Some(Self::AddFinalizer { uid: meta.uid.clone(), finalizers: meta.finalizers.clone() })
+            }
+            (ReclaimPolicy::Delete, Phase::Released) if is_here && (is_protected || !meta.is_deleting()) => {
+                Some(Self::Delete(volume.clone().into()))
+            }
+            (ReclaimPolicy::Delete, _) => None,
+            _ if is_protected => Some(Self::RemoveFinalizer { uid: meta.uid.clone() }),
+            _ => Orphan::of(volume).filter(|_| is_here).map(Self::Keep),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, from_value, json};
+    use serde_json::{from_value, json};
 
     use super::*;
 
-    const DRIVER: &str = "ebs.csi.aws.com";
-    const IN_TREE: &str = "kubernetes.io/aws-ebs";
-
-    fn scope() -> Scope {
-        Scope { driver: DRIVER.into(), plugin: migration::for_driver(DRIVER), ..Scope::default() }
-    }
-
     #[test]
-    fn a_claim_is_ours_by_its_annotations_and_its_node() {
-        let [current, beta] = PROVISIONER_ANNOTATIONS;
-        let on_node =
-            |competes| Scope { local: Some(LocalNode { name: "here".into(), segment: None }), competes, ..scope() };
-        for (annotations, scope, expected) in [
-            (json!({current: DRIVER}), scope(), true),
-            (json!({beta: DRIVER}), scope(), true),
-            (json!({current: "other", beta: DRIVER}), scope(), false),
-            (json!({current: IN_TREE}), scope(), false),
-            (json!({current: IN_TREE, annotation::MIGRATED_TO: DRIVER}), scope(), true),
-            (json!({current: "other", annotation::MIGRATED_TO: DRIVER}), scope(), false),
-            (json!({current: DRIVER, SELECTED_NODE: "here"}), on_node(false), true),
-            (json!({current: DRIVER, SELECTED_NODE: "there"}), on_node(true), false),
-            (json!({current: DRIVER}), on_node(true), true),
-            (json!({current: DRIVER}), on_node(false), false),
+    fn a_pvs_action_follows_its_policy_phase_and_finalizer() {
+        // Each letter is for the PV without the finalizer, with it, and both again while it is being deleted.
+        for (policy, phase, is_here, expected) in [
+            ("Delete", "Bound", true, "A---"),
+            ("Delete", "Released", true, "DD-D"),
+            ("Delete", "Released", false, "----"),
+            ("Delete", "Failed", true, "----"),
+            ("Delete", "Available", true, "----"),
+            ("Retain", "Released", true, "-R-R"),
+            ("Recycle", "Bound", false, "-R-R"),
         ] {
-            let mut claim: Claim = from_value(json!({"metadata": {"annotations": annotations}})).unwrap();
-            assert_eq!(scope.claim(claim.clone()).is_some(), expected, "{annotations}");
-            claim.spec.volume_name = "pv".into();
-            assert_eq!(scope.claim(claim), None);
-        }
-    }
-
-    #[test]
-    fn a_volume_is_ours_by_who_made_it_or_else_by_its_source() {
-        let csi = |driver| json!({"driver": driver});
-        for (annotations, csi, expected) in [
-            (json!({PROVISIONED_BY: DRIVER}), csi("other"), true),
-            (json!({PROVISIONED_BY: IN_TREE}), Value::Null, true),
-            (json!({PROVISIONED_BY: "other"}), csi(DRIVER), false),
-            (json!({PROVISIONED_BY: "other", annotation::MIGRATED_TO: DRIVER}), Value::Null, true),
-            (json!({}), csi(DRIVER), true),
-            (json!({annotation::MIGRATED_TO: DRIVER}), csi("other"), false),
-            (json!({annotation::MIGRATED_TO: DRIVER}), Value::Null, true),
-            (json!({}), Value::Null, false),
-        ] {
-            let volume = from_value(json!({"metadata": {"annotations": annotations}, "spec": {"csi": csi}})).unwrap();
-            assert_eq!(scope().owns(&volume), expected, "{annotations} {csi}");
+            let letter = |(deleted, finalizers): (Option<&str>, &[&str])| {
+                let metadata = json!({"deletionTimestamp": deleted, "finalizers": finalizers});
+                let spec = json!({"persistentVolumeReclaimPolicy": policy});
+                let volume = from_value(json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}}));
+                match PvAction::of(&volume.unwrap(), is_here) {
+                    Some(PvAction::AddFinalizer { .. }) => 'A',
+                    Some(PvAction::RemoveFinalizer { .. }) => 'R',
+                    Some(PvAction::Delete(_)) => 'D',
+                    Some(PvAction::Keep(_)) => 'K',
+                    None => '-',
+                }
+            };
+            let deleted = Some("2026-01-01T00:00:00Z");
+            let cases = [(None, &[][..]), (None, &[FINALIZER]), (deleted, &[]), (deleted, &[FINALIZER])];
+            assert_eq!(String::from_iter(cases.map(letter)), expected, "{policy} {phase}");
         }
     }
 }

@@ -12,7 +12,7 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::anyhow;
 use outrigger_common::{
     cluster,
-    controller::{self, Controller, Term},
+    controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection, ControllerRpc, NodeRpc, PluginService},
     process::{
         self, Fatal, Program,
@@ -36,6 +36,7 @@ const ANNOTATE: Gate = Gate::alpha("AnnotateFsResize", "Keep the earlier size on
 
 pub struct Options {
     common: controller::Options,
+    driver: driver::Options,
     workers: usize,
     resync: Duration,
     handles_in_use: bool,
@@ -44,11 +45,13 @@ pub struct Options {
 
 impl Options {
     fn read(flags: &mut Flags) -> Self {
-        let common = controller::Options::read(flags, Duration::from_secs(10), &[RECOVERY, ATTRIBUTES, ANNOTATE]);
+        let driver = driver::Options::read(flags, "timeout", Duration::from_secs(10));
+        let common = controller::Options::read(flags, &[RECOVERY, ATTRIBUTES, ANNOTATE]);
         flags.group("Resizing");
         let in_use = "After the driver refuses a volume as in use, wait until no pod uses it.";
         Self {
             common,
+            driver,
             workers: flags.get("workers", 10, "Claims in work at once, for expansion and again for modification."),
             resync: flags.get("resync-period", Duration::from_mins(10), "How often failed claims skip their pause."),
             handles_in_use: flags.get("handle-volume-inuse-error", true, in_use),
@@ -65,7 +68,7 @@ impl Options {
 pub struct Profile {
     expansion: Option<Expansion>,
     modifies: bool,
-    counts_writers: bool,
+    single_node_multi_writer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +77,7 @@ enum Expansion {
     NodeOnly,
 }
 
-impl Controller for Options {
+impl Sidecar for Options {
     type Profile = Profile;
 
     const PROGRAM: &str = PROGRAM.name;
@@ -84,11 +87,15 @@ impl Controller for Options {
         &self.common
     }
 
-    fn lease_name(driver: &str) -> String {
+    fn driver_options(&self) -> &driver::Options {
+        &self.driver
+    }
+
+    fn lease_name(&self, driver: &str) -> String {
         format!("external-resizer-{}", sanitize(driver))
     }
 
-    fn event_source(driver: &str, _: &str) -> Option<String> {
+    fn event_source(&self, driver: &str, _: &str) -> Option<String> {
         Some(format!("external-resizer {driver}"))
     }
 
@@ -106,11 +113,15 @@ impl Controller for Options {
         if expansion.is_none() && !modifies {
             return Err(Fatal::with_code(255, anyhow!("the CSI driver can neither expand nor modify volumes")));
         }
-        Ok(Profile { expansion, modifies, counts_writers: capabilities.can(ControllerRpc::SingleNodeMultiWriter) })
+        Ok(Profile {
+            expansion,
+            modifies,
+            single_node_multi_writer: capabilities.can(ControllerRpc::SingleNodeMultiWriter),
+        })
     }
 
-    async fn start(&self, term: &Term, profile: &Profile) -> Result<(), Fatal> {
-        resizer::start(term, self, profile).await;
+    async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
+        resizer::start(term, driver, self, profile).await;
         Ok(())
     }
 }
@@ -120,6 +131,6 @@ fn main() -> ExitCode {
         if options.workers == 0 {
             tracing::warn!("--workers is 0, so no claim will be served");
         }
-        controller::run(options, shutdown).await
+        controller::run_sidecar(options, shutdown).await
     })
 }

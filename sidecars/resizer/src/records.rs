@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Interner, Key, Object, Version, events::Subject, fingerprint, secrets::SecretRef},
+    cluster::{Interner, Key, Object, ResourceVersion, events::ObjectReference, fingerprint, secrets::SecretRef},
     driver::Origin,
     migration::{self, Resolved, SourceError},
-    storage::{self, Bytes, Sizes, Usage, annotation},
+    storage::{self, Bytes, ResourceList, Usage, annotation},
 };
 
 use crate::status::Status;
 
 const RESIZER_ANNOTATION: &str = "volume.kubernetes.io/storage-resizer";
-pub const EARLIER_SIZE_ANNOTATION: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
+pub const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
 /// A bound claim.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Claim {
+pub struct ClaimRecord {
     pub uid: String,
     pub volume: Key,
     pub requested: Bytes,
@@ -27,10 +27,10 @@ pub struct Claim {
     pub status: Status,
 }
 
-impl Claim {
-    pub fn from(claim: storage::Claim) -> Option<Self> {
-        let storage::Claim { metadata, spec, status } = claim;
-        (status.phase == "Bound" && !spec.volume_name.is_empty()).then(|| Self {
+impl ClaimRecord {
+    pub fn from(claim: storage::PersistentVolumeClaim) -> Option<Self> {
+        let storage::PersistentVolumeClaim { metadata, spec, status } = claim;
+        (status.phase == storage::Phase::Bound && !spec.volume_name.is_empty()).then(|| Self {
             volume: spec.volume_name.as_str().into(),
             requested: size(&spec.resources.requests).unwrap_or_default(),
             wanted_class: spec.volume_attributes_class_name.unwrap_or_default(),
@@ -54,8 +54,8 @@ impl Claim {
         classes.chain([self.volume.clone()]).collect()
     }
 
-    pub fn subject(&self, key: &Key, version: Version) -> Subject {
-        Subject { kind: storage::Claim::KIND, key: key.clone(), uid: self.uid.clone(), version }
+    pub fn subject(&self, key: &Key, version: ResourceVersion) -> ObjectReference {
+        ObjectReference { kind: storage::PersistentVolumeClaim::KIND, key: key.clone(), uid: self.uid.clone(), version }
     }
 }
 
@@ -65,14 +65,14 @@ pub fn class_term(name: &str) -> Key {
 }
 
 /// A size too large for CSI counts as the largest, which the driver then refuses in its own words.
-pub fn size(sizes: &Sizes) -> Option<Bytes> {
+pub fn size(sizes: &ResourceList) -> Option<Bytes> {
     sizes.storage.as_ref().map(|quantity| quantity.bytes().unwrap_or(Bytes(i64::MAX)))
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Volume {
+pub struct VolumeRecord {
     pub capacity: Bytes,
-    pub has_earlier_size: bool,
+    pub has_pre_resize_capacity: bool,
     /// None for another driver's.
     pub form: Option<Origin>,
     pub target: Result<Target, Box<SourceError>>,
@@ -93,8 +93,8 @@ pub struct Traits {
     pub modify_secret: Option<SecretRef>,
 }
 
-impl Volume {
-    pub fn from(volume: storage::Volume, is_ours: bool, traits: &Interner<Traits>) -> Self {
+impl VolumeRecord {
+    pub fn from(volume: storage::PersistentVolume, is_ours: bool, traits: &Interner<Traits>) -> Self {
         let annotations = &volume.metadata.annotations;
         let modify_secret =
             SecretRef::from_pair(annotations, annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE);
@@ -108,14 +108,14 @@ impl Volume {
         };
         Self {
             capacity: size(&volume.spec.capacity).unwrap_or_default(),
-            has_earlier_size: annotations.contains_key(EARLIER_SIZE_ANNOTATION),
+            has_pre_resize_capacity: annotations.contains_key(PRE_RESIZE_CAPACITY),
             form: is_ours.then(|| if volume.spec.csi.is_some() { Origin::Native } else { Origin::Migrated }),
             claim: fingerprint(volume.spec.claim_ref.as_ref().map(|claim| claim.uid.as_str())),
             target: migration::resolve(volume).map(target).map_err(Box::new),
         }
     }
 
-    pub fn is_bound_to(&self, claim: &Claim) -> bool {
+    pub fn is_bound_to(&self, claim: &ClaimRecord) -> bool {
         self.claim == fingerprint(Some(claim.uid.as_str()))
     }
 
@@ -125,7 +125,7 @@ impl Volume {
 }
 
 // One is kept for every volume of the driver.
-const _: () = assert!(size_of::<Volume>() <= 48);
+const _: () = assert!(size_of::<VolumeRecord>() <= 48);
 
 #[cfg(test)]
 pub mod fixtures {
@@ -133,16 +133,16 @@ pub mod fixtures {
 
     use super::*;
 
-    pub fn claim(requested: i64, status: Value) -> Claim {
+    pub fn claim(requested: i64, status: Value) -> ClaimRecord {
         let spec = json!({"volumeName": "pv", "resources": {"requests": {"storage": requested.to_string()}}});
         let mut object = json!({"metadata": {"uid": "u"}, "spec": spec});
         object["status"] = status;
         object["status"]["phase"] = json!("Bound");
-        Claim::from(serde_json::from_value(object).unwrap()).unwrap()
+        ClaimRecord::from(serde_json::from_value(object).unwrap()).unwrap()
     }
 
-    pub fn volume(capacity: i64) -> Volume {
+    pub fn volume(capacity: i64) -> VolumeRecord {
         let spec = json!({"capacity": {"storage": capacity.to_string()}, "claimRef": {"uid": "u"}, "csi": {"volumeHandle": "h"}});
-        Volume::from(serde_json::from_value(json!({"spec": spec})).unwrap(), true, &Interner::default())
+        VolumeRecord::from(serde_json::from_value(json!({"spec": spec})).unwrap(), true, &Interner::default())
     }
 }

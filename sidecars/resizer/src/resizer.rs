@@ -5,11 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use outrigger_common::{
     cluster::{
         Interner, Key,
-        api::{ApiError, Part},
+        api::{ApiError, Subresource},
         queue::Queue,
         store::{Change, Store},
     },
-    controller::Term,
+    controller::{Driver, Term},
     storage,
 };
 use parking_lot::Mutex;
@@ -18,15 +18,16 @@ use crate::{
     ANNOTATE, ATTRIBUTES, Options, Profile,
     expand::Expander,
     modify::Modifier,
-    records::{Claim, EARLIER_SIZE_ANNOTATION, Volume},
+    records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord},
     status::Status,
 };
 
 #[derive(Clone)]
 pub struct Shared {
     pub term: Term,
-    pub claims: Arc<Store<Arc<Claim>>>,
-    pub volumes: Arc<Store<Volume>>,
+    pub driver: Driver,
+    pub claims: Arc<Store<Arc<ClaimRecord>>>,
+    pub volumes: Arc<Store<VolumeRecord>>,
 }
 
 struct Resizer {
@@ -35,27 +36,27 @@ struct Resizer {
     modifier: Option<Arc<Modifier>>,
 }
 
-pub async fn start(term: &Term, options: &Options, profile: &Profile) {
+pub async fn start(term: &Term, driver: &Driver, options: &Options, profile: &Profile) {
     let annotates = options.common.gates.is_on(ANNOTATE);
     let claims = Store::new(move |claim| {
-        Claim::from(claim).filter(|claim| annotates || claim.wants_growth() || claim.wants_change()).map(Arc::new)
+        ClaimRecord::from(claim).filter(|claim| annotates || claim.wants_growth() || claim.wants_change()).map(Arc::new)
     });
-    let (driver, traits) = (term.driver.clone(), Interner::default());
-    let volumes = Store::new(move |volume: storage::Volume| {
-        let is_ours = driver.serves(&volume.spec);
-        (is_ours || volume.metadata.annotation(EARLIER_SIZE_ANNOTATION).is_some())
-            .then(|| Volume::from(volume, is_ours, &traits))
+    let (ours, traits) = (driver.clone(), Interner::default());
+    let volumes = Store::new(move |volume: storage::PersistentVolume| {
+        let is_ours = ours.serves(&volume.spec);
+        (is_ours || volume.metadata.annotation(PRE_RESIZE_CAPACITY).is_some())
+            .then(|| VolumeRecord::from(volume, is_ours, &traits))
     });
     let shared = Shared {
         term: term.clone(),
-        claims: claims.indexed(Claim::terms).starting_from_cache().into(),
+        driver: driver.clone(),
+        claims: claims.indexed(ClaimRecord::terms).starting_from_cache().into(),
         volumes: volumes.starting_from_cache().into(),
     };
     let queue = |operation| {
-        let queue =
-            Queue::new(&format!("{}-pvc", term.driver.name), operation, options.workers, options.common.backoff);
+        let queue = Queue::new(&format!("{}-pvc", driver.name), operation, options.workers, options.common.backoff);
         let resynced = queue.clone();
-        term.every(options.resync, move || resynced.wake_parked());
+        term.every(options.resync, move || resynced.retry_parked_now());
         queue
     };
     let modifies = profile.modifies && options.common.gates.is_on(ATTRIBUTES);
@@ -74,7 +75,7 @@ pub async fn start(term: &Term, options: &Options, profile: &Profile) {
 }
 
 impl Resizer {
-    fn claim_changed(&self, change: &Change<Arc<Claim>>) {
+    fn claim_changed(&self, change: &Change<Arc<ClaimRecord>>) {
         if let Some(expander) = &self.expander {
             expander.claim_changed(change);
         }
@@ -84,18 +85,18 @@ impl Resizer {
     }
 
     /// A change of size alone is ours, and wakes nothing.
-    fn volume_changed(&self, Change { key, old, new }: &Change<Volume>) {
+    fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
         let Some(new) = new else { return };
-        let same_but_for_size = |old: &Volume| {
+        let same_but_for_size = |old: &VolumeRecord| {
             let mut old = old.clone();
-            (old.capacity, old.has_earlier_size) = (new.capacity, new.has_earlier_size);
+            (old.capacity, old.has_pre_resize_capacity) = (new.capacity, new.has_pre_resize_capacity);
             old == *new
         };
         if !old.as_ref().is_some_and(same_but_for_size) {
             let queues =
                 [self.expander.as_ref().map(|half| &half.queue), self.modifier.as_ref().map(|half| &half.queue)];
             for claim in self.shared.claims.lookup(key) {
-                queues.into_iter().flatten().for_each(|queue| queue.wake(&claim));
+                queues.into_iter().flatten().for_each(|queue| queue.enqueue_now(&claim));
             }
         }
     }
@@ -108,10 +109,11 @@ impl Shared {
         &self,
         key: &Key,
         uid: &str,
-        change: impl Fn(&Claim) -> Option<Status>,
+        change: impl Fn(&ClaimRecord) -> Option<Status>,
     ) -> Result<bool, ApiError> {
-        let patch = |claim: &Arc<Claim>| (claim.uid == uid).then(|| Some(claim.status.patch_to(&change(claim)?)))?;
-        self.claims.amend(&self.term.api, key, Part::Status, patch).await
+        let patch =
+            |claim: &Arc<ClaimRecord>| (claim.uid == uid).then(|| Some(claim.status.patch_to(&change(claim)?)))?;
+        self.claims.patch_with_retry(&self.term.api, key, Subresource::Status, patch).await
     }
 }
 
@@ -123,14 +125,14 @@ impl<M: Default + PartialEq> Memories<M> {
         Self(Mutex::default())
     }
 
-    pub fn take(&self, key: &Key, claim: Option<&Claim>) -> M {
+    pub fn take(&self, key: &Key, claim: Option<&ClaimRecord>) -> M {
         let kept = self.0.lock().remove(key).filter(|(uid, _)| claim.is_some_and(|claim| claim.uid == *uid));
-        kept.map(|(_, memory)| memory).unwrap_or_default()
+        kept.map(|(_, state)| state).unwrap_or_default()
     }
 
-    pub fn keep(&self, key: &Key, claim: &Claim, memory: M) {
-        if memory != M::default() {
-            self.0.lock().insert(key.clone(), (claim.uid.clone(), memory));
+    pub fn keep(&self, key: &Key, claim: &ClaimRecord, state: M) {
+        if state != M::default() {
+            self.0.lock().insert(key.clone(), (claim.uid.clone(), state));
         }
     }
 }

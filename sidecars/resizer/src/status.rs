@@ -1,35 +1,35 @@
 //! The part of a claim that the resizer writes, and the patch between two states of it.
 
 use outrigger_common::{
-    cluster::Meta,
-    storage::{Bytes, ClaimStatus, Condition, ModifyStatus},
+    cluster::ObjectMeta,
+    storage::{Bytes, Condition, ModifyVolumeStatus, PersistentVolumeClaimStatus},
 };
 use serde_json::{Value, json};
 
 use crate::records::size;
 
-const NO_NODE_STEP_ANNOTATION: &str = "volume.kubernetes.io/node-expansion-not-required";
+const NODE_EXPANSION_NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Status {
     pub capacity: Bytes,
     pub allocated: Option<Bytes>,
     /// `allocatedResourceStatuses.storage`, or empty.
-    pub stage: String,
-    pub no_node_step: bool,
+    pub resize_status: String,
+    pub node_expansion_not_required: bool,
     pub conditions: Vec<Condition>,
     /// Empty for none.
     pub current_class: String,
-    pub modification: Option<ModifyStatus>,
+    pub modification: Option<ModifyVolumeStatus>,
 }
 
 impl Status {
-    pub fn from(mut status: ClaimStatus, meta: &Meta) -> Self {
+    pub fn from(mut status: PersistentVolumeClaimStatus, meta: &ObjectMeta) -> Self {
         Self {
             capacity: size(&status.capacity).unwrap_or_default(),
             allocated: size(&status.allocated_resources),
-            stage: status.allocated_resource_statuses.remove("storage").unwrap_or_default(),
-            no_node_step: meta.annotation(NO_NODE_STEP_ANNOTATION).is_some(),
+            resize_status: status.allocated_resource_statuses.remove("storage").unwrap_or_default(),
+            node_expansion_not_required: meta.annotation(NODE_EXPANSION_NOT_REQUIRED).is_some(),
             conditions: status.conditions,
             current_class: status.current_volume_attributes_class_name.unwrap_or_default(),
             modification: status.modify_volume_status,
@@ -62,8 +62,8 @@ impl Status {
         if new.allocated != self.allocated {
             status["allocatedResources"]["storage"] = json!(new.allocated.map(|size| size.to_string()));
         }
-        if new.stage != self.stage {
-            status["allocatedResourceStatuses"]["storage"] = text(&new.stage);
+        if new.resize_status != self.resize_status {
+            status["allocatedResourceStatuses"]["storage"] = text(&new.resize_status);
         }
         if new.current_class != self.current_class {
             status["currentVolumeAttributesClassName"] = text(&new.current_class);
@@ -89,8 +89,9 @@ impl Status {
                     new.conditions.iter().map(|kept| json!({"type": kept.r#type})).collect();
             }
         }
-        if new.no_node_step != self.no_node_step {
-            patch["metadata"]["annotations"][NO_NODE_STEP_ANNOTATION] = json!(new.no_node_step.then_some("true"));
+        if new.node_expansion_not_required != self.node_expansion_not_required {
+            patch["metadata"]["annotations"][NODE_EXPANSION_NOT_REQUIRED] =
+                json!(new.node_expansion_not_required.then_some("true"));
         }
         patch
     }
@@ -105,4 +106,8 @@ pub fn condition(kind: &str, message: &str, now: &str) -> Condition {
         last_transition_time: Some(now.into()),
         ..Condition::default()
     }
+}
+
+pub fn now() -> String {
+    format!("{:.0}", jiff::Timestamp::now())
 }

@@ -9,8 +9,8 @@ use std::{
 
 use outrigger_common::{
     cluster::{
-        Key, Kind, Meta,
-        api::Selection,
+        Key, Kind, ObjectMeta,
+        api::Selector,
         queue::Queue,
         store::{Change, Store},
     },
@@ -23,10 +23,10 @@ use tokio::sync::oneshot;
 
 #[derive(Deserialize)]
 struct Pod {
-    metadata: Meta,
+    metadata: ObjectMeta,
     spec: PodSpec,
 }
-object!(Pod, Kind::namespaced("v1", "Pod", "pods"));
+object!(Pod, Kind::of::<k8s_openapi::api::core::v1::Pod>());
 
 #[derive(Deserialize)]
 struct PodSpec {
@@ -108,10 +108,10 @@ impl Users {
             let used = sources.map(|source| Key::new(&metadata.namespace, &source.claim_name));
             Some(used.filter(|claim| wanted.contains(claim)).collect::<Vec<_>>()).filter(|used| !used.is_empty())
         };
-        let fields = "status.phase!=Succeeded,status.phase!=Failed".into();
+        let fields = Some("status.phase!=Succeeded,status.phase!=Failed".into());
         let pods = Store::new(reduce)
             .indexed(Vec::clone)
-            .selecting(Selection { namespace: namespace.into(), fields, ..Selection::default() })
+            .selecting(Selector { namespace: namespace.into(), fields, ..Selector::default() })
             .if_forbidden("an expansion that was refused as in use is retried without waiting for the pods");
         let (ends_the_watch, ended) = oneshot::channel();
         let namespace = Namespace { claims, unchecked, pods: pods.into(), _ends_the_watch: ends_the_watch };
@@ -121,17 +121,17 @@ impl Users {
             let (pods, queue) = (pods.clone(), self.queue.clone());
             move |claim: &Key| {
                 if !pods.has_any(claim) {
-                    queue.wake(claim);
+                    queue.enqueue_now(claim);
                 }
             }
         };
         self.term.spawn(async move {
             let on_change = wake_if_free.clone();
-            let watch =
-                pods.follow(&api, move |change: &Change<Vec<Key>>| change.old.iter().flatten().for_each(&on_change));
+            let watch = pods
+                .run_informer(&api, move |change: &Change<Vec<Key>>| change.old.iter().flatten().for_each(&on_change));
             // The last pod may have gone between the driver's refusal and the list.
             let first_look = async {
-                pods.settled().await;
+                pods.ready_or_refused().await;
                 std::mem::take(&mut *unchecked.lock()).iter().for_each(wake_if_free);
                 ended.await
             };

@@ -6,18 +6,33 @@ use metrics::gauge;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::cluster::Kind;
+
 /// A role may allow a rule in some namespaces only, so one success does not wipe out a refusal.
 const REFUSAL_MEMORY: Duration = Duration::from_mins(1);
 
+/// What a role must allow for one request.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub verb: &'static str,
     pub group: String,
+    /// With its subresource, as in `persistentvolumeclaims/status`.
     pub resource: String,
 }
 
+impl Rule {
+    pub fn new(verb: &'static str, kind: Kind) -> Self {
+        Self { verb, group: kind.group().into(), resource: kind.plural.into() }
+    }
+
+    /// The resource without its subresource.
+    pub fn plural(&self) -> &str {
+        self.resource.split_once('/').map_or(&self.resource, |(plural, _)| plural)
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum PermissionState {
     Untried,
     Allowed,
     Refused,
@@ -45,16 +60,18 @@ impl Permissions {
         }
     }
 
-    pub fn standing(&self, rule: &Rule) -> Standing {
+    pub fn state(&self, rule: &Rule) -> PermissionState {
         match self.0.lock().get(rule) {
-            None => Standing::Untried,
-            Some(History { is_missing: true, .. }) => Standing::Refused,
-            Some(History { last_refused: Some(time), .. }) if time.elapsed() < REFUSAL_MEMORY => Standing::Refused,
-            Some(_) => Standing::Allowed,
+            None => PermissionState::Untried,
+            Some(History { is_missing: true, .. }) => PermissionState::Refused,
+            Some(History { last_refused: Some(time), .. }) if time.elapsed() < REFUSAL_MEMORY => {
+                PermissionState::Refused
+            }
+            Some(_) => PermissionState::Allowed,
         }
     }
 
-    /// Gives whether it was missing before.
+    /// Tells whether the rule was missing before.
     fn note(&self, rule: &Rule, is_missing: bool) -> bool {
         let mut known = self.0.lock();
         let before = known.get(rule).map(|history| (history.is_missing, history.last_refused));
@@ -77,14 +94,14 @@ mod tests {
     async fn a_refusal_outlasts_a_success_for_a_while() {
         let permissions = Permissions::default();
         let rule = Rule { verb: "get", group: String::new(), resource: "secrets".into() };
-        assert_eq!(permissions.standing(&rule), Standing::Untried);
+        assert_eq!(permissions.state(&rule), PermissionState::Untried);
         permissions.refused(&rule, "");
         tokio::time::advance(REFUSAL_MEMORY).await;
-        assert_eq!(permissions.standing(&rule), Standing::Refused);
+        assert_eq!(permissions.state(&rule), PermissionState::Refused);
         permissions.refused(&rule, "");
         permissions.allowed(&rule);
-        assert_eq!(permissions.standing(&rule), Standing::Refused);
+        assert_eq!(permissions.state(&rule), PermissionState::Refused);
         tokio::time::advance(REFUSAL_MEMORY).await;
-        assert_eq!(permissions.standing(&rule), Standing::Allowed);
+        assert_eq!(permissions.state(&rule), PermissionState::Allowed);
     }
 }

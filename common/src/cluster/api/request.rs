@@ -1,172 +1,153 @@
-//! One request to the API server, as a value.
+//! One request to the API server: what kube built, with the RBAC rule that it needs.
 
 use bytes::Bytes;
-use http::{Method, header};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use http::{HeaderValue, header};
+use kube::core::params::{self, DeleteParams, GetParams, ListParams, PatchParams, PostParams, WatchParams};
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{ApiError, permissions::Rule};
-use crate::cluster::{Key, Kind};
+use super::{error::ApiError, permissions::Rule};
+use crate::cluster::{Key, Kind, ResourceVersion};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
+/// A patch. Its body is JSON, so that it can hold nulls and strategic merge directives beside typed parts.
+pub type Patch = params::Patch<Value>;
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Patch {
-    Merge(Value),
-    Strategic(Value),
-    Json(Value),
-}
-
-/// What a patch is addressed to.
+/// What a write is addressed to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Object,
+pub enum Subresource {
+    /// The object itself.
+    None,
+    /// Its `/status`.
     Status,
 }
 
 /// Which objects of a kind a list or watch covers. The default is all of them.
 #[derive(Clone, Default)]
-pub struct Selection {
+pub struct Selector {
+    /// Empty for all namespaces.
     pub namespace: String,
-    pub labels: String,
-    pub fields: String,
+    /// A label selector.
+    pub labels: Option<String>,
+    /// A field selector.
+    pub fields: Option<String>,
 }
 
 pub struct Request {
-    pub(super) rule: Rule,
-    method: Method,
-    pub(super) path: String,
-    content_type: &'static str,
-    body: Bytes,
+    pub rule: Rule,
+    /// The object that is addressed, or empty for a collection.
+    pub name: String,
+    pub http: http::Request<Bytes>,
 }
 
 impl Request {
-    fn plain(verb: &'static str, method: Method, api_version: &str, resource: &str, path: String) -> Self {
-        let group = api_version.rsplit_once('/').map_or("", |(group, _)| group).into();
-        let rule = Rule { verb, group, resource: resource.into() };
-        Self { rule, method, path, content_type: "application/json", body: Bytes::new() }
-    }
-
-    fn new(verb: &'static str, method: Method, kind: Kind, namespace: &str) -> Result<Self, ApiError> {
-        let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{}", segment(namespace)?) };
-        let path = format!("{}{scope}/{}", root(kind.api_version), kind.plural);
-        Ok(Self::plain(verb, method, kind.api_version, kind.plural, path))
-    }
-
-    fn on_object(verb: &'static str, method: Method, kind: Kind, key: &Key) -> Result<Self, ApiError> {
-        if kind.namespaced == key.namespace().is_empty() || key.as_str().starts_with('/') {
-            return Err(ApiError::BadName(key.to_string()));
-        }
-        let request = Self::new(verb, method, kind, key.namespace())?;
-        Ok(Self { path: format!("{}/{}", request.path, segment(key.name())?), ..request })
-    }
-
-    fn with_body(self, body: &Value) -> Self {
-        Self { body: serde_json::to_vec(body).unwrap_or_default().into(), ..self }
+    pub fn new(rule: Rule, name: &str, request: http::Request<Vec<u8>>) -> Self {
+        let mut http = request.map(Bytes::from);
+        http.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json"));
+        Self { rule, name: name.into(), http }
     }
 
     pub fn get(kind: Kind, key: &Key) -> Result<Self, ApiError> {
-        Self::on_object("get", Method::GET, kind, key)
+        let request = collection_of(kind, key)?.get(key.name(), &GetParams::default())?;
+        Ok(Self::new(Rule::new("get", kind), key.name(), request))
     }
 
-    pub fn discovery(api_version: &str) -> Self {
-        Self::plain("get", Method::GET, api_version, "discovery", root(api_version))
+    pub fn create(kind: Kind, namespace: &str, object: &impl Serialize) -> Result<Self, ApiError> {
+        let request = collection(kind, namespace)?.create(&PostParams::default(), serde_json::to_vec(object)?)?;
+        Ok(Self::new(Rule::new("create", kind), "", request))
     }
 
-    pub fn readiness() -> Self {
-        Self::plain("get", Method::GET, "", "readyz", "/readyz".into())
-    }
-
-    pub fn get_discovered(api_version: &str, plural: &str, key: &Key) -> Result<Self, ApiError> {
-        let path =
-            format!("{}/namespaces/{}/{plural}/{}", root(api_version), segment(key.namespace())?, segment(key.name())?);
-        Ok(Self::plain("get", Method::GET, api_version, plural, path))
-    }
-
-    pub fn create(kind: Kind, namespace: &str, object: &Value) -> Result<Self, ApiError> {
-        Ok(Self::new("create", Method::POST, kind, namespace)?.with_body(object))
-    }
-
-    pub fn update(kind: Kind, key: &Key, object: &Value) -> Result<Self, ApiError> {
-        Ok(Self::on_object("update", Method::PUT, kind, key)?.with_body(object))
-    }
-
-    pub fn delete(kind: Kind, key: &Key, preconditions: &Value) -> Result<Self, ApiError> {
-        let options = serde_json::json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": preconditions});
-        Ok(Self::on_object("delete", Method::DELETE, kind, key)?.with_body(&options))
-    }
-
-    pub fn patch(kind: Kind, key: &Key, patch: &Patch) -> Result<Self, ApiError> {
-        let (content_type, body) = match patch {
-            Patch::Merge(body) => ("application/merge-patch+json", body),
-            Patch::Strategic(body) => ("application/strategic-merge-patch+json", body),
-            Patch::Json(body) => ("application/json-patch+json", body),
+    pub fn update(kind: Kind, key: &Key, subresource: Subresource, object: &impl Serialize) -> Result<Self, ApiError> {
+        let (collection, params, body) =
+            (collection_of(kind, key)?, PostParams::default(), serde_json::to_vec(object)?);
+        let request = match subresource {
+            Subresource::None => collection.replace(key.name(), &params, body)?,
+            Subresource::Status => collection.replace_subresource("status", key.name(), &params, body)?,
         };
-        Ok(Self { content_type, ..Self::on_object("patch", Method::PATCH, kind, key)?.with_body(body) })
+        Ok(Self::new(rule_for("update", kind, subresource), key.name(), request))
     }
 
-    pub fn on(mut self, part: Part) -> Self {
-        if part == Part::Status {
-            self.path.push_str("/status");
-            self.rule.resource.push_str("/status");
-        }
-        self
+    pub fn patch(kind: Kind, key: &Key, subresource: Subresource, patch: &Patch) -> Result<Self, ApiError> {
+        let (collection, params) = (collection_of(kind, key)?, PatchParams::default());
+        let request = match subresource {
+            Subresource::None => collection.patch(key.name(), &params, patch)?,
+            Subresource::Status => collection.patch_subresource("status", key.name(), &params, patch)?,
+        };
+        Ok(Self::new(rule_for("patch", kind, subresource), key.name(), request))
     }
 
-    pub fn collection(
-        verb: &'static str,
-        kind: Kind,
-        selection: &Selection,
-        query: &[(&str, &str)],
-    ) -> Result<Self, ApiError> {
-        let selectors = [("labelSelector", selection.labels.as_str()), ("fieldSelector", &selection.fields)];
-        let pairs = query.iter().chain(&selectors).filter(|(_, value)| !value.is_empty());
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let request = Self::new(verb, Method::GET, kind, &selection.namespace)?;
-        Ok(Self { path: format!("{}?{query}", request.path), ..request })
+    pub fn delete(kind: Kind, key: &Key, params: &DeleteParams) -> Result<Self, ApiError> {
+        let request = collection_of(kind, key)?.delete(key.name(), params)?;
+        Ok(Self::new(Rule::new("delete", kind), key.name(), request))
     }
 
-    pub(super) fn to_http(&self) -> Result<http::Request<Bytes>, ApiError> {
-        http::Request::builder()
-            .method(&self.method)
-            .uri(&self.path)
-            .header(header::ACCEPT, "application/json")
-            .header(header::CONTENT_TYPE, self.content_type)
-            .body(self.body.clone())
-            .map_err(|_| ApiError::BadName(self.path.clone()))
+    pub fn list(kind: Kind, selector: &Selector, params: ListParams) -> Result<Self, ApiError> {
+        let params =
+            ListParams { label_selector: selector.labels.clone(), field_selector: selector.fields.clone(), ..params };
+        Ok(Self::new(Rule::new("list", kind), "", collection(kind, &selector.namespace)?.list(&params)?))
+    }
+
+    pub fn watch(kind: Kind, selector: &Selector, since: ResourceVersion, seconds: u32) -> Result<Self, ApiError> {
+        let params = WatchParams {
+            label_selector: selector.labels.clone(),
+            field_selector: selector.fields.clone(),
+            timeout: Some(seconds),
+            ..WatchParams::default()
+        };
+        let request = collection(kind, &selector.namespace)?.watch(&params, &since.to_string())?;
+        Ok(Self::new(Rule::new("watch", kind), "", request))
+    }
+
+    /// A GET of a path that is no resource's, such as `/readyz`. `label` stands for it in the metrics.
+    pub fn non_resource(label: &str, path: &str) -> Result<Self, ApiError> {
+        let request = http::Request::get(path).body(Vec::new()).map_err(kube::core::request::Error::BuildRequest)?;
+        Ok(Self::new(Rule { verb: "get", group: String::new(), resource: label.into() }, "", request))
     }
 }
 
-fn root(api_version: &str) -> String {
-    format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
+fn rule_for(verb: &'static str, kind: Kind, subresource: Subresource) -> Rule {
+    let mut rule = Rule::new(verb, kind);
+    if subresource == Subresource::Status {
+        rule.resource.push_str("/status");
+    }
+    rule
 }
 
-/// Names come from users' objects, and must not be able to lead to another path.
-fn segment(name: &str) -> Result<String, ApiError> {
-    if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
-        return Err(ApiError::BadName(name.into()));
+fn collection_of(kind: Kind, key: &Key) -> Result<kube::core::Request, ApiError> {
+    if kind.namespaced == key.namespace().is_empty() || key.as_str().starts_with('/') {
+        return Err(ApiError::BadRequest(format!("{:?} is not a valid name of a {}", key.as_str(), kind.name)));
     }
-    Ok(utf8_percent_encode(name, ESCAPED).to_string())
+    collection(kind, key.namespace())
+}
+
+fn collection(kind: Kind, namespace: &str) -> Result<kube::core::Request, ApiError> {
+    collection_at(kind.api_version, kind.plural, namespace)
+}
+
+/// kube checks an object's name, but not its namespace, which also comes from users' objects.
+pub fn collection_at(api_version: &str, plural: &str, namespace: &str) -> Result<kube::core::Request, ApiError> {
+    if !namespace.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return Err(ApiError::BadRequest(format!("{namespace:?} is not a valid namespace")));
+    }
+    let root = if api_version.contains('/') { "apis" } else { "api" };
+    let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
+    Ok(kube::core::Request::new(format!("/{root}/{api_version}{scope}/{plural}")))
 }
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::{core::v1::Secret, storage::v1::StorageClass};
 
     use super::*;
 
     #[test]
     fn a_name_stays_one_path_segment() {
-        let (secret, class) = (
-            Kind::namespaced("v1", "Secret", "secrets"),
-            Kind::cluster_wide("storage.k8s.io/v1", "StorageClass", "storageclasses"),
-        );
-        let path = |kind, key: &str| Request::get(kind, &key.into()).ok().map(|request| request.path);
+        let (secret, class) = (Kind::of::<Secret>(), Kind::of::<StorageClass>());
+        let path = |kind, key: &str| Request::get(kind, &key.into()).ok().map(|request| request.http.uri().to_string());
         assert_eq!(path(secret, "ns/a?b").unwrap(), "/api/v1/namespaces/ns/secrets/a%3Fb");
         assert_eq!(path(class, "a.b").unwrap(), "/apis/storage.k8s.io/v1/storageclasses/a.b");
-        for (kind, key) in
-            [(secret, "name"), (secret, "ns/"), (secret, "ns/a/b"), (secret, "../a"), (class, "a/b"), (class, "/a")]
-        {
-            assert_eq!(path(kind, key), None, "{key}");
+        for key in ["name", "ns/", "ns/a/b", "../a", "n?s/a"] {
+            assert_eq!(path(secret, key), None, "{key}");
         }
+        assert_eq!([path(class, "a/b"), path(class, "/a")], [None, None]);
     }
 }

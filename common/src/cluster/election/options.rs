@@ -2,22 +2,26 @@
 
 use std::{env, fs, time::Duration};
 
-use super::Timing;
+use super::rules::Timing;
 use crate::{
-    cluster::Labels,
+    cluster::StringMap,
     process::flags::{Flags, Value},
 };
 
 const SERVICE_ACCOUNT_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
+/// The leader election flags.
 pub struct Options {
+    /// `--leader-election`.
     pub enabled: bool,
+    /// The three periods.
     pub timing: Timing,
-    pub labels: Labels,
+    pub(super) labels: StringMap,
     namespace: Option<String>,
 }
 
 impl Options {
+    /// Declares the flags, and reads them.
     pub fn read(flags: &mut Flags) -> Self {
         flags.group("Leader election");
         let seconds = Duration::from_secs;
@@ -46,6 +50,11 @@ impl Options {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn for_test(timing: Timing) -> Self {
+        Self { enabled: true, timing, labels: StringMap::new(), namespace: Some("ns".into()) }
+    }
+
     /// Where Leases go, with or without an election.
     pub fn namespace(&self) -> String {
         let from_pod = fs::read_to_string(SERVICE_ACCOUNT_NAMESPACE).ok().map(|text| text.trim().to_owned());
@@ -55,7 +64,7 @@ impl Options {
 }
 
 #[derive(Default)]
-struct LeaseLabels(Labels);
+struct LeaseLabels(StringMap);
 
 impl Value for LeaseLabels {
     const PLACEHOLDER: Option<&'static str> = Some("key:value,...");

@@ -4,17 +4,22 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use k8s_openapi::{api::coordination::v1::LeaseSpec, apimachinery::pkg::apis::meta::v1::MicroTime};
 use tokio::time::Instant;
 
+/// The election's three periods.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
+    /// How long others wait for a silent leader.
     pub lease: Duration,
+    /// How long the leader tries to renew.
     pub renew_deadline: Duration,
+    /// The pause between renewals, and between attempts to take the Lease.
     pub retry: Duration,
 }
 
 impl Timing {
+    /// Refuses the periods that client-go refuses.
     pub fn check(self) -> anyhow::Result<()> {
         ensure!(!self.retry.is_zero(), "--leader-election-retry-period must be positive");
         ensure!(self.lease.as_secs() > 0, "--leader-election-lease-duration must be at least 1s");
@@ -27,69 +32,62 @@ impl Timing {
     }
 
     /// How long after sending a successful write we may act. It ends well before anyone else may take over.
-    pub fn authority(self) -> Duration {
+    pub(super) fn validity(self) -> Duration {
         let written = Duration::from_secs(self.lease.as_secs());
         (self.retry + self.renew_deadline).min(written.mul_f64(0.85))
     }
 
-    pub fn renewal_interval(self) -> Duration {
-        self.retry.min(self.authority() / 2)
+    pub(super) fn renewal_interval(self) -> Duration {
+        self.retry.min(self.validity() / 2)
     }
 }
 
-/// A Lease's `spec`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Record {
-    pub holder_identity: String,
-    lease_duration_seconds: i64,
-    acquire_time: Option<String>,
-    renew_time: Option<String>,
-    lease_transitions: i32,
+/// Empty if the Lease is free.
+pub fn holder(spec: &LeaseSpec) -> &str {
+    spec.holder_identity.as_deref().unwrap_or_default()
 }
 
-impl Record {
-    /// What `identity` writes over `current`, to take or to keep the Lease.
-    pub fn claim(current: Option<&Self>, identity: &str, timing: Timing, now: Timestamp) -> Self {
-        let own = current.filter(|current| current.holder_identity == identity);
-        Self {
-            holder_identity: identity.into(),
-            lease_duration_seconds: i64::try_from(timing.lease.as_secs()).unwrap_or(i64::MAX).min(i32::MAX.into()),
-            acquire_time: own.map_or_else(|| Some(micro_time(now)), |own| own.acquire_time.clone()),
-            renew_time: Some(micro_time(now)),
-            lease_transitions: current
-                .map_or(0, |current| current.lease_transitions.saturating_add(own.is_none().into())),
-        }
-    }
-
-    pub fn released(&self, now: Timestamp) -> Self {
-        let now = Some(micro_time(now));
-        Self {
-            holder_identity: String::new(),
-            lease_duration_seconds: 1,
-            acquire_time: now.clone(),
-            renew_time: now,
-            ..*self
-        }
+/// What `identity` writes over `current`, to take or to keep the Lease.
+pub fn acquired(current: Option<&LeaseSpec>, identity: &str, timing: Timing, now: Timestamp) -> LeaseSpec {
+    let (acquire_time, lease_transitions) = match current {
+        None => (Some(MicroTime(now)), 0),
+        Some(own) if holder(own) == identity => (own.acquire_time.clone(), own.lease_transitions.unwrap_or(0)),
+        Some(other) => (Some(MicroTime(now)), other.lease_transitions.unwrap_or(0).saturating_add(1)),
+    };
+    LeaseSpec {
+        holder_identity: Some(identity.into()),
+        lease_duration_seconds: Some(timing.lease.as_secs().try_into().unwrap_or(i32::MAX)),
+        acquire_time,
+        renew_time: Some(MicroTime(now)),
+        lease_transitions: Some(lease_transitions),
+        ..LeaseSpec::default()
     }
 }
 
-fn micro_time(time: Timestamp) -> String {
-    format!("{time:.6}")
+/// What the holder writes over `current` to hand the Lease on.
+pub fn released(current: &LeaseSpec, now: Timestamp) -> LeaseSpec {
+    LeaseSpec {
+        holder_identity: Some(String::new()),
+        lease_duration_seconds: Some(1),
+        acquire_time: Some(MicroTime(now)),
+        renew_time: Some(MicroTime(now)),
+        lease_transitions: current.lease_transitions,
+        ..LeaseSpec::default()
+    }
 }
 
 /// Judges expiry by our own clock alone: the times in a Lease come from a clock that may be wrong.
 #[derive(Default)]
-pub struct Observer(Option<(Record, Instant)>);
+pub struct Observer(Option<(LeaseSpec, Instant)>);
 
 impl Observer {
-    /// The moment from which `identity` may overwrite `record`, if that is not yet.
-    pub fn held_until(&mut self, record: &Record, identity: &str, now: Instant) -> Option<Instant> {
-        self.0.take_if(|(seen, _)| seen != record);
-        let (_, unchanged_since) = self.0.get_or_insert_with(|| (record.clone(), now));
-        let seconds = record.lease_duration_seconds.clamp(0, i32::MAX.into()).unsigned_abs();
+    /// The moment from which `identity` may overwrite `spec`, if that is still to come.
+    pub fn held_until(&mut self, spec: &LeaseSpec, identity: &str, now: Instant) -> Option<Instant> {
+        self.0.take_if(|(seen, _)| seen != spec);
+        let (_, unchanged_since) = self.0.get_or_insert_with(|| (spec.clone(), now));
+        let seconds = spec.lease_duration_seconds.unwrap_or(0).try_into().unwrap_or(0);
         let expiry = *unchanged_since + Duration::from_secs(seconds);
-        (!record.holder_identity.is_empty() && record.holder_identity != identity && now < expiry).then_some(expiry)
+        (!holder(spec).is_empty() && holder(spec) != identity && now < expiry).then_some(expiry)
     }
 }
 
@@ -112,39 +110,39 @@ mod tests {
 
     #[test]
     fn writes_follow_client_go() {
-        let shown = |record: &Record| json!(record);
+        let shown = |record: &LeaseSpec| json!(record);
         let time = |second: u8| format!("1970-01-01T00:00:0{second}.000000Z");
-        let expected = |holder, seconds, acquired, renewed, transitions| {
-            json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "acquireTime": time(acquired),
+        let expected = |holder, seconds, acquired_at, renewed, transitions| {
+            json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "acquireTime": time(acquired_at),
                    "renewTime": time(renewed), "leaseTransitions": transitions})
         };
-        let created = Record::claim(None, "a", DEFAULT, at(1));
+        let created = acquired(None, "a", DEFAULT, at(1));
         assert_eq!(shown(&created), expected("a", 15, 1, 1, 0));
-        assert_eq!(shown(&Record::claim(Some(&created), "a", DEFAULT, at(2))), expected("a", 15, 1, 2, 0));
-        let taken = Record::claim(Some(&created), "b", DEFAULT, at(3));
+        assert_eq!(shown(&acquired(Some(&created), "a", DEFAULT, at(2))), expected("a", 15, 1, 2, 0));
+        let taken = acquired(Some(&created), "b", DEFAULT, at(3));
         assert_eq!(shown(&taken), expected("b", 15, 3, 3, 1));
-        assert_eq!(shown(&taken.released(at(4))), expected("", 1, 4, 4, 1));
+        assert_eq!(shown(&released(&taken, at(4))), expected("", 1, 4, 4, 1));
     }
 
     #[test]
     fn even_a_long_dead_lease_is_waited_out_from_its_last_change() {
         let (mut observer, start) = (Observer::default(), Instant::now());
         let after = |seconds| start + Duration::from_secs(seconds);
-        let ancient = Record::claim(None, "other", DEFAULT, at(0));
+        let ancient = acquired(None, "other", DEFAULT, at(0));
         assert_eq!(observer.held_until(&ancient, "me", start), Some(after(15)));
-        let renewed = Record::claim(Some(&ancient), "other", DEFAULT, at(1));
+        let renewed = acquired(Some(&ancient), "other", DEFAULT, at(1));
         assert_eq!(observer.held_until(&renewed, "me", after(14)), Some(after(29)));
         assert_eq!(observer.held_until(&renewed, "me", after(29)), None);
         assert_eq!(observer.held_until(&ancient, "other", after(30)), None, "a restarted holder resumes at once");
-        assert_eq!(observer.held_until(&ancient.released(at(2)), "me", after(30)), None);
+        assert_eq!(observer.held_until(&released(&ancient, at(2)), "me", after(30)), None);
     }
 
     #[test]
-    fn authority_ends_before_the_lease_as_written() {
+    fn validity_ends_before_the_lease_as_written() {
         for timing in [DEFAULT, timing(1_900, 1_800, 1_000), timing(137_000, 107_000, 26_000)] {
             timing.check().unwrap();
-            assert!(timing.renewal_interval() < timing.authority());
-            assert!(timing.authority() < Duration::from_secs(timing.lease.as_secs()));
+            assert!(timing.renewal_interval() < timing.validity());
+            assert!(timing.validity() < Duration::from_secs(timing.lease.as_secs()));
         }
         for wrong in [
             timing(10_000, 10_000, 1_000),

@@ -2,79 +2,101 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    num::NonZero,
     time::Duration,
 };
 
 use jiff::Timestamp;
+use lru::LruCache;
 use tokio::time::Instant;
 
-use super::{Event, Severity, recent::Recent};
+use super::occurrence::Occurrence;
+use crate::cluster::token_bucket::TokenBucket;
 
+const REMEMBERED: NonZero<usize> = NonZero::new(4096).unwrap();
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_mins(5);
-const DISTINCT_MESSAGES: usize = 10;
+/// Repeats only raise an Event's count, so those of all objects share one rate.
+const REPEAT_INTERVAL: Duration = Duration::from_millis(200);
+const REPEAT_BURST: u32 = 200;
+/// With this many distinct messages for one object and reason, further ones are combined into one Event.
+const DISTINCT_MESSAGES: usize = 9;
 const SIMILARITY_GAP: Duration = Duration::from_mins(10);
 
 /// The Event object that an occurrence belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Series {
     pub first: Timestamp,
-    pub count: u32,
+    pub count: i32,
     pub combined: bool,
 }
 
-/// Keyed by hashes, because a collision costs no more than a folded event.
+/// The recent occurrences for one object and reason.
+struct Similar {
+    last: Instant,
+    messages: Vec<u64>,
+}
+
+/// Keyed by hashes, because a collision costs no more than a folded Event.
 pub struct Correlator {
     hasher: RandomState,
-    /// When each object's allowance is whole again.
-    allowances: Recent<Instant>,
-    /// When the last similar event came, and the distinct messages so far. Zero is a free place.
-    similar: Recent<(Instant, [u32; DISTINCT_MESSAGES - 1])>,
-    series: Recent<Series>,
+    allowances: LruCache<u64, TokenBucket>,
+    similar: LruCache<u64, Similar>,
+    series: LruCache<u64, Series>,
+    repeats: TokenBucket,
 }
 
 impl Correlator {
     pub fn new() -> Self {
-        Self { hasher: RandomState::new(), allowances: Recent::new(), similar: Recent::new(), series: Recent::new() }
+        let repeats = TokenBucket::full(Instant::now());
+        Self { hasher: RandomState::new(), allowances: cache(), similar: cache(), series: cache(), repeats }
     }
 
     /// `None` drops the occurrence, which still counts in the next one written.
-    pub fn admit(&mut self, event: &Event, now: Instant) -> Option<Series> {
-        let source: (&str, &str, &str, Severity) =
-            (&event.component, event.subject.key.as_str(), &event.subject.uid, event.severity);
-        let group = self.hasher.hash_one((source, event.reason));
-        let exact = self.hasher.hash_one((group, &event.message));
+    pub fn admit(&mut self, occurrence: &Occurrence, now: Instant) -> Option<Series> {
+        let Occurrence { component, object, severity, reason, message, time } = occurrence;
+        let source = self.hasher.hash_one((component, &object.key, &object.uid, severity));
+        let group = self.hasher.hash_one((source, reason));
+        let exact = self.hasher.hash_one((group, message));
 
-        let (last, messages) = self.similar.get_or_insert(group, (now, Default::default()));
-        if now - std::mem::replace(last, now) > SIMILARITY_GAP {
-            messages.fill(0);
+        let similar = self.similar.get_or_insert_mut(group, || Similar { last: now, messages: Vec::new() });
+        if now - similar.last > SIMILARITY_GAP {
+            similar.messages.clear();
         }
-        let message = ((exact >> 32) as u32).max(1);
-        let place = messages.iter_mut().find(|known| [0, message].contains(known));
-        let combined = place.map(|place| *place = message).is_none();
+        similar.last = now;
+        if !similar.messages.contains(&exact) && similar.messages.len() < DISTINCT_MESSAGES {
+            similar.messages.push(exact);
+        }
+        let combined = !similar.messages.contains(&exact);
 
-        let fresh = Series { first: event.time, count: 0, combined };
-        let series = self.series.get_or_insert(if combined { group } else { exact }, fresh);
+        let fresh = || Series { first: *time, count: 0, combined };
+        let series = self.series.get_or_insert_mut(if combined { group } else { exact }, fresh);
         series.count = series.count.saturating_add(1);
 
-        let whole = self.allowances.get_or_insert(self.hasher.hash_one(source), now);
-        let owed = whole.saturating_duration_since(now);
-        (owed <= REFILL * (BURST - 1)).then(|| {
-            *whole = now + owed + REFILL;
-            *series
-        })
+        let allowance = self.allowances.get_or_insert_mut(source, || TokenBucket::full(now));
+        let is_within_repeat_rate = series.count == 1 || self.repeats.take(REPEAT_INTERVAL, REPEAT_BURST, now).is_ok();
+        (is_within_repeat_rate && allowance.take(REFILL, BURST, now).is_ok()).then_some(*series)
     }
+}
+
+/// `LruCache::new` would take the memory of a full cache at once.
+fn cache<V>() -> LruCache<u64, V> {
+    let mut cache = LruCache::unbounded();
+    cache.resize(REMEMBERED);
+    cache
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::{Version, events::Subject};
+    use crate::cluster::{
+        Lease,
+        events::{ObjectReference, Severity},
+    };
 
-    fn event(severity: Severity, message: &str) -> Event {
-        let subject =
-            Subject { kind: crate::cluster::events::EVENT, key: "ns/a".into(), uid: "u".into(), version: Version(1) };
-        Event { component: "c".into(), subject, severity, reason: "R", message: message.into(), time: Timestamp::now() }
+    fn event(severity: Severity, message: &str) -> Occurrence {
+        let (component, object) = ("c".into(), ObjectReference::of(&Lease::default()));
+        Occurrence { component, object, severity, reason: "R", message: message.into(), time: Timestamp::now() }
     }
 
     #[test]
@@ -88,6 +110,17 @@ mod tests {
         assert_eq!(count(Severity::Warning, now), Some(1));
         assert_eq!(count(Severity::Normal, now + REFILL), Some(27));
         assert_eq!(count(Severity::Normal, now + REFILL), None);
+    }
+
+    #[test]
+    fn the_repeats_of_all_objects_share_one_rate() {
+        let (mut correlator, now) = (Correlator::new(), Instant::now());
+        let admitted_in_each_round = [(); 3].map(|()| {
+            let occurrences =
+                (0..1000).map(|n| Occurrence { component: n.to_string().into(), ..event(Severity::Warning, "") });
+            occurrences.filter_map(|occurrence| correlator.admit(&occurrence, now)).count()
+        });
+        assert_eq!(admitted_in_each_round, [1000, 200, 0]);
     }
 
     #[test]

@@ -8,30 +8,39 @@ use std::{
 use tokio::time::Instant;
 
 use super::lanes::{Lane, Lanes};
-use crate::cluster::Key;
-pub use crate::retry::Backoff;
+use crate::{
+    cluster::{Key, token_bucket::TokenBucket},
+    retry::Backoff,
+};
 
-/// How a pass over one key ended.
+/// client-go's bound on all the retries of one queue: ten a second, after a burst of a hundred.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_BURST: u32 = 100;
+
+/// How a reconcile ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// There was nothing to do.
     Idle,
     /// The named operation is complete.
     Done(&'static str),
-    /// It failed: back off.
+    /// It failed, and is tried again after a back-off.
     Retry,
-    /// It waits for something whose arrival will nudge it; look again after this long at the latest.
+    /// The same, and all such retries of the queue share one rate. It is for a write that the API server refuses.
+    RetryRateLimited,
+    /// It waits for a change that will enqueue it, and is reconciled again after this long at the latest.
     Wait(Duration),
 }
 
+/// Why a key is enqueued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trigger {
-    /// A routine look, which goes behind new work and ends no pause.
-    Revisit,
-    /// Something changed, perhaps by our own hand. A back-off stands.
-    Nudge,
+    /// A periodic resync, which goes behind new work and ends no pause.
+    Resync,
+    /// The object changed, perhaps by our own write. A back-off stands.
+    Enqueue,
     /// The request changed, or the cause of a failure went away. A back-off ends.
-    Wake,
+    ResetBackoff,
 }
 
 enum State {
@@ -48,7 +57,7 @@ struct Item {
 }
 
 #[derive(Default)]
-pub struct Gauges {
+pub struct Backlog {
     pub depth: u32,
     pub running_total: Duration,
     pub running_longest: Duration,
@@ -61,6 +70,7 @@ pub struct Schedule {
     /// An entry counts only while its ticket is the item's, so that an item can change lanes.
     ready: Lanes<(Key, u64)>,
     parked: BTreeSet<(Instant, Key)>,
+    retries: TokenBucket,
     tickets: u64,
     tickets_counted: u64,
 }
@@ -72,6 +82,7 @@ impl Schedule {
             items: HashMap::new(),
             ready: Lanes::new(workers),
             parked: BTreeSet::new(),
+            retries: TokenBucket::full(Instant::now()),
             tickets: 0,
             tickets_counted: 0,
         }
@@ -81,7 +92,7 @@ impl Schedule {
         let Some(item) = self.items.get_mut(key) else {
             let state = State::Ready { since: now, ticket: 0 };
             self.items.insert(key.clone(), Item { state, lane, failures: 0, requested: now });
-            return self.make_ready(key, trigger == Trigger::Revisit, now);
+            return self.make_ready(key, trigger == Trigger::Resync, now);
         };
         let moved = std::mem::replace(&mut item.lane, lane) != item.lane;
         match &mut item.state {
@@ -95,18 +106,28 @@ impl Schedule {
         }
     }
 
+    pub fn park_failed(&mut self, key: &Key, now: Instant) {
+        if self.items.contains_key(key) {
+            return self.trigger(key, Trigger::Enqueue, None, now);
+        }
+        let until = now + self.backoff.after(1).max(self.retries.reserve(RETRY_INTERVAL, RETRY_BURST, now));
+        let state = State::Parked { until, ends_on: Trigger::ResetBackoff };
+        self.items.insert(key.clone(), Item { state, lane: None, failures: 1, requested: now });
+        self.parked.insert((until, key.clone()));
+    }
+
     /// Ends every pause.
-    pub fn wake_parked(&mut self, now: Instant) {
+    pub fn retry_parked_now(&mut self, now: Instant) {
         for (_, key) in std::mem::take(&mut self.parked) {
             self.make_ready(&key, true, now);
         }
     }
 
-    /// Has each running pass followed by another, should it fail or wait.
-    pub fn wake_running(&mut self) {
+    /// Has each running reconcile followed by another, should it fail or wait.
+    pub fn retry_running_now(&mut self) {
         for item in self.items.values_mut() {
             if let State::Running { trigger, .. } = &mut item.state {
-                *trigger = Some(Trigger::Wake);
+                *trigger = Some(Trigger::ResetBackoff);
             }
         }
     }
@@ -130,7 +151,7 @@ impl Schedule {
         }
     }
 
-    /// Gives how long the pass took, and how long ago the work was first requested.
+    /// Gives how long the reconcile took, and how long ago the work was first requested.
     pub fn finish(&mut self, key: &Key, outcome: Outcome, now: Instant) -> Option<(Duration, Duration)> {
         let item = self.items.get_mut(key)?;
         let State::Running { since, lane, trigger } = &item.state else { return None };
@@ -143,9 +164,14 @@ impl Schedule {
             }
             Outcome::Retry => {
                 item.failures = item.failures.saturating_add(1);
-                Some((self.backoff.after(item.failures), Trigger::Wake))
+                Some((self.backoff.after(item.failures), Trigger::ResetBackoff))
             }
-            Outcome::Wait(longest) => Some((longest, Trigger::Nudge)),
+            Outcome::RetryRateLimited => {
+                item.failures = item.failures.saturating_add(1);
+                let turn = self.retries.reserve(RETRY_INTERVAL, RETRY_BURST, now);
+                Some((self.backoff.after(item.failures).max(turn), Trigger::ResetBackoff))
+            }
+            Outcome::Wait(longest) => Some((longest, Trigger::Enqueue)),
         };
         match pause {
             Some((pause, ends_on)) if trigger < Some(ends_on) => {
@@ -158,7 +184,7 @@ impl Schedule {
                     self.items.shrink_to_fit();
                 }
             }
-            _ => self.make_ready(key, trigger == Some(Trigger::Revisit), now),
+            _ => self.make_ready(key, trigger == Some(Trigger::Resync), now),
         }
         Some(times)
     }
@@ -169,27 +195,29 @@ impl Schedule {
 
     /// How many times an item has become ready since this was last asked.
     pub fn take_adds(&mut self) -> u64 {
-        self.tickets - std::mem::replace(&mut self.tickets_counted, self.tickets)
+        let adds = self.tickets - self.tickets_counted;
+        self.tickets_counted = self.tickets;
+        adds
     }
 
     pub fn is_empty(&self) -> bool {
         self.items.is_empty()
     }
 
-    pub fn gauges(&self, now: Instant) -> Gauges {
-        let mut gauges = Gauges::default();
+    pub fn backlog(&self, now: Instant) -> Backlog {
+        let mut backlog = Backlog::default();
         for item in self.items.values() {
-            gauges.oldest = gauges.oldest.max(now - item.requested);
+            backlog.oldest = backlog.oldest.max(now - item.requested);
             match item.state {
-                State::Ready { .. } => gauges.depth += 1,
+                State::Ready { .. } => backlog.depth += 1,
                 State::Running { since, .. } => {
-                    gauges.running_total += now - since;
-                    gauges.running_longest = gauges.running_longest.max(now - since);
+                    backlog.running_total += now - since;
+                    backlog.running_longest = backlog.running_longest.max(now - since);
                 }
                 State::Parked { .. } => {}
             }
         }
-        gauges
+        backlog
     }
 
     fn make_ready(&mut self, key: &Key, is_retry: bool, now: Instant) {

@@ -1,8 +1,10 @@
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use proptest::prelude::*;
+use tokio::{task::JoinSet, time::Instant};
 
-use super::{Side::*, Trigger::*, *};
+use super::{Direction::*, Trigger::*, schedule::Schedule, *};
+use crate::{cluster::Key, retry::Backoff};
 
 const SECOND: Duration = Duration::from_secs(1);
 const BACKOFF: Backoff = Backoff { start: SECOND, max: Duration::from_mins(5) };
@@ -21,8 +23,8 @@ impl Bench {
         self.schedule.trigger(&key.into(), trigger, None, self.now);
     }
 
-    fn add_in_lane(&mut self, key: &str, side: Side, node: &str) {
-        self.schedule.trigger(&key.into(), Wake, Some(Lane { side, node: node.into() }), self.now);
+    fn add_in_lane(&mut self, key: &str, direction: Direction, node: &str) {
+        self.schedule.trigger(&key.into(), ResetBackoff, Some(Lane { direction, node: node.into() }), self.now);
     }
 
     fn start_all(&mut self) -> Vec<String> {
@@ -45,7 +47,7 @@ fn the_pause_doubles_to_its_cap_and_success_resets_it() {
     for (outcome, pause) in
         [(Outcome::Retry, Some(1)), (Outcome::Retry, Some(2)), (Outcome::Idle, None), (Outcome::Retry, Some(1))]
     {
-        bench.trigger("a", Wake);
+        bench.trigger("a", ResetBackoff);
         bench.start_all();
         bench.finish("a", outcome);
         assert_eq!(bench.pause(), pause.map(Duration::from_secs));
@@ -53,13 +55,13 @@ fn the_pause_doubles_to_its_cap_and_success_resets_it() {
 }
 
 #[test]
-fn only_a_wake_ends_a_back_off_but_a_nudge_ends_a_wait() {
+fn only_a_reset_ends_a_back_off_but_any_change_ends_a_wait() {
     for (outcome, trigger, runs_again) in
-        [(Outcome::Retry, Nudge, false), (Outcome::Retry, Wake, true), (Outcome::Wait(SECOND), Nudge, true)]
+        [(Outcome::Retry, Enqueue, false), (Outcome::Retry, ResetBackoff, true), (Outcome::Wait(SECOND), Enqueue, true)]
     {
         for while_running in [true, false] {
             let mut bench = Bench::new(2);
-            bench.trigger("a", Nudge);
+            bench.trigger("a", Enqueue);
             bench.start_all();
             if while_running {
                 bench.trigger("a", trigger);
@@ -75,23 +77,35 @@ fn only_a_wake_ends_a_back_off_but_a_nudge_ends_a_wait() {
 }
 
 #[test]
+fn rate_limited_retries_share_one_rate_after_a_burst() {
+    let mut bench = Bench::new(1000);
+    (0..1000).for_each(|n| bench.trigger(&n.to_string(), Enqueue));
+    bench.start_all().iter().for_each(|key| bench.finish(key, Outcome::RetryRateLimited));
+    let started_each_second = [(); 3].map(|()| {
+        bench.now += SECOND;
+        bench.start_all().len()
+    });
+    assert!(matches!(started_each_second, [109..=110, 10, 10]), "{started_each_second:?}");
+}
+
+#[test]
 fn first_tries_go_before_retries() {
     let mut bench = Bench::new(1);
-    bench.trigger("old", Wake);
+    bench.trigger("old", ResetBackoff);
     bench.start_all();
     bench.finish("old", Outcome::Retry);
-    bench.trigger("busy", Wake);
+    bench.trigger("busy", ResetBackoff);
     bench.start_all();
     bench.now += SECOND;
     assert!(bench.start_all().is_empty());
-    bench.trigger("new", Wake);
+    bench.trigger("new", ResetBackoff);
     bench.finish("busy", Outcome::Idle);
     assert_eq!(bench.start_all(), ["new"]);
 }
 
 #[test]
-fn a_stuck_node_leaves_a_worker_for_either_side_elsewhere() {
-    for (stuck, healthy) in [(SetUp, SetUp), (SetUp, TearDown), (TearDown, SetUp), (TearDown, TearDown)] {
+fn a_stuck_node_leaves_a_worker_for_either_direction_elsewhere() {
+    for (stuck, healthy) in [(Attach, Attach), (Attach, Detach), (Detach, Attach), (Detach, Detach)] {
         let mut bench = Bench::new(10);
         (0..40).for_each(|n| bench.add_in_lane(&n.to_string(), stuck, "sick"));
         assert_eq!(bench.start_all().len(), 8);
@@ -101,22 +115,22 @@ fn a_stuck_node_leaves_a_worker_for_either_side_elsewhere() {
 }
 
 #[test]
-fn one_side_never_holds_the_whole_pool() {
+fn one_direction_never_holds_the_whole_pool() {
     for (workers, held) in [(1, 1), (2, 1), (10, 9)] {
         let mut bench = Bench::new(workers);
-        (0..40).for_each(|n| bench.add_in_lane(&n.to_string(), TearDown, &format!("node-{n}")));
+        (0..40).for_each(|n| bench.add_in_lane(&n.to_string(), Detach, &format!("node-{n}")));
         assert_eq!(bench.start_all().len(), held);
-        bench.add_in_lane("new", SetUp, "another");
+        bench.add_in_lane("new", Attach, "another");
         assert_eq!(bench.start_all().len(), workers - held);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_panic_fails_one_pass_and_no_more() {
+async fn a_panic_fails_one_reconcile_and_no_more() {
     let queue = Queue::new("q", "test", 1, BACKOFF);
-    let (sender, mut passes) = tokio::sync::mpsc::unbounded_channel();
+    let (sender, mut reconciles) = tokio::sync::mpsc::unbounded_channel();
     let start = Instant::now();
-    ["bad", "good"].into_iter().for_each(|key| queue.wake(&key.into()));
+    ["bad", "good"].into_iter().for_each(|key| queue.enqueue_now(&key.into()));
     let work = move |key: Key| {
         sender.send(format!("{key}@{}", start.elapsed().as_secs())).unwrap();
         async move {
@@ -126,7 +140,7 @@ async fn a_panic_fails_one_pass_and_no_more() {
     };
     tokio::spawn(async move { queue.dispatch(&mut JoinSet::new(), &work).await });
     for expected in ["bad@0", "good@0", "bad@1", "bad@3"] {
-        assert_eq!(passes.recv().await.unwrap(), expected);
+        assert_eq!(reconciles.recv().await.unwrap(), expected);
     }
 }
 
@@ -143,7 +157,7 @@ proptest! {
         let settle = (0..40).map(|_| (0, 3, false));
         for (number, action, flag) in steps.into_iter().chain(settle) {
             if action < 2 {
-                bench.add_in_lane(&number.to_string(), if flag { SetUp } else { TearDown }, &action.to_string());
+                bench.add_in_lane(&number.to_string(), if flag { Attach } else { Detach }, &action.to_string());
                 owed.insert(number.to_string());
             } else if !running.is_empty() {
                 let key = running.remove(usize::from(number) % running.len());

@@ -1,34 +1,73 @@
-//! The records of one kind, kept right while lists, watch events and our own writes arrive in any order.
+//! The records of one kind, kept right while lists, watch events and replies to our requests arrive in any order.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::cluster::{Key, Version};
+use crate::cluster::{Key, ResourceVersion};
 
-/// Gives the terms under which a record can be looked up.
+/// What a store keeps of an object. A change that leaves it equal wakes nobody.
+pub trait Record: Clone + PartialEq + Send + 'static {}
+
+impl<R: Clone + PartialEq + Send + 'static> Record for R {}
+
+/// Gives the index keys under which a record can be looked up.
 pub type Indexer<R> = fn(&R) -> Vec<Key>;
 
+/// A record, with the version of the object that it was made from.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the names say it all")]
 pub struct Versioned<R> {
-    pub version: Version,
+    pub version: ResourceVersion,
     pub record: R,
 }
 
+/// A record that has come, changed or gone.
 #[derive(Debug, PartialEq)]
+#[expect(missing_docs, reason = "the names say it all")]
 pub struct Change<R> {
     pub key: Key,
     pub old: Option<R>,
     pub new: Option<R>,
 }
 
-/// An object at one version. No record means that it is gone, or of no interest.
-pub struct Sighting<R> {
+/// An object at one version.
+pub struct Observation<R> {
     pub key: Key,
-    pub version: Version,
-    pub record: Option<R>,
+    pub version: ResourceVersion,
+    pub content: Content<R>,
+    /// It has been deleted, and has no finalizer left.
+    pub is_finalized: bool,
+}
+
+pub enum Content<R> {
+    Record(R),
+    /// The object is gone, or of no interest.
+    Nothing,
+    /// The object exists, but does not decode for this reason.
+    Undecodable(String),
+}
+
+impl<R> Observation<R> {
+    pub fn gone(key: Key, version: ResourceVersion) -> Self {
+        Self { key, version, content: Content::Nothing, is_finalized: false }
+    }
+}
+
+/// What the table knew of one object when a request for it was sent.
+#[derive(Clone, Copy)]
+pub struct Baseline {
+    pub known: Option<ResourceVersion>,
+    position: ResourceVersion,
+}
+
+impl Baseline {
+    /// Whether only a restored etcd explains an answer at `version`: it is older than ours, or the watch skipped it.
+    pub fn is_contradicted_by(self, version: ResourceVersion) -> bool {
+        self.known.is_some_and(|known| version < known || (known < version && version <= self.position))
+    }
 }
 
 struct Row<R> {
-    version: Version,
+    version: ResourceVersion,
     record: R,
     /// Whether the latest list named it.
     listed: bool,
@@ -36,17 +75,27 @@ struct Row<R> {
 
 pub struct Table<R> {
     rows: HashMap<Key, Row<R>>,
+    /// The objects that do not decode, each with the reason.
+    undecodable: BTreeMap<Key, Row<String>>,
     indexer: Indexer<R>,
+    /// Pairs of an index key and an object's key.
     index: BTreeSet<(Key, Key)>,
-    /// How far the watch has come. Zero during a list.
-    position: Version,
-    /// Objects that we have seen at a version which the watch has not reached.
-    ahead: HashMap<Key, Version>,
+    /// Every change up to this version has been applied. Zero during a list.
+    position: ResourceVersion,
+    /// Objects that we have seen at a version beyond the position.
+    ahead: HashMap<Key, ResourceVersion>,
 }
 
-impl<R: Clone + PartialEq> Table<R> {
+impl<R: Record> Table<R> {
     pub fn new(indexer: Indexer<R>) -> Self {
-        Self { rows: HashMap::new(), indexer, index: BTreeSet::new(), position: Version(0), ahead: HashMap::new() }
+        Self {
+            rows: HashMap::new(),
+            undecodable: BTreeMap::new(),
+            indexer,
+            index: BTreeSet::new(),
+            position: ResourceVersion(0),
+            ahead: HashMap::new(),
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<Versioned<R>> {
@@ -57,89 +106,144 @@ impl<R: Clone + PartialEq> Table<R> {
         self.rows.iter().map(|(key, row)| (key, &row.record))
     }
 
-    pub fn lookup(&self, term: &Key) -> impl Iterator<Item = &Key> {
-        let matches = self.index.range((term.clone(), Key::from(""))..);
-        matches.take_while(move |(found, _)| found == term).map(|(_, key)| key)
+    pub fn lookup(&self, index_key: &Key) -> impl Iterator<Item = &Key> {
+        let matches = self.index.range((index_key.clone(), Key::default())..);
+        matches.take_while(move |(found, _)| found == index_key).map(|(_, key)| key)
+    }
+
+    pub fn first_undecodable(&self) -> Option<(&Key, &str)> {
+        self.undecodable.first_key_value().map(|(key, row)| (key, row.record.as_str()))
+    }
+
+    pub fn position(&self) -> ResourceVersion {
+        self.position
+    }
+
+    pub fn newest_seen(&self) -> ResourceVersion {
+        self.ahead.values().copied().fold(self.position, Ord::max)
+    }
+
+    pub fn baseline(&self, key: &Key) -> Baseline {
+        Baseline { known: self.version_of(key), position: self.position }
     }
 
     /// A list is at least as new as all that came before it, even if its versions are lower after an etcd restore.
     pub fn begin_list(&mut self) {
-        self.position = Version(0);
+        self.position = ResourceVersion(0);
         self.ahead.clear();
-        self.rows.values_mut().for_each(|row| row.listed = false);
+        self.mark_all_unlisted();
     }
 
-    pub fn listed(&mut self, sighting: Sighting<R>) -> Option<Change<R>> {
-        let key = sighting.key.clone();
-        let change = if self.has_passed(&sighting) { None } else { self.set(sighting) };
+    pub fn listed(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+        let key = observation.key.clone();
+        let change = if self.has_passed(&observation) { None } else { self.overwrite(observation) };
         if let Some(row) = self.rows.get_mut(&key) {
+            row.listed = true;
+        } else if let Some(row) = self.undecodable.get_mut(&key) {
             row.listed = true;
         }
         change
     }
 
-    /// Drops what the list did not name, unless we saw it after the list's snapshot.
-    pub fn end_list(&mut self, snapshot: Version) -> Vec<Change<R>> {
-        self.advance(snapshot);
+    /// Drops what the list did not name, unless we saw it after the list's `version`.
+    pub fn end_list(&mut self, version: ResourceVersion) -> Vec<Change<R>> {
+        self.advance(version);
+        self.undecodable.retain(|key, row| row.listed || self.ahead.contains_key(key));
         let unlisted = self.rows.iter().filter(|(key, row)| !row.listed && !self.ahead.contains_key(*key));
         let gone: Vec<Key> = unlisted.map(|(key, _)| key.clone()).collect();
-        gone.into_iter().filter_map(|key| self.set(Sighting { key, version: snapshot, record: None })).collect()
+        gone.into_iter().filter_map(|key| self.overwrite(Observation::gone(key, version))).collect()
     }
 
-    pub fn watched(&mut self, sighting: Sighting<R>) -> Option<Change<R>> {
-        self.position = sighting.version;
-        if self.has_passed(&sighting) {
+    /// Applies a whole list at once, beside a watch. Its `version` must not be below the position.
+    pub fn replace(&mut self, objects: Vec<Observation<R>>, version: ResourceVersion) -> Vec<Change<R>> {
+        self.advance(version);
+        self.mark_all_unlisted();
+        let mut changes: Vec<_> = objects.into_iter().filter_map(|object| self.listed(object)).collect();
+        changes.extend(self.end_list(version));
+        changes
+    }
+
+    /// A list or a second watch may have passed the event already.
+    pub fn watched(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+        if observation.version <= self.position {
             return None;
         }
-        self.ahead.remove(&sighting.key);
-        self.set(sighting)
+        self.position = observation.version;
+        if self.has_passed(&observation) {
+            return None;
+        }
+        self.ahead.remove(&observation.key);
+        self.overwrite(observation)
     }
 
-    pub fn advance(&mut self, position: Version) {
-        self.position = position;
-        self.ahead.retain(|_, version| *version > position);
+    pub fn advance(&mut self, version: ResourceVersion) {
+        self.position = self.position.max(version);
+        self.ahead.retain(|_, seen| *seen > self.position);
         self.ahead.shrink_to_fit();
     }
 
-    /// Takes in the reply to a read or write of our own, so that a lagging watch cannot make us repeat work.
-    pub fn absorb(&mut self, sighting: Sighting<R>) -> Option<Change<R>> {
-        let newer = sighting.version > self.position;
-        let is_current = match self.rows.get(&sighting.key) {
+    /// Applies the reply to a read or write of our own, unless something newer has come meanwhile.
+    pub fn replied(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+        let is_ahead = observation.version > self.position;
+        let is_current = match self.version_of(&observation.key) {
             // An equal version counts: the write that removes a last finalizer is answered without a new one.
-            Some(row) => sighting.version >= row.version,
-            None => newer && !self.has_passed(&sighting),
+            Some(known) => observation.version >= known,
+            None => is_ahead && !self.has_passed(&observation),
         };
         if !is_current {
             return None;
         }
-        if newer {
-            self.ahead.insert(sighting.key.clone(), sighting.version);
+        if is_ahead {
+            self.ahead.insert(observation.key.clone(), observation.version);
         }
-        self.set(sighting)
+        self.overwrite(observation)
     }
 
-    fn has_passed(&self, sighting: &Sighting<R>) -> bool {
-        self.ahead.get(&sighting.key).is_some_and(|version| *version >= sighting.version)
-    }
-
-    fn set(&mut self, Sighting { key, version, record: new }: Sighting<R>) -> Option<Change<R>> {
+    /// Takes the observation as true, whatever its version.
+    pub fn overwrite(&mut self, Observation { key, version, content, .. }: Observation<R>) -> Option<Change<R>> {
+        let was_undecodable = self.undecodable.remove(&key).is_some();
+        let new = match content {
+            Content::Record(record) => Some(record),
+            Content::Nothing => None,
+            Content::Undecodable(problem) => {
+                if !was_undecodable {
+                    tracing::warn!(object = %key, err = problem, "An object does not decode");
+                }
+                self.undecodable.insert(key.clone(), Row { version, record: problem, listed: false });
+                None
+            }
+        };
         if let Some(row) = self.rows.get_mut(&key).filter(|row| Some(&row.record) == new.as_ref()) {
             row.version = version;
             return None;
         }
+        // The key that the table has is shared with queues and the index, so it is the one to keep.
         let (key, old) = self.rows.remove_entry(&key).map_or((key, None), |(shared, row)| (shared, Some(row)));
         let listed = old.as_ref().is_some_and(|row| row.listed);
         let old = old.map(|row| row.record);
-        for term in old.iter().flat_map(self.indexer) {
-            self.index.remove(&(term, key.clone()));
+        for index_key in old.iter().flat_map(self.indexer) {
+            self.index.remove(&(index_key, key.clone()));
         }
         if let Some(record) = &new {
-            self.index.extend((self.indexer)(record).into_iter().map(|term| (term, key.clone())));
+            self.index.extend((self.indexer)(record).into_iter().map(|index_key| (index_key, key.clone())));
             self.rows.insert(key.clone(), Row { version, record: record.clone(), listed });
         } else if self.rows.len() * 4 < self.rows.capacity() {
             self.rows.shrink_to(self.rows.len() * 2);
         }
         (old != new).then_some(Change { key, old, new })
+    }
+
+    fn version_of(&self, key: &Key) -> Option<ResourceVersion> {
+        self.rows.get(key).map(|row| row.version).or_else(|| self.undecodable.get(key).map(|row| row.version))
+    }
+
+    fn mark_all_unlisted(&mut self) {
+        self.rows.values_mut().for_each(|row| row.listed = false);
+        self.undecodable.values_mut().for_each(|row| row.listed = false);
+    }
+
+    fn has_passed(&self, observation: &Observation<R>) -> bool {
+        self.ahead.get(&observation.key).is_some_and(|version| *version >= observation.version)
     }
 }
 
@@ -153,8 +257,9 @@ mod tests {
         Table::new(|record| vec![(record % 2).to_string().as_str().into()])
     }
 
-    fn seen(key: &str, version: u64, record: Option<u64>) -> Sighting<u64> {
-        Sighting { key: key.into(), version: Version(version), record }
+    fn seen(key: &str, version: u64, record: Option<u64>) -> Observation<u64> {
+        let content = record.map_or(Content::Nothing, Content::Record);
+        Observation { key: key.into(), version: ResourceVersion(version), content, is_finalized: false }
     }
 
     fn record(table: &Table<u64>, key: &str) -> Option<u64> {
@@ -167,20 +272,20 @@ mod tests {
         table.watched(seen("same", 1, Some(1)));
         table.watched(seen("gone", 2, Some(3)));
         table.begin_list();
-        table.absorb(seen("written", 11, Some(5)));
+        table.replied(seen("written", 11, Some(5)));
         assert_eq!(table.listed(seen("same", 9, Some(1))), None);
-        assert_eq!(table.end_list(Version(10)), [Change { key: "gone".into(), old: Some(3), new: None }]);
+        assert_eq!(table.end_list(ResourceVersion(10)), [Change { key: "gone".into(), old: Some(3), new: None }]);
         assert_eq!(table.lookup(&"1".into()).map(Key::as_str).collect::<Vec<_>>(), ["same", "written"]);
-        assert_eq!(table.get("same").unwrap().version, Version(9));
+        assert_eq!(table.get("same").unwrap().version, ResourceVersion(9));
     }
 
     #[test]
     fn a_list_with_lower_versions_wins() {
         let mut table = table();
-        table.absorb(seen("a", 100, Some(1)));
+        table.replied(seen("a", 100, Some(1)));
         table.begin_list();
         table.listed(seen("a", 5, Some(2)));
-        table.end_list(Version(5));
+        table.end_list(ResourceVersion(5));
         table.watched(seen("a", 6, Some(3)));
         assert_eq!(record(&table, "a"), Some(3));
     }
@@ -189,8 +294,8 @@ mod tests {
     fn an_object_that_our_write_ended_is_not_revived() {
         let mut table = table();
         table.watched(seen("a", 1, Some(1)));
-        table.absorb(seen("a", 3, Some(2)));
-        table.absorb(seen("a", 3, None));
+        table.replied(seen("a", 3, Some(2)));
+        table.replied(seen("a", 3, None));
         assert_eq!(table.watched(seen("a", 2, Some(7))), None);
         assert_eq!(table.watched(seen("a", 3, Some(2))), None);
         assert_eq!(record(&table, "a"), None);
@@ -212,9 +317,9 @@ mod tests {
             let (mut table, mut watch, mut newest) = (table(), 0..exists.len(), None);
             for reply in replies.into_iter().chain(exists.iter().map(|_| None)) {
                 let Some(index) = reply.map(|index| index % exists.len()).or_else(|| watch.next()) else { continue };
-                if reply.is_some() { table.absorb(at(index)) } else { table.watched(at(index)) };
+                if reply.is_some() { table.replied(at(index)) } else { table.watched(at(index)) };
                 newest = newest.max(Some(index));
-                prop_assert_eq!(record(&table, "a"), newest.and_then(|index| at(index).record));
+                prop_assert_eq!(record(&table, "a"), newest.and_then(|index| exists[index].then_some(index as u64 + 1)));
                 prop_assert_eq!(table.index.len(), table.rows.len());
             }
         }

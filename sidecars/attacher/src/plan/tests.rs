@@ -41,7 +41,7 @@ impl World {
         self
     }
 
-    fn volume_record(&self) -> Option<std::sync::Arc<Volume>> {
+    fn volume_record(&self) -> Option<std::sync::Arc<VolumeRecord>> {
         let volume = serde_json::from_value::<Option<_>>(self.volume.clone()).unwrap();
         volume.map(|volume| Reducer::new("ebs.csi.aws.com".into()).volume(volume))
     }
@@ -50,9 +50,9 @@ impl World {
         let record =
             Reducer::new("ebs.csi.aws.com".into()).attachment(serde_json::from_value(self.attachment.clone()).unwrap());
         let (attachment, volume) = (record.unwrap().ours.unwrap(), self.volume_record());
-        let seen =
-            Seen { attachment: &attachment, volume: volume.as_deref(), node_id: self.node_id, forced: self.forced };
-        steps(seen, &self.settings)
+        let observed =
+            Observed { attachment: &attachment, volume: volume.as_deref(), node_id: self.node_id, forced: self.forced };
+        steps(observed, &self.settings)
     }
 
     fn outline(&self) -> String {
@@ -173,7 +173,7 @@ fn the_request_follows_the_volume_the_flags_and_the_capabilities() {
 
     let (_, request) = world
         .with(|w| {
-            (w.settings.honours_read_only, w.settings.counts_writers) = (true, true);
+            (w.settings.honours_read_only, w.settings.single_node_multi_writer) = (true, true);
             w.volume["spec"]["volumeMode"] = json!("Block");
         })
         .publish_request();

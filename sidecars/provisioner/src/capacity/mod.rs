@@ -12,19 +12,20 @@ use std::{
 use metrics::gauge;
 use outrigger_common::{
     cluster::{
-        Key, Kind, Labels,
-        api::{Api, Selection},
-        queue::{Backoff, Outcome, Queue, Trigger},
+        Key, Kind, StringMap,
+        api::{Api, Selector, Subresource},
+        queue::{Outcome, Queue, Trigger},
         store::{Change, Store},
     },
-    controller::Term,
+    controller::{Driver, Term},
     driver::Origin,
+    retry::Backoff,
     storage::{SelectorTerm, StorageClass},
     text,
 };
 use outrigger_proto::csi::GetCapacityRequest;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::Notify;
 
 use self::objects::{CAPACITY, Published, Sizes};
@@ -38,11 +39,12 @@ const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Publisher {
     term: Term,
+    driver: Driver,
     /// With the capacity objects' own budget.
     api: Api,
     options: options::Capacity,
     namespace: String,
-    labels: Labels,
+    labels: StringMap,
     classes: Arc<Store<Arc<StorageClass>>>,
     nodes: Arc<Nodes>,
     is_local: bool,
@@ -70,6 +72,7 @@ struct Census {
 impl Publisher {
     pub fn new(
         term: &Term,
+        driver: &Driver,
         options: &options::Capacity,
         backoff: Backoff,
         environment: &Environment,
@@ -78,10 +81,11 @@ impl Publisher {
     ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             term: term.clone(),
-            api: term.api.with_own_budget(options.rate()?).if_forbidden("capacity is not published"),
+            driver: driver.clone(),
+            api: term.api.with_own_rate(options.rate()?).if_forbidden("capacity is not published"),
             options: options.clone(),
             namespace: environment.capacity_namespace.clone(),
-            labels: objects::labels(&term.driver.name, environment.node.as_deref()),
+            labels: objects::labels(&driver.name, environment.node.as_deref()),
             classes: classes.clone(),
             nodes: nodes.clone(),
             is_local: environment.node.is_some(),
@@ -106,7 +110,7 @@ impl Publisher {
         let objects = Store::new(move |object| Published::from(object, &labels))
             .served_as(kind)
             .indexed(|published| vec![published.item.clone()])
-            .selecting(Selection { namespace: self.namespace.clone(), labels: selector, ..Selection::default() })
+            .selecting(Selector { namespace: self.namespace.clone(), labels: Some(selector), ..Selector::default() })
             .if_forbidden("capacity is not published");
         let objects = &self.site.get_or_init(|| Site { kind, owner, objects: objects.into() }).objects;
 
@@ -127,29 +131,29 @@ impl Publisher {
     }
 
     pub fn node_changed(&self, node: &Key) {
-        self.node_queue.wake(node);
+        self.node_queue.enqueue_now(node);
     }
 
     pub fn class_changed(&self, class: &Key) {
         if self.site.get().is_some() {
-            self.trigger(std::slice::from_ref(class), &self.segments(), Trigger::Revisit);
+            self.trigger(std::slice::from_ref(class), &self.segments(), Trigger::Resync);
         }
     }
 
     pub fn refresh(&self, class: &str, affinity: &[SelectorTerm]) {
         let text = |term: &SelectorTerm| {
             let pairs = term.match_expressions.iter().map(|rule| (rule.key.clone(), rule.values.join(",")));
-            Segment::from(pairs.collect::<Labels>()).to_string()
+            Segment::from(pairs.collect::<StringMap>()).to_string()
         };
         if !affinity.is_empty() {
-            self.trigger(&self.class_names(), &affinity.iter().map(text).collect::<Vec<_>>(), Trigger::Nudge);
+            self.trigger(&self.class_names(), &affinity.iter().map(text).collect::<Vec<_>>(), Trigger::Enqueue);
         } else if self.class(class).is_some() {
-            self.trigger(&[class.into()], &self.segments(), Trigger::Revisit);
+            self.trigger(&[class.into()], &self.segments(), Trigger::Resync);
         }
     }
 
     fn poll(&self) {
-        self.trigger(&self.class_names(), &self.segments(), Trigger::Revisit);
+        self.trigger(&self.class_names(), &self.segments(), Trigger::Resync);
     }
 
     /// An object that is missing goes before any refresh.
@@ -159,7 +163,7 @@ impl Publisher {
         {
             match (self.wanted(&item).is_some(), self.site.get().is_some_and(|site| site.objects.has_any(&item))) {
                 (true, true) => self.items.trigger(&item, trigger, None),
-                (true, false) | (false, true) => self.items.trigger(&item, trigger.max(Trigger::Nudge), None),
+                (true, false) | (false, true) => self.items.trigger(&item, trigger.max(Trigger::Enqueue), None),
                 (false, false) => {}
             }
         }
@@ -170,15 +174,14 @@ impl Publisher {
         for Published { item, .. } in old.iter().chain(new) {
             let count = self.site.get().map_or(0, |site| site.objects.lookup(item).len());
             if count != usize::from(self.wanted(item).is_some()) {
-                self.items.nudge(item);
+                self.items.enqueue(item);
             }
         }
         self.counts_changed.notify_one();
     }
 
     fn is_published(&self, class: &StorageClass) -> bool {
-        class.provisioner == *self.term.driver.name
-            && (class.waits_for_consumer() || self.options.for_immediate_binding)
+        class.provisioner == *self.driver.name && (class.waits_for_consumer() || self.options.for_immediate_binding)
     }
 
     fn class(&self, name: &str) -> Option<Arc<StorageClass>> {
@@ -218,7 +221,7 @@ impl Publisher {
 
     #[expect(clippy::unused_async, reason = "a queue runs futures")]
     async fn settle_node(self: Arc<Self>, node: Key) -> Outcome {
-        self.trigger(&self.class_names(), &self.count(&node), Trigger::Wake);
+        self.trigger(&self.class_names(), &self.count(&node), Trigger::ResetBackoff);
         Outcome::Idle
     }
 
@@ -239,8 +242,7 @@ impl Publisher {
             site.objects.lookup(item).into_iter().filter_map(|key| Some((site.objects.versioned(key.as_str())?, key)));
         let kept = wanted.as_ref().and_then(|_| existing.next());
         for (surplus, key) in existing.collect::<Vec<_>>() {
-            self.api.delete(site.kind, &key, &json!({"uid": surplus.record.uid})).await?;
-            site.objects.forget(&key, surplus.version);
+            site.objects.delete(&self.api, &key, &surplus.record.uid, None).await?;
         }
         let Some((class, segment)) = wanted else { return Ok(()) };
 
@@ -249,23 +251,22 @@ impl Publisher {
             accessible_topology: Some(segment.to_csi()),
             ..Default::default()
         };
-        let (sizes, owner) = (Sizes::from(self.term.driver.call(Origin::Native, request).await?), site.owner.as_ref());
-        let reply = match kept {
-            Some((kept, _)) if kept.record.is_current(sizes, owner) => None,
+        let (sizes, owner) = (Sizes::from(self.driver.call(Origin::Native, request).await?), site.owner.as_ref());
+        match kept {
+            Some((kept, _)) if kept.record.is_current(sizes, owner) => {}
             Some((_, key)) => {
                 let update = |object: &mut Value| {
                     objects::fill(object, sizes, owner);
                     true
                 };
-                self.api.edit(site.kind, &key, update).await?
+                site.objects.send(&key, self.api.edit(site.kind, &key, Subresource::None, update)).await?;
             }
             None => {
                 let mut object = objects::blank(site.kind, &self.labels, &class.metadata.name, &segment);
                 objects::fill(&mut object, sizes, owner);
-                Some(self.api.create(site.kind, &self.namespace, &object).await?)
+                site.objects.create(&self.api, &self.namespace, &object).await?;
             }
-        };
-        reply.inspect(|reply| site.objects.absorb(reply));
+        }
         Ok(())
     }
 

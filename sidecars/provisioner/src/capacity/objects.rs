@@ -1,7 +1,7 @@
 //! CSIStorageCapacity objects: their labels, what is kept of them, and the writes that they need. No I/O.
 
 use outrigger_common::{
-    cluster::{Key, Kind, Labels, Meta},
+    cluster::{Key, Kind, ObjectMeta, StringMap},
     object,
     storage::{Bytes, Quantity},
     text,
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::intent::topology::Segment;
 
-pub const CAPACITY: Kind = Kind::namespaced("storage.k8s.io/v1", "CSIStorageCapacity", "csistoragecapacities");
+pub const CAPACITY: Kind = Kind::of::<k8s_openapi::api::storage::v1::CSIStorageCapacity>();
 const MANAGER: &str = "external-provisioner";
 const LABEL_LIMIT: usize = 63;
 
@@ -21,7 +21,7 @@ const LABEL_LIMIT: usize = 63;
 pub struct Object {
     metadata: OwnedMeta,
     storage_class_name: String,
-    node_topology: Option<Selector>,
+    node_topology: Option<LabelSelector>,
     capacity: Option<Quantity>,
     maximum_volume_size: Option<Quantity>,
 }
@@ -31,22 +31,22 @@ object!(Object, CAPACITY);
 #[serde(rename_all = "camelCase")]
 struct OwnedMeta {
     #[serde(flatten)]
-    meta: Meta,
+    meta: ObjectMeta,
     #[serde(default)]
     owner_references: Vec<Value>,
 }
 
 impl std::ops::Deref for OwnedMeta {
-    type Target = Meta;
-    fn deref(&self) -> &Meta {
+    type Target = ObjectMeta;
+    fn deref(&self) -> &ObjectMeta {
         &self.meta
     }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Selector {
-    match_labels: Labels,
+struct LabelSelector {
+    match_labels: StringMap,
     match_expressions: Vec<Value>,
 }
 
@@ -71,7 +71,7 @@ impl From<GetCapacityResponse> for Sizes {
 
 impl Published {
     /// None for an object that is no longer labelled as ours.
-    pub fn from(object: Object, labels: &Labels) -> Option<Self> {
+    pub fn from(object: Object, labels: &StringMap) -> Option<Self> {
         let OwnedMeta { meta, owner_references } = object.metadata;
         let selector = object.node_topology.filter(|selector| selector.match_expressions.is_empty());
         let segment = selector.map(|selector| Segment::from(selector.match_labels).to_string());
@@ -94,7 +94,7 @@ pub fn item(class: &str, segment: &str) -> Key {
     format!("{class}/{segment}").as_str().into()
 }
 
-pub fn labels(driver: &str, node: Option<&str>) -> Labels {
+pub fn labels(driver: &str, node: Option<&str>) -> StringMap {
     let fnv1a = |text: &str| {
         text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
     };
@@ -109,7 +109,7 @@ pub fn labels(driver: &str, node: Option<&str>) -> Labels {
     [("csi.storage.k8s.io/drivername".into(), driver.into()), ("csi.storage.k8s.io/managed-by".into(), manager)].into()
 }
 
-pub fn blank(kind: Kind, labels: &Labels, class: &str, segment: &Segment) -> Value {
+pub fn blank(kind: Kind, labels: &StringMap, class: &str, segment: &Segment) -> Value {
     json!({
         "apiVersion": kind.api_version,
         "kind": kind.name,

@@ -1,227 +1,217 @@
-//! What becomes of a volume that the driver has made.
+//! Decides what becomes of a volume that the driver has returned.
+//!
+//! By itself the provisioner deletes only what upstream would have deleted in the same sequence. Any other volume that
+//! no claim wants becomes an orphan PV.
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
 use outrigger_common::{
-    cluster::{Key, Object, api::ApiError, events::Subject, queue::Outcome, secrets::Secret},
-    driver::{Code, Origin},
-    migration,
-    storage::Volume,
+    cluster::{api::ApiError, queue::Outcome},
+    driver::Code,
+    storage::{PersistentVolume, ReclaimPolicy},
     text,
 };
-use outrigger_proto::csi::{self, DeleteVolumeRequest};
 
 use super::{
-    Creator, Pass, Setback,
-    plan::{self, Closing, Demand, Findings, Namesake},
+    observed::{ClaimState, Failure, Live, Observed, PvForm},
+    state::{Created, State},
+    step::{Ending, Report, Step},
 };
-use crate::{
-    delete::FINALIZER,
-    intent::{Authorship, Intent, Rejection, Trim, manifest},
-    journal::Entry,
-};
+use crate::{digest::digest, intent::Rejection, orphan, records::VolumeId};
 
 const DISCARD_TRIES: usize = 5;
 
-#[derive(Clone)]
-pub struct Made {
-    intent: Arc<Intent>,
-    handle: String,
-    volume: Volume,
-    rejection: Option<Rejection>,
-    /// Time has passed since the volume may first have existed, so others may have taken it up.
-    is_recovered: bool,
-}
-
-impl Made {
-    pub fn new(intent: &Arc<Intent>, reply: csi::Volume, trim: Trim, author: &Authorship, is_recovered: bool) -> Self {
-        let handle = reply.volume_id.clone();
-        let (volume, rejection) = intent.volume(reply, trim, author);
-        Self { intent: intent.clone(), handle, volume, rejection, is_recovered }
+pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) -> Step {
+    let intent = &created.intent;
+    if let Some(failure) = &observed.failure {
+        let cause = if let Failure::Error(cause) = failure { cause.clone() } else { format!("{failure:?}") };
+        return save_later(state, cause);
     }
-}
-
-impl Creator {
-    /// Tries again to write a PV, with no further call to the driver.
-    pub(super) async fn save_again(self: Arc<Self>, key: Key) -> Outcome {
-        let Some(made) = self.unsaved.lock().get(&key).cloned() else { return Outcome::Idle };
-        let pass = self.pass(&key);
-        let concluded = async { pass.conclude(&made, pass.demand(&made.intent.name).await?.0).await };
-        match concluded.await {
-            Ok(closing) => {
-                self.unsaved.lock().remove(&key);
-                if matches!(closing, Closing::Refuse | Closing::Discard) {
-                    self.queue.nudge(&key);
-                }
-                Outcome::Done("provision")
-            }
-            Err(error) => {
-                pass.warn(&error);
-                Outcome::Retry
-            }
-        }
-    }
-}
-
-impl Pass<'_> {
-    pub(super) async fn finish(&self, made: Made, demand: Demand) -> Result<Outcome, Setback> {
-        let concluded = self.conclude(&made, demand).await;
-        match (concluded, &made.rejection) {
-            (Ok(Closing::Refuse), _) => Err(anyhow!("another PV names the volume {} already", made.handle).into()),
-            (Ok(Closing::Discard), Some(rejection)) => Err(anyhow!("{rejection}; it was deleted again").into()),
-            (Ok(_), _) => {
-                self.count_success();
-                Ok(Outcome::Done("provision"))
-            }
-            (Err(error), Some(rejection)) => Err(error.context(rejection.clone()).into()),
-            (Err(error), None) => {
-                tracing::warn!(err = text::with_causes(&*error), "The PV is not written yet; trying again");
-                self.count_success();
-                self.creator.unsaved.lock().insert(self.key.clone(), Made { is_recovered: true, ..made });
-                self.creator.unsaved_queue.wake(self.key);
-                Ok(Outcome::Idle)
-            }
-        }
+    if let Some(step) = after_write(observed, state, created) {
+        return step;
     }
 
-    async fn conclude(&self, made: &Made, demand: Demand) -> anyhow::Result<Closing> {
-        let shared = self.shared;
-        let found = shared.journal.find(self.key);
-        let is_stale = found.as_ref().is_none_or(|found| found.entry.stale);
-        let mut findings = Findings {
-            namesake: Namesake::None,
-            has_alias: false,
-            was_imported: found.as_ref().is_some_and(|found| found.entry.imported),
-            is_useless: made.rejection.is_some(),
-            is_stale,
-            demand,
-        };
-        // Writing a new volume's PV needs no look around: the write itself fails if the name is taken.
-        let mut looks = made.is_recovered || findings.is_useless || is_stale;
-        let closing = loop {
-            if looks {
-                self.look_around(made, &mut findings).await?;
-            }
-            let closing = plan::close(findings);
-            match closing {
-                Closing::Save | Closing::Retain => match self.save(made, closing == Closing::Retain).await {
-                    Err(error) if error.is_conflict() && !looks => looks = true,
-                    // The PV of a claim that has gone would only serve to get the volume deleted.
-                    Err(error)
-                        if error.is_invalid()
-                            && closing == Closing::Save
-                            && !findings.demand.is_waiting()
-                            && is_disposable(made) =>
-                    {
-                        (findings.is_useless, looks) = (true, true);
-                    }
-                    outcome => break outcome.map(|()| closing).context("cannot write the PV")?,
-                },
-                Closing::Discard => break self.discard(made).await.map(|()| closing)?,
-                Closing::Refuse => {
-                    if let Some(found) = &found {
-                        shared.journal.note(
-                            Entry { imported: true, ..found.entry.clone() },
-                            found.is_trusted,
-                            Some(found),
-                        );
-                    }
-                    return Ok(closing);
-                }
-                Closing::Clear | Closing::Leave => break closing,
-            }
-        };
-        if made.is_recovered && matches!(closing, Closing::Save | Closing::Clear) {
-            shared.recovered.lock().insert(made.volume.metadata.key());
-        }
-        found.inspect(|found| shared.settle_entry(found));
-        self.tell(made, closing);
-        Ok(closing)
+    // Upstream too writes this PV from its cache. Any longer history leaves time for others to have acted.
+    let is_plain = state.history.is_single_call()
+        && created.rejection.is_none()
+        && observed.cache.claim.is_some()
+        && observed.written.is_empty();
+    if let (Some(_), Some(reference), None) = (&created.rejection, &intent.secrets.provisioner, &observed.secret) {
+        return Step::ReadSecret(reference.clone());
+    }
+    if !is_plain && observed.live.is_none() {
+        return Step::ReadClaimAndClass(intent.class.clone());
+    }
+    let claim_waits = observed.unbound_claim().is_some();
+    if claim_waits && created.rejection.is_none() && observed.written.is_empty() {
+        return write(observed, created, PvForm::Usual);
     }
 
-    async fn look_around(&self, made: &Made, findings: &mut Findings) -> anyhow::Result<()> {
-        let (shared, scope) = (self.shared, &self.shared.scope);
-        if findings.is_stale {
-            findings.demand = self.demand(&made.intent.name).await?.0;
-        }
-        let identities =
-            [Some(migration::handle_identity(scope.plugin, &made.handle)), scope.identity(made.volume.clone())];
-        let is_same = |identity: Option<u64>| identity.is_some() && identities.contains(&identity);
-        findings.namesake = match self.namesake(&made.intent).await? {
-            Some(volume) => {
-                if is_same(scope.identity(volume)) {
-                    Namesake::ThisVolume
-                } else {
-                    Namesake::AnotherVolume
-                }
-            }
-            None => Namesake::None,
-        };
-        shared.volumes.explaining(shared.volumes.close_gaps(), |cause| self.warn(&cause)).await;
-        let aliases = shared
-            .volumes
-            .collect(|name, volume| (name.as_str() != made.intent.name && is_same(volume.identity)).then_some(()));
-        findings.has_alias = !aliases.is_empty();
-        Ok(())
+    let Some(aliases) = &observed.aliases else {
+        return Step::FindAliases { ids: volume_ids(observed, created), name: intent.name.clone() };
+    };
+    let Some(existing) = &observed.existing_pv else { return Step::ReadPv(intent.name.clone()) };
+    if existing.as_ref().is_some_and(|existing| is_same_volume(observed, created, existing)) {
+        return provisioned(created);
+    }
+    if let Some(alias) = aliases.first() {
+        tracing::info!(volume = intent.name, pv = %alias, "Another PV records the volume");
+        let ending = Ending::new(if claim_waits { Outcome::Retry } else { Outcome::Idle }).clearing(intent);
+        let cause = format!("another PV names the volume {} already: {alias}", created.handle);
+        return if claim_waits { ending.reporting(Report::Failed(cause)) } else { ending }.into();
+    }
+    // Another node has won the race for the PV's name.
+    if existing.is_some() {
+        return write_orphan(observed, created);
     }
 
-    async fn save(&self, made: &Made, retains: bool) -> Result<(), ApiError> {
-        let (shared, mut volume) = (self.shared, made.volume.clone());
-        if retains {
-            volume.spec.persistent_volume_reclaim_policy = "Retain".into();
+    let upstream_would_act = claim_waits || upstream_would_have_finished(observed, state);
+    match &created.rejection {
+        Some(rejection) if upstream_would_act && may_discard(created, rejection) => {
+            discard(observed, state, created, rejection)
         }
-        volume.metadata.finalizers.extend(shared.can_patch_volumes().then(|| FINALIZER.into()));
-        let reply = shared.term.api.create(Volume::KIND, "", &manifest(&volume)).await?;
-        shared.volumes.absorb(&reply);
-        Ok(())
-    }
-
-    async fn discard(&self, made: &Made) -> anyhow::Result<()> {
-        let term = &self.shared.term;
-        let secrets = Secret::read(&term.api, made.intent.secrets.provisioner.as_ref()).await?.into_request_field();
-        let request = DeleteVolumeRequest { volume_id: made.handle.clone(), secrets };
-        let origin = if made.intent.in_tree { Origin::MigratedIndirectly } else { Origin::Native };
-        let mut tries = 1..DISCARD_TRIES;
-        loop {
-            match term.driver.call(origin, request.clone()).await {
-                Err(error) if error.code != Code::DEADLINE_EXCEEDED && tries.next().is_some() => {}
-                outcome => {
-                    return outcome
-                        .map(drop)
-                        .with_context(|| format!("cannot delete the unused volume {}", made.handle));
-                }
-            }
-        }
-    }
-
-    fn tell(&self, made: &Made, closing: Closing) {
-        let Made { intent, handle, volume, .. } = made;
-        match closing {
-            Closing::Save | Closing::Clear => {
-                tracing::debug!(volume = intent.name, handle, "Provisioned the volume");
-                self.shared.refresh_capacity(&intent.class, volume.spec.affinity());
-                if let Some(claim) = &self.claim {
-                    self.shared.term.events.normal(
-                        &Subject::of(&**claim),
-                        "ProvisioningSucceeded",
-                        &format!("Created the volume {}", intent.name),
-                    );
-                }
-            }
-            Closing::Retain => self.alert(
-                intent,
-                "it may have been in use, so its PV has the policy Retain; delete it if it is not needed",
-            ),
-            Closing::Leave => {
-                self.alert(intent, &format!("it gets no PV, and is left as {handle}, because it may be in use"));
-            }
-            Closing::Discard => tracing::info!(volume = intent.name, handle, "Deleted a volume that no PV can use"),
-            Closing::Refuse => {}
-        }
+        Some(rejection) if claim_waits => call_again(state, rejection.to_string()),
+        None if claim_waits => save_later(state, "a PV of its name has just been deleted".into()),
+        None if upstream_would_act && observed.written.is_empty() => write(observed, created, PvForm::Usual),
+        Some(_) | None => write_orphan(observed, created),
     }
 }
 
-fn is_disposable(made: &Made) -> bool {
-    made.volume.spec.persistent_volume_reclaim_policy == "Delete"
+/// Whether upstream, in our place, would still be at work on the volume of a claim that has been deleted.
+///
+/// It forgets such a claim at a restart and at a final error, and cannot repeat a call without the StorageClass. A new
+/// claim of the same name may share the volume's folder, so that ends the work too.
+fn upstream_would_have_finished(observed: &Observed, state: &State) -> bool {
+    let history = state.history;
+    matches!(observed.live, Some(Live { claim: ClaimState::Deleted, .. }))
+        && !history.is_incomplete
+        && !history.had_final_error
+        && (history.is_single_call() || observed.class().is_some())
+}
+
+/// Ends the reconcile if the last write of a PV succeeded, or failed in a way that leaves nothing else to try.
+fn after_write(observed: &Observed, state: &mut State, created: &Arc<Created>) -> Option<Step> {
+    let (form, outcome) = observed.written.last()?;
+    let error = match (form, outcome) {
+        (PvForm::Usual, Ok(())) => return Some(provisioned(created)),
+        (_, Ok(())) => {
+            let report = Report::Orphaned(created.clone(), orphan_name(observed, created));
+            return Some(Ending::new(Outcome::Idle).clearing(&created.intent).reporting(report).into());
+        }
+        (_, Err(error)) => error,
+    };
+    let has_alternative = match form {
+        PvForm::Usual => error.is_conflict() || (error.is_invalid() && observed.unbound_claim().is_none()),
+        PvForm::Orphan => error.is_invalid(),
+        PvForm::BareOrphan => false,
+    };
+    if has_alternative {
+        return None;
+    }
+    state.history.is_incomplete |= may_have_succeeded(error);
+    Some(save_later(state, format!("cannot write the PV: {error}")))
+}
+
+fn may_have_succeeded(error: &ApiError) -> bool {
+    error.code().is_none_or(|code| code.is_server_error())
+}
+
+fn write_orphan(observed: &Observed, created: &Created) -> Step {
+    let was_invalid = observed.written.iter().any(|(form, _)| *form == PvForm::Orphan);
+    write(observed, created, if was_invalid { PvForm::BareOrphan } else { PvForm::Orphan })
+}
+
+fn write(observed: &Observed, created: &Created, form: PvForm) -> Step {
+    let mut volume = created.volume.clone();
+    // If the StorageClass's policy has changed since the request was built, `Retain` wins.
+    if observed.class().is_some_and(|class| class.reclaim_policy != ReclaimPolicy::Delete) {
+        volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
+    }
+    if form != PvForm::Usual {
+        let is_deleted = matches!(observed.live, Some(Live { claim: ClaimState::Deleted | ClaimState::Replaced, .. }));
+        orphan::mark(&mut volume, !is_deleted);
+        volume.metadata.name = orphan_name(observed, created);
+    }
+    if form == PvForm::BareOrphan {
+        (volume.spec.node_affinity, volume.spec.mount_options) = (None, Vec::new());
+        volume.metadata.labels.retain(|key, _| key == orphan::LABEL);
+        if let Some(csi) = &mut volume.spec.csi {
+            csi.volume_attributes.clear();
+        }
+    }
+    Step::WritePv(form, volume.into())
+}
+
+/// The volume's own name, unless another volume's PV has that.
+fn orphan_name(observed: &Observed, created: &Created) -> String {
+    let name = &created.intent.name;
+    if !matches!(observed.existing_pv, Some(Some(_))) {
+        return name.clone();
+    }
+    // Two nodes' drivers may give their volumes the same handle.
+    let node = observed.settings.scope.local.as_ref().map_or("", |local| &local.name);
+    let suffix = digest(format!("{node}/{}", created.handle).as_bytes());
+    format!("{}-orphan-{}", text::prefix(name, 230), text::prefix(&suffix, 8))
+}
+
+/// The in-tree form of a PV can lose a part of the handle, so both spellings count.
+fn volume_ids(observed: &Observed, created: &Created) -> Vec<VolumeId> {
+    let plugin = observed.settings.scope.plugin;
+    VolumeId::of(plugin, created.volume.clone())
+        .into_iter()
+        .chain([VolumeId::of_handle(plugin, &created.handle)])
+        .collect()
+}
+
+fn is_same_volume(observed: &Observed, created: &Created, existing: &PersistentVolume) -> bool {
+    let scope = &observed.settings.scope;
+    let is_same_place = scope.is_here(existing) || existing.spec.affinity() == created.volume.spec.affinity();
+    is_same_place
+        && VolumeId::of(scope.plugin, existing.clone()).is_some_and(|id| volume_ids(observed, created).contains(&id))
+}
+
+/// Upstream deletes a volume that is too small or was not filled, and keeps one that has no in-tree form. A volume that
+/// is retained against its intent's policy may hold data.
+fn may_discard(created: &Created, rejection: &Rejection) -> bool {
+    !matches!(rejection, Rejection::Untranslatable(_))
+        && created.volume.spec.persistent_volume_reclaim_policy == created.intent.policy
+}
+
+fn discard(observed: &Observed, state: &mut State, created: &Arc<Created>, rejection: &Rejection) -> Step {
+    if let Some(Err(problem)) = &observed.secret {
+        return call_again(state, format!("{rejection}: {problem}"));
+    }
+    match observed.discards.last() {
+        Some(Ok(())) => {
+            let report = Report::Failed(format!("{rejection}; it was deleted again"));
+            Ending::new(Outcome::Retry).clearing(&created.intent).reporting(report).into()
+        }
+        Some(Err(error)) if observed.discards.len() >= DISCARD_TRIES || error.code == Code::DEADLINE_EXCEEDED => {
+            call_again(state, format!("{rejection}: cannot delete the unused volume {}: {error}", created.handle))
+        }
+        Some(Err(_)) | None => Step::DeleteVolume(created.clone()),
+    }
+}
+
+fn provisioned(created: &Arc<Created>) -> Step {
+    Ending::new(Outcome::Done("provision"))
+        .clearing(&created.intent)
+        .reporting(Report::Provisioned(created.clone()))
+        .into()
+}
+
+/// Keeps the volume for another attempt to write its PV, with no further call. Each cause is reported once.
+fn save_later(state: &mut State, cause: String) -> Step {
+    let ending = Ending::new(Outcome::RetryRateLimited);
+    if state.save_error.as_ref() == Some(&cause) {
+        return ending.into();
+    }
+    state.save_error = Some(cause.clone());
+    ending.reporting(Report::NotSaved(cause)).into()
+}
+
+/// Leaves the call open, so that it is repeated and the volume stays in the journal.
+fn call_again(state: &mut State, cause: String) -> Step {
+    state.created = None;
+    Ending::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
 }

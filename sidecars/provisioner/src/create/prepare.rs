@@ -1,47 +1,74 @@
 //! Builds a fresh intent from a claim and the objects that it names.
 
-use anyhow::{Context, anyhow, bail, ensure};
-use outrigger_common::{
-    cluster::{Object, api::Selection},
-    driver::ControllerRpc,
-    storage::{AttributesClass, Claim, ClaimRef, StorageClass, Usage, Volume},
-};
+use std::sync::{Arc, OnceLock};
 
-use super::{Creator, Setback};
+use anyhow::{Context as _, anyhow, bail, ensure};
+use outrigger_common::{
+    cluster::{
+        Kind, Object, ObjectMeta, StringMap,
+        api::{Encoded, Selector},
+    },
+    driver::{ControllerRpc, Origin},
+    storage::{ClaimRef, PersistentVolume, PersistentVolumeClaim, Usage, VolumeAttributesClass},
+    text,
+};
+use outrigger_proto::csi::GetCapacityRequest;
+
+use super::{observed::Failure, step::Order};
 use crate::{
+    context::Context,
     intent::{
         Intent,
-        recipe::Recipe,
+        claim_metadata::ClaimMetadata,
+        class::ResolvedClass,
         secrets::Names,
         source::{GRANT, Grant, Named, Source, SourceKind, Target},
         topology::{self, Placement, Segment},
     },
-    protection,
+    options::{self, ATTRIBUTES, CROSS_NAMESPACE, Options},
 };
 
-/// What to prepare.
-#[derive(Clone, Copy)]
-pub struct Order<'a> {
-    pub claim: &'a Claim,
-    pub class: &'a StorageClass,
-    pub name: &'a str,
-    pub node: Option<&'a str>,
-    /// Whether the driver has been asked for this volume before.
-    pub has_begun: bool,
+/// Reads what an intent needs. It writes nothing.
+pub struct Preparer {
+    context: Arc<Context>,
+    settings: options::Volumes,
+    has_topology: bool,
+    crosses_namespaces: bool,
+    /// The feature gate `VolumeAttributesClass`, if it was given.
+    attributes_gate: Option<bool>,
+    /// The version at which VolumeAttributesClasses are served, once discovery has found one.
+    attributes_kind: OnceLock<Kind>,
 }
 
-impl Creator {
-    pub(super) async fn prepare(&self, order: Order<'_>) -> Result<Intent, Setback> {
+/// An intent, and the metadata of its source.
+pub struct Prepared {
+    pub intent: Intent,
+    pub source: Option<ObjectMeta>,
+}
+
+impl Preparer {
+    pub fn new(context: &Arc<Context>, options: &Options, has_topology: bool) -> Self {
+        Self {
+            context: context.clone(),
+            settings: options.volumes.clone(),
+            has_topology,
+            crosses_namespaces: options.common.gates.is_on(CROSS_NAMESPACE),
+            attributes_gate: options.common.gates.given(ATTRIBUTES),
+            attributes_kind: OnceLock::new(),
+        }
+    }
+
+    pub async fn prepare(&self, order: &Order) -> Result<Prepared, Failure> {
         let Order { claim, class, name, .. } = order;
         let (meta, spec, settings) = (&claim.metadata, &claim.spec, &self.settings);
         let named = Named::by(claim);
         if let Some(named) = &named {
             self.check_reach(claim, named).await?;
         }
-        let recipe = Recipe::of(class, self.shared.scope.plugin)?;
+        let resolved = ResolvedClass::of(class, self.context.scope.plugin)?;
         let source_kind = match &named {
             Some(named) => {
-                Some(named.check().map(|()| named.kind())?.ok_or_else(|| Setback::Populator(named.kind.clone()))?)
+                Some(named.check().map(|()| named.kind())?.ok_or_else(|| Failure::Populator(named.kind.clone()))?)
             }
             None => None,
         };
@@ -53,16 +80,16 @@ impl Creator {
             }),
             attributes_class.as_ref().map(|_| ControllerRpc::ModifyVolume),
         ];
-        needs.into_iter().flatten().try_for_each(|rpc| self.shared.require(rpc))?;
+        needs.into_iter().flatten().try_for_each(|rpc| self.context.require(rpc))?;
         if spec.has_selector {
             return Err(anyhow!("a claim with a selector cannot be provisioned").into());
         }
 
         let mut intent = Intent {
-            name: name.into(),
+            name: name.clone(),
             claim: ClaimRef {
-                api_version: Claim::KIND.api_version.into(),
-                kind: Claim::KIND.name.into(),
+                api_version: PersistentVolumeClaim::KIND.api_version.into(),
+                kind: PersistentVolumeClaim::KIND.name.into(),
                 namespace: meta.namespace.clone(),
                 name: meta.name.clone(),
                 uid: meta.uid.clone(),
@@ -70,58 +97,82 @@ impl Creator {
             },
             class: class.metadata.name.clone(),
             class_uid: class.metadata.uid.clone(),
-            in_tree: recipe.in_tree,
-            policy: class.reclaim_policy.clone(),
+            in_tree: resolved.in_tree,
+            policy: class.reclaim_policy,
             bytes: spec.resources.requests.storage.as_ref().context("the claim requests no storage")?.bytes()?,
             usage: Usage {
                 access_modes: spec.access_modes.clone(),
                 volume_mode: spec.volume_mode,
-                fs_type: recipe.fs_type(&settings.default_fs_type)?,
+                fs_type: resolved.fs_type(&settings.default_fs_type)?,
                 mount_options: class.mount_options.clone(),
             },
-            counts_writers: self.shared.capabilities.can(ControllerRpc::SingleNodeMultiWriter),
-            parameters: recipe.parameters()?,
+            single_node_multi_writer: self.context.capabilities.can(ControllerRpc::SingleNodeMultiWriter),
+            parameters: resolved.parameters()?,
             extra_metadata: settings.extra_metadata,
-            secrets: recipe.secrets(&Names { volume: name, claim: &meta.key(), annotations: &meta.annotations })?,
+            claim_metadata: ClaimMetadata::select(meta, &settings.claim_labels, &settings.claim_annotations)?,
+            secrets: resolved.secrets(&Names { volume: name, claim: &meta.key(), annotations: &meta.annotations })?,
             attributes_class,
             ..Intent::default()
         };
-        intent.usage.capabilities(intent.counts_writers)?;
+        intent.usage.capabilities(intent.single_node_multi_writer)?;
+        let mut source = None;
         if let Some((named, kind)) = named.zip(source_kind) {
-            let target = self.target(claim, &intent, &recipe.class.provisioner, order.has_begun);
-            intent.source = Some(self.source(kind, &named, &target).await?);
+            let target = self.target(claim, &intent, &resolved.class.provisioner, order.has_begun);
+            (intent.source, source) = Some(self.source(kind, &named, &target).await?).unzip();
         }
-        intent.placement = self.placement(order, &recipe)?;
         if let Some(name) = &intent.attributes_class {
-            let found = self.shared.term.api.get::<AttributesClass>(&name.as_str().into()).await?;
-            let found = found.with_context(|| format!("VolumeAttributesClass {name:?} not found"))?;
-            if found.driver_name != self.author.driver {
-                return Err(anyhow!("VolumeAttributesClass {name:?} is for the driver {}", found.driver_name).into());
-            }
-            intent.mutable_parameters = found.parameters;
+            intent.mutable_parameters = self.mutable_parameters(name).await?;
         }
-        Ok(intent)
+        // This comes last, so that no change of a node can pass unseen between a failure here and the wait for one.
+        intent.placement = self.placement(order, &resolved)?;
+        Ok(Prepared { intent, source })
     }
 
-    pub(super) fn target<'a>(
+    /// Whether the claim, which will get the data, is itself entitled to the source in `intent`.
+    pub async fn has_source(&self, claim: &PersistentVolumeClaim, intent: &Intent) -> anyhow::Result<bool> {
+        let Some(source) = &intent.source else { return Ok(true) };
+        let named = Named::by(claim).context("the claim names no source")?;
+        self.check_reach(claim, &named).await?;
+        let target = self.target(claim, intent, &self.context.driver.name, true);
+        Ok(self.source(source.kind, &named, &target).await?.0 == *source)
+    }
+
+    /// None if it cannot be told.
+    pub async fn has_room(&self, order: &Order) -> Option<bool> {
+        let intent = self.prepare(order).await.ok()?.intent;
+        let request = intent.request(StringMap::new()).ok()?;
+        let here = self.context.scope.local.as_ref()?.segment.clone().unwrap_or_default();
+        for topology in request.accessibility_requirements.map_or_else(|| vec![here.to_csi()], |it| it.requisite) {
+            let question = GetCapacityRequest {
+                volume_capabilities: request.volume_capabilities.clone(),
+                parameters: request.parameters.clone(),
+                accessible_topology: Some(topology),
+            };
+            if self.context.driver.call(Origin::Native, question).await.ok()?.available_capacity >= intent.bytes.0 {
+                return Some(true);
+            }
+        }
+        Some(false)
+    }
+
+    fn target<'a>(
         &self,
-        claim: &'a Claim,
+        claim: &'a PersistentVolumeClaim,
         intent: &Intent,
         provisioner: &'a str,
         has_begun: bool,
     ) -> Target<'a> {
-        Target {
-            claim,
-            bytes: intent.bytes,
-            provisioner,
-            guards_volume_mode: self.settings.guards_volume_mode,
-            has_begun,
-        }
+        let guards_volume_mode = self.settings.guards_volume_mode;
+        Target { claim, bytes: intent.bytes, provisioner, guards_volume_mode, has_begun }
     }
 
-    /// Checks the source, and protects it from deletion.
-    pub(super) async fn source(&self, kind: SourceKind, named: &Named, target: &Target<'_>) -> anyhow::Result<Source> {
-        let (api, key) = (&self.shared.term.api, named.key());
+    async fn source(
+        &self,
+        kind: SourceKind,
+        named: &Named,
+        target: &Target<'_>,
+    ) -> anyhow::Result<(Source, ObjectMeta)> {
+        let (api, key) = (&self.context.term.api, named.key());
         let resolve = async {
             let (meta, id) = if kind == SourceKind::Snapshot {
                 let snapshot = api.get(&key).await?.context("it does not exist")?;
@@ -130,18 +181,18 @@ impl Creator {
                 (snapshot.metadata, id)
             } else {
                 let source = api.get(&key).await?.context("it does not exist")?;
-                let volume: Volume =
+                let volume: PersistentVolume =
                     api.get(&target.volume_of(&source)?).await?.context("its volume does not exist")?;
                 let id = target.clone_of(&source, &volume)?;
                 (source.metadata, id)
             };
-            protection::hold(api, kind, &meta).await?;
-            anyhow::Ok(Source { kind, object: key.to_string(), id })
+            anyhow::Ok((Source { kind, object: key.to_string(), id }, meta))
         };
         resolve.await.with_context(|| format!("cannot use the {} {key} as the source", named.kind))
     }
 
-    pub(super) async fn check_reach(&self, claim: &Claim, source: &Named) -> anyhow::Result<()> {
+    /// Fails unless the claim may use a source in that namespace.
+    async fn check_reach(&self, claim: &PersistentVolumeClaim, source: &Named) -> anyhow::Result<()> {
         let namespace = &claim.metadata.namespace;
         ensure!(
             !source.gives_namespace || self.crosses_namespaces,
@@ -150,46 +201,59 @@ impl Creator {
         if source.namespace == *namespace {
             return Ok(());
         }
-        let (there, mut is_granted) =
-            (Selection { namespace: source.namespace.clone(), ..Selection::default() }, false);
-        let check = |json: &[u8]| {
-            is_granted |= serde_json::from_slice::<Grant>(json).is_ok_and(|grant| grant.admits(namespace, source));
-        };
-        self.shared.term.api.list(GRANT, &there, check).await.context("cannot list ReferenceGrants")?;
+        let there = Selector { namespace: source.namespace.clone(), ..Selector::default() };
+        let mut is_granted = false;
+        let check =
+            |grant: &Encoded| is_granted |= grant.decode::<Grant>().is_ok_and(|it| it.admits(namespace, source));
+        self.context.term.api.list(GRANT, &there, check).await.context("cannot list ReferenceGrants")?;
         ensure!(is_granted, "no ReferenceGrant lets claims in {namespace} use the {} {}", source.kind, source.key());
         Ok(())
     }
 
     /// Unless the gate is given, the class counts only on a cluster that serves the kind. That can change.
-    async fn attributes_class(&self, claim: &Claim) -> anyhow::Result<Option<String>> {
+    async fn attributes_class(&self, claim: &PersistentVolumeClaim) -> anyhow::Result<Option<String>> {
         let Some(name) = claim.spec.volume_attributes_class_name.clone().filter(|name| !name.is_empty()) else {
             return Ok(None);
         };
-        if self.honours_attributes.get().is_none() && self.shared.term.api.serves(AttributesClass::KIND).await? {
-            self.honours_attributes.get_or_init(|| true);
-        }
-        Ok((self.honours_attributes.get() == Some(&true)).then_some(name))
-    }
-
-    fn placement(&self, order: Order, recipe: &Recipe) -> Result<Option<Placement>, Setback> {
-        let nodes = &self.shared.nodes;
-        if !self.author.has_topology {
+        if self.attributes_gate == Some(false) {
             return Ok(None);
         }
-        if let Some((node, exists)) = order.node.and_then(|node| Some((node, nodes.lacks_csi_node(node)?))) {
-            return Err(Setback::NoCsiNode { node: node.into(), exists });
+        if self.attributes_kind.get().is_none()
+            && let Some(kind) = self.context.term.api.first_served(&VolumeAttributesClass::VERSIONS).await?
+        {
+            self.attributes_kind.get_or_init(|| kind);
         }
-        let allowed = topology::allowed(&recipe.class.allowed_topologies)?;
+        Ok((self.attributes_gate.is_some() || self.attributes_kind.get().is_some()).then_some(name))
+    }
+
+    async fn mutable_parameters(&self, name: &str) -> anyhow::Result<StringMap> {
+        let kind = *self.attributes_kind.get().context("the API server serves no VolumeAttributesClasses")?;
+        let found = self.context.term.api.get_raw(kind, &name.into()).await?;
+        let class: VolumeAttributesClass =
+            found.with_context(|| format!("VolumeAttributesClass {name:?} not found"))?.decode()?;
+        let driver = &class.driver_name;
+        ensure!(*driver == *self.context.driver.name, "VolumeAttributesClass {name:?} is for the driver {driver}");
+        Ok(class.parameters)
+    }
+
+    fn placement(&self, order: &Order, resolved: &ResolvedClass) -> Result<Option<Placement>, Failure> {
+        let (nodes, node) = (&self.context.nodes, order.node.as_deref());
+        if !self.has_topology {
+            return Ok(None);
+        }
+        if let Some(node_exists) = node.and_then(|node| nodes.lacks_csi_node(node)) {
+            return Err(Failure::NoCsiNode { node_exists });
+        }
+        let allowed = topology::allowed(&resolved.class.allowed_topologies)?;
         let place = || {
-            let selected = order.node.map(|node| nodes.segment(node)).transpose()?;
+            let selected = node.map(|node| nodes.segment(node)).transpose()?;
             if selected == Some(Segment::default()) {
-                bail!("the driver has registered no topology keys on the node {}", order.node.unwrap_or_default());
+                bail!("the driver has registered no topology keys on the node {}", node.unwrap_or_default());
             }
-            let selected = selected.as_ref();
-            topology::place(&order.claim.metadata.name, selected, allowed, self.settings.topology, || {
-                nodes.cluster(selected)
-            })
+            let (claim, selected) = (&order.claim.metadata.name, selected.as_ref());
+            topology::place(claim, selected, allowed, self.settings.topology, || nodes.cluster(selected))
         };
-        place().context("cannot choose a topology").map_err(Setback::Awaits)
+        place()
+            .map_err(|error| Failure::NoTopology(format!("cannot choose a topology: {}", text::with_causes(&*error))))
     }
 }

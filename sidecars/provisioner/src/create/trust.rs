@@ -1,15 +1,15 @@
 //! Checks an entry that this process did not write. Others may be able to write Leases, so it is input, not authority.
 
 use outrigger_common::{
-    cluster::Labels,
+    cluster::StringMap,
     migration::Plugin,
-    storage::{Claim, StorageClass},
+    storage::{PersistentVolumeClaim, ReclaimPolicy, StorageClass},
 };
 
 use crate::{
     intent::{
-        Intent, Naming, Trim,
-        recipe::Recipe,
+        Intent, Naming, PvOverrides,
+        class::ResolvedClass,
         secrets::{self, Names},
         source::Named,
     },
@@ -18,11 +18,16 @@ use crate::{
 
 #[derive(Debug, PartialEq)]
 pub struct Vetted {
-    pub trim: Trim,
+    pub overrides: PvOverrides,
     /// A live class yields this provisioner Secret with these parameters, so the entry needs no proof.
     pub is_vouched_for: bool,
+}
+
+#[derive(PartialEq)]
+enum NameMatch {
+    Certain,
     /// The name is too short to tie it to the claim, and the flags no longer yield it.
-    pub has_doubtful_name: bool,
+    Doubtful,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -36,75 +41,76 @@ pub enum Objection {
 /// `claim` is the entry's claim, if it still waits.
 pub fn vet(
     intent: &Intent,
-    claim: Option<&Claim>,
+    claim: Option<&PersistentVolumeClaim>,
     class: Option<&StorageClass>,
     naming: &Naming,
     plugin: Option<&dyn Plugin>,
 ) -> Result<Vetted, Objection> {
-    let has_doubtful_name = check_name(intent, naming)?;
+    let name_match = check_name(intent, naming)?;
     if claim.is_some_and(|claim| !could_produce(claim, intent)) {
         return Err(Objection::Overruled("its claim asks for something else"));
     }
-    let (key, no_annotations) = (intent.claim.key(), Labels::new());
+    let (key, no_annotations) = (intent.claim.key(), StringMap::new());
     let names = Names {
         volume: &intent.name,
         claim: &key,
         annotations: claim.map_or(&no_annotations, |claim| &claim.metadata.annotations),
     };
-    let recipe = class.and_then(|class| Recipe::of(class, plugin).ok());
-    let same_request = recipe.as_ref().is_some_and(|recipe| {
-        recipe.in_tree == intent.in_tree && recipe.parameters().is_ok_and(|parameters| parameters == intent.parameters)
+    let resolved = class.and_then(|class| ResolvedClass::of(class, plugin).ok());
+    let same_request = resolved.as_ref().is_some_and(|resolved| {
+        resolved.in_tree == intent.in_tree
+            && resolved.parameters().is_ok_and(|parameters| parameters == intent.parameters)
     });
     // Parameters and policy cannot change, and a class that is older than the claim has not been replaced.
     let is_original = |class: &StorageClass| {
-        let is_older = |claim: &Claim| class.metadata.creation_timestamp < claim.metadata.creation_timestamp;
+        let is_older =
+            |claim: &PersistentVolumeClaim| class.metadata.creation_timestamp < claim.metadata.creation_timestamp;
         class.metadata.uid == intent.class_uid || claim.is_some_and(is_older)
     };
     if class.is_some_and(|class| is_original(class) && !(same_request && class.reclaim_policy == intent.policy)) {
         return Err(Objection::Overruled("its StorageClass yields something else"));
     }
-    let yields_secret = |recipe: &Recipe| {
-        secrets::for_provisioner(&recipe.class.parameters, &names).is_ok_and(|it| it == intent.secrets.provisioner)
+    let yields_secret = |resolved: &ResolvedClass| {
+        secrets::for_provisioner(&resolved.class.parameters, &names).is_ok_and(|it| it == intent.secrets.provisioner)
     };
-    let is_vouched_for = same_request && recipe.as_ref().is_some_and(yields_secret);
+    let is_vouched_for = same_request && resolved.as_ref().is_some_and(yields_secret);
 
-    let mut trim = Trim { secrets: intent.secrets.provisioner_only(), ..intent.trim() };
-    match recipe.as_ref().map(|recipe| recipe.secrets(&names)) {
-        Some(Ok(live)) => trim.secrets = secrets::Secrets { provisioner: trim.secrets.provisioner, ..live },
-        _ if claim.is_some() && trim.secrets != intent.secrets => {
+    let mut overrides = PvOverrides { secrets: intent.secrets.provisioner_only(), ..intent.overrides() };
+    match resolved.as_ref().map(|resolved| resolved.secrets(&names)) {
+        Some(Ok(live)) => overrides.secrets = secrets::Secrets { provisioner: overrides.secrets.provisioner, ..live },
+        _ if claim.is_some() && overrides.secrets != intent.secrets => {
             return Err(Objection::NeedsClass(intent.class.clone()));
         }
         _ => {}
     }
     if let Some(class) = class {
-        trim.mount_options.clone_from(&class.mount_options);
-        if class.reclaim_policy == "Retain" {
-            trim.policy.clone_from(&class.reclaim_policy);
-        }
+        overrides.mount_options.clone_from(&class.mount_options);
     }
-    Ok(Vetted { trim, is_vouched_for, has_doubtful_name })
+    if name_match == NameMatch::Doubtful && claim.is_none() {
+        overrides.policy = ReclaimPolicy::Retain;
+    }
+    Ok(Vetted { overrides, is_vouched_for })
 }
 
 /// The name must derive from the claim's UID, though perhaps by other flags than today's.
-fn check_name(intent: &Intent, naming: &Naming) -> Result<bool, Objection> {
+fn check_name(intent: &Intent, naming: &Naming) -> Result<NameMatch, Objection> {
     let uid = &intent.claim.uid;
     let is_uuid =
         uid.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && uid.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
     let (digits, suffix) = (uid.replace('-', ""), intent.name.rsplit('-').next().unwrap_or_default());
-    match () {
-        () if !is_uuid => Err(Objection::Overruled("its claim's UID is not a UUID")),
-        () if naming.name(uid).is_ok_and(|name| name == intent.name)
-            || intent.name.ends_with(uid)
-            || suffix == digits =>
-        {
-            Ok(false)
-        }
-        () if suffix.len() >= 8 && digits.starts_with(suffix) => Ok(true),
-        () => Err(Objection::Overruled("its name does not derive from its claim's UID")),
+    if !is_uuid {
+        return Err(Objection::Overruled("its claim's UID is not a UUID"));
     }
+    if naming.name(uid).is_ok_and(|name| name == intent.name) || intent.name.ends_with(uid) || suffix == digits {
+        return Ok(NameMatch::Certain);
+    }
+    if suffix.len() >= 8 && digits.starts_with(suffix) {
+        return Ok(NameMatch::Doubtful);
+    }
+    Err(Objection::Overruled("its name does not derive from its claim's UID"))
 }
 
-fn could_produce(claim: &Claim, intent: &Intent) -> bool {
+fn could_produce(claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
     let spec = &claim.spec;
     let source = Named::by(claim).map(|named| (named.kind(), named.key().to_string()));
     class_name(claim) == intent.class
@@ -126,7 +132,7 @@ mod tests {
 
     struct Case {
         intent: Intent,
-        claim: Option<Claim>,
+        claim: Option<PersistentVolumeClaim>,
         class: Option<StorageClass>,
     }
 
@@ -162,7 +168,7 @@ mod tests {
             |case| case.intent.source = from_value(json!({"kind": "Clone", "object": "a/b", "id": "theirs"})).unwrap(),
             |case| (case.claim, case.intent.parameters) = (None, [("server".into(), "mine".into())].into()),
             |case| {
-                (case.intent.class_uid, case.intent.policy) = ("replaced".into(), "Retain".into());
+                (case.intent.class_uid, case.intent.policy) = ("replaced".into(), ReclaimPolicy::Retain);
                 case.claim.as_mut().unwrap().metadata.creation_timestamp = "2026-01-03T00:00:00Z".parse().ok();
             },
         ];
@@ -184,7 +190,11 @@ mod tests {
     #[test]
     fn the_volume_gets_no_other_secret_on_the_entrys_word() {
         assert_eq!(
-            verdict(|case| case.intent.secrets.node_stage = Some(secret("theirs"))).unwrap().trim.secrets.node_stage,
+            verdict(|case| case.intent.secrets.node_stage = Some(secret("theirs")))
+                .unwrap()
+                .overrides
+                .secrets
+                .node_stage,
             None
         );
         let without_class =
@@ -193,8 +203,12 @@ mod tests {
     }
 
     #[test]
-    fn a_name_from_earlier_flags_is_doubted_only_if_shortened() {
-        assert!(!verdict(|case| case.intent.name = format!("old-{UID}")).unwrap().has_doubtful_name);
-        assert!(verdict(|case| case.intent.name = "old-0123456789".into()).unwrap().has_doubtful_name);
+    fn a_volume_with_a_shortened_name_from_earlier_flags_is_never_deletable() {
+        let policy = |change| verdict(change).unwrap().overrides.policy;
+        assert_eq!(policy(|case| (case.claim, case.intent.name) = (None, format!("old-{UID}"))), ReclaimPolicy::Delete);
+        assert_eq!(
+            policy(|case| (case.claim, case.intent.name) = (None, "old-01234567".into())),
+            ReclaimPolicy::Retain
+        );
     }
 }

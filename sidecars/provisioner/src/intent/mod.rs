@@ -2,114 +2,15 @@
 //!
 //! Everything in this module is pure. The serialised form is part of the journal's format.
 
-pub mod recipe;
+pub mod claim_metadata;
+pub mod class;
+mod request;
 pub mod secrets;
 pub mod source;
 pub mod topology;
 mod volume;
 
-use anyhow::ensure;
-use outrigger_common::{
-    cluster::{Key, Labels},
-    driver::Origin,
-    storage::{AccessError, Bytes, ClaimRef, Usage, object_names},
+pub use self::{
+    request::{Intent, Naming, split_work_key, work_key},
+    volume::{DELETION_SECRET, PROVISIONED_BY, ProvisionerIdentity, PvOverrides, Rejection},
 };
-use outrigger_proto::csi::{CapacityRange, CreateVolumeRequest};
-use serde::{Deserialize, Serialize};
-
-pub use self::volume::{Authorship, DELETION_SECRET, PROVISIONED_BY, Rejection, Trim, manifest};
-use self::{secrets::Secrets, source::Source, topology::Placement};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Intent {
-    /// Of the volume and of its PV.
-    pub name: String,
-    pub claim: ClaimRef,
-    pub class: String,
-    pub class_uid: String,
-    /// Whether the class names the in-tree plugin.
-    pub in_tree: bool,
-    pub policy: String,
-    pub bytes: Bytes,
-    pub usage: Usage,
-    pub counts_writers: bool,
-    pub parameters: Labels,
-    pub extra_metadata: bool,
-    pub attributes_class: Option<String>,
-    pub mutable_parameters: Labels,
-    pub source: Option<Source>,
-    pub placement: Option<Placement>,
-    pub secrets: Secrets,
-}
-
-impl Intent {
-    pub fn key(&self) -> Key {
-        work_key(&self.claim.key(), &self.claim.uid)
-    }
-
-    pub fn origin(&self) -> Origin {
-        if self.in_tree { Origin::Migrated } else { Origin::Native }
-    }
-
-    pub fn request(&self, secrets: Labels) -> Result<CreateVolumeRequest, AccessError> {
-        let mut parameters = self.parameters.clone();
-        if self.extra_metadata {
-            parameters.extend(object_names(&self.claim.key(), &self.name));
-        }
-        Ok(CreateVolumeRequest {
-            name: self.name.clone(),
-            capacity_range: Some(CapacityRange { required_bytes: self.bytes.0, limit_bytes: 0 }),
-            volume_capabilities: self.usage.capabilities(self.counts_writers)?,
-            parameters,
-            secrets,
-            volume_content_source: self.source.as_ref().map(Source::to_csi),
-            accessibility_requirements: self.placement.as_ref().map(Placement::to_csi),
-            mutable_parameters: self.mutable_parameters.clone(),
-        })
-    }
-}
-
-/// `namespace/name/uid`: a new claim of the same name is other work.
-pub fn work_key(claim: &Key, uid: &str) -> Key {
-    Key::new(claim.as_str(), uid)
-}
-
-/// The claim and the UID in a [`work_key`].
-pub fn split_work_key(key: &Key) -> (Key, &str) {
-    let (claim, uid) = key.as_str().rsplit_once('/').unwrap_or_default();
-    (claim.into(), uid)
-}
-
-#[derive(Clone, Default)]
-pub struct Naming {
-    pub prefix: String,
-    pub length: i32,
-}
-
-impl Naming {
-    pub fn name(&self, uid: &str) -> anyhow::Result<String> {
-        ensure!(!self.prefix.is_empty(), "--volume-name-prefix is empty");
-        Ok(match usize::try_from(self.length) {
-            Ok(length) => {
-                format!("{}-{}", self.prefix, uid.chars().filter(|c| *c != '-').take(length).collect::<String>())
-            }
-            Err(_) => format!("{}-{uid}", self.prefix),
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shortened_name_has_no_dashes_in_its_digits() {
-        let name = |prefix: &str, length| Naming { prefix: prefix.into(), length }.name("0123-4567").ok();
-        assert_eq!(
-            [name("pvc", -1), name("a-b", 6), name("x", 32)].map(Option::unwrap),
-            ["pvc-0123-4567", "a-b-012345", "x-01234567"]
-        );
-        assert_eq!(name("", -1), None);
-    }
-}

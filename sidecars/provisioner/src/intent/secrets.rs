@@ -1,7 +1,7 @@
 //! A class's secret parameters, and the templates in them.
 
 use anyhow::{Context, bail, ensure};
-use outrigger_common::cluster::{Key, Labels, secrets::SecretRef};
+use outrigger_common::cluster::{Key, StringMap, secrets::SecretRef};
 use serde::{Deserialize, Serialize};
 
 /// A stem of the current keys, and of the deprecated ones.
@@ -36,11 +36,11 @@ pub struct Secrets {
 pub struct Names<'a> {
     pub volume: &'a str,
     pub claim: &'a Key,
-    pub annotations: &'a Labels,
+    pub annotations: &'a StringMap,
 }
 
 impl Secrets {
-    pub fn resolve(parameters: &Labels, names: &Names) -> anyhow::Result<Self> {
+    pub fn resolve(parameters: &StringMap, names: &Names) -> anyhow::Result<Self> {
         let [
             provisioner,
             controller_publish,
@@ -67,7 +67,7 @@ impl Secrets {
     }
 }
 
-pub fn for_provisioner(parameters: &Labels, names: &Names) -> anyhow::Result<Option<SecretRef>> {
+pub fn for_provisioner(parameters: &StringMap, names: &Names) -> anyhow::Result<Option<SecretRef>> {
     reference(PROVISIONER, parameters, names)
 }
 
@@ -82,7 +82,7 @@ fn current_key(stem: &str, half: &str) -> String {
     format!("csi.storage.k8s.io/{stem}-{half}")
 }
 
-fn reference(stem: Stem, parameters: &Labels, names: &Names) -> anyhow::Result<Option<SecretRef>> {
+fn reference(stem: Stem, parameters: &StringMap, names: &Names) -> anyhow::Result<Option<SecretRef>> {
     let resolve = || {
         let Some((name, namespace)) = templates(stem, parameters)
             .transpose()
@@ -109,7 +109,7 @@ fn reference(stem: Stem, parameters: &Labels, names: &Names) -> anyhow::Result<O
     resolve().with_context(|| format!("bad {} in the class", stem.0))
 }
 
-fn templates((stem, deprecated): Stem, parameters: &Labels) -> anyhow::Result<Option<(&str, &str)>> {
+fn templates((stem, deprecated): Stem, parameters: &StringMap) -> anyhow::Result<Option<(&str, &str)>> {
     let half = |current, old| {
         let old = deprecated.and_then(|stem| parameters.get(&format!("{stem}{old}")));
         match (parameters.get(&current_key(stem, current)), old) {

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, ensure};
 use outrigger_common::{
-    cluster::{Key, Kind, Meta, Object},
+    cluster::{Key, Kind, Object, ObjectMeta},
     object,
-    storage::{Bytes, Claim, ClaimRef, Quantity, Volume, VolumeMode},
+    storage::{Bytes, ClaimRef, PersistentVolume, PersistentVolumeClaim, Phase, Quantity, VolumeMode},
 };
 use outrigger_proto::csi::{
     VolumeContentSource,
@@ -26,7 +26,7 @@ impl SourceKind {
     pub fn object(self) -> Kind {
         match self {
             Self::Snapshot => Snapshot::KIND,
-            Self::Clone => Claim::KIND,
+            Self::Clone => PersistentVolumeClaim::KIND,
         }
     }
 
@@ -68,7 +68,7 @@ pub struct Named {
 }
 
 impl Named {
-    pub fn by(claim: &Claim) -> Option<Self> {
+    pub fn by(claim: &PersistentVolumeClaim) -> Option<Self> {
         let source = claim.spec.data_source.as_ref().or(claim.spec.data_source_ref.as_ref())?;
         let namespace = source.namespace.as_ref().filter(|namespace| !namespace.is_empty());
         Some(Self {
@@ -124,7 +124,9 @@ struct Party {
 
 impl Grant {
     pub fn admits(&self, namespace: &str, source: &Named) -> bool {
-        let from = |it: &Party| it.group.is_empty() && it.kind == Claim::KIND.name && it.namespace == namespace;
+        let from = |it: &Party| {
+            it.group.is_empty() && it.kind == PersistentVolumeClaim::KIND.name && it.namespace == namespace
+        };
         let to = |it: &Party| {
             it.group == source.group && it.kind == source.kind && (it.name.is_empty() || it.name == source.name)
         };
@@ -135,10 +137,17 @@ impl Grant {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Snapshot {
-    pub metadata: Meta,
+    pub metadata: ObjectMeta,
     status: SnapshotStatus,
 }
 object!(Snapshot, Kind::namespaced(SNAPSHOT_API, "VolumeSnapshot", "volumesnapshots"));
+
+impl Snapshot {
+    /// The name of its VolumeSnapshotContent, once it is bound.
+    pub fn content(&self) -> Option<Key> {
+        self.status.bound_volume_snapshot_content_name.as_deref().map(Key::from)
+    }
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -152,11 +161,17 @@ struct SnapshotStatus {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Content {
-    metadata: Meta,
+    pub metadata: ObjectMeta,
     spec: ContentSpec,
     status: ContentStatus,
 }
-object!(Content, Kind::cluster_wide(SNAPSHOT_API, "VolumeSnapshotContent", "volumesnapshotcontents"));
+object!(Content, Kind::cluster_scoped(SNAPSHOT_API, "VolumeSnapshotContent", "volumesnapshotcontents"));
+
+impl Content {
+    pub fn driver(&self) -> &str {
+        &self.spec.driver
+    }
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -174,7 +189,7 @@ struct ContentStatus {
 
 /// The claim that is to be filled.
 pub struct Target<'a> {
-    pub claim: &'a Claim,
+    pub claim: &'a PersistentVolumeClaim,
     pub bytes: Bytes,
     pub provisioner: &'a str,
     pub guards_volume_mode: bool,
@@ -186,12 +201,7 @@ impl Target<'_> {
     pub fn content_of(snapshot: &Snapshot) -> anyhow::Result<Key> {
         let is_held = snapshot.metadata.has_finalizer(SourceKind::Snapshot.finalizer());
         ensure!(!snapshot.metadata.is_deleting() || is_held, "it is being deleted");
-        Ok(snapshot
-            .status
-            .bound_volume_snapshot_content_name
-            .as_deref()
-            .context("it is not bound to a content yet")?
-            .into())
+        snapshot.content().context("it is not bound to a content yet")
     }
 
     /// Gives the driver's ID of the snapshot.
@@ -215,8 +225,8 @@ impl Target<'_> {
         Ok(handle)
     }
 
-    pub fn volume_of(&self, source: &Claim) -> anyhow::Result<Key> {
-        ensure!(source.status.phase == "Bound" && !source.spec.volume_name.is_empty(), "it is not bound");
+    pub fn volume_of(&self, source: &PersistentVolumeClaim) -> anyhow::Result<Key> {
+        ensure!(source.status.phase == Phase::Bound && !source.spec.volume_name.is_empty(), "it is not bound");
         let is_held = self.has_begun && source.metadata.has_finalizer(SourceKind::Clone.finalizer());
         ensure!(!source.metadata.is_deleting() || is_held, "it is being deleted");
         let both_have_classes = [source, self.claim].iter().all(|claim| claim.spec.storage_class_name.is_some());
@@ -226,11 +236,11 @@ impl Target<'_> {
     }
 
     /// Gives the driver's ID of the source's volume.
-    pub fn clone_of(&self, source: &Claim, volume: &Volume) -> anyhow::Result<String> {
+    pub fn clone_of(&self, source: &PersistentVolumeClaim, volume: &PersistentVolume) -> anyhow::Result<String> {
         let csi = volume.spec.csi.as_ref().context("its volume is not a CSI volume")?;
         ensure!(csi.driver == self.provisioner, "it belongs to the driver {}, not {}", csi.driver, self.provisioner);
         let points_back = volume.spec.claim_ref.as_ref().is_some_and(|claim| refers_to(claim, &source.metadata));
-        ensure!(points_back && volume.status.phase == "Bound", "its volume is not bound to it");
+        ensure!(points_back && volume.status.phase == Phase::Bound, "its volume is not bound to it");
         ensure!(volume.spec.volume_mode == self.claim.spec.volume_mode, "it has another volume mode");
         Ok(csi.volume_handle.clone())
     }
@@ -241,7 +251,7 @@ impl Target<'_> {
     }
 }
 
-fn refers_to(reference: &ClaimRef, object: &Meta) -> bool {
+fn refers_to(reference: &ClaimRef, object: &ObjectMeta) -> bool {
     reference.uid == object.uid && reference.key() == object.key()
 }
 

@@ -8,13 +8,13 @@ use std::{
 
 use anyhow::{Context, ensure};
 use outrigger_common::{
-    cluster::Labels,
-    storage::{SelectorTerm, TopologyTerm},
+    cluster::StringMap,
+    storage::{Operator, SelectorTerm, TopologyTerm},
 };
 use outrigger_proto::csi::{Topology, TopologyRequirement};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::digest;
+use crate::digest::digest;
 
 /// No driver would accept a request with more.
 const MAX_ALLOWED: usize = 100_000;
@@ -29,8 +29,8 @@ pub struct Rules {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment(Vec<(String, String)>);
 
-impl From<Labels> for Segment {
-    fn from(labels: Labels) -> Self {
+impl From<StringMap> for Segment {
+    fn from(labels: StringMap) -> Self {
         Self(labels.into_iter().collect())
     }
 }
@@ -54,7 +54,7 @@ impl fmt::Display for Segment {
 }
 
 impl Segment {
-    pub fn labels(&self) -> Labels {
+    pub fn labels(&self) -> StringMap {
         self.0.iter().cloned().collect()
     }
 
@@ -77,14 +77,14 @@ impl Segment {
                 let value = self.0.iter().find(|(key, _)| *key == rule.key).map(|(_, value)| value);
                 let number = |text: Option<&String>| text?.parse::<i64>().ok();
                 let order = number(value).zip(number(rule.values.first())).map(|(value, bound)| value.cmp(&bound));
-                match rule.operator.as_str() {
-                    "In" => value.is_some_and(|value| rule.values.contains(value)),
-                    "NotIn" => value.is_none_or(|value| !rule.values.contains(value)),
-                    "Exists" => value.is_some(),
-                    "DoesNotExist" => value.is_none(),
-                    "Gt" => order == Some(Ordering::Greater),
-                    "Lt" => order == Some(Ordering::Less),
-                    _ => false,
+                match rule.operator {
+                    Operator::In => value.is_some_and(|value| rule.values.contains(value)),
+                    Operator::NotIn => value.is_none_or(|value| !rule.values.contains(value)),
+                    Operator::Exists => value.is_some(),
+                    Operator::DoesNotExist => value.is_none(),
+                    Operator::Gt => order == Some(Ordering::Greater),
+                    Operator::Lt => order == Some(Ordering::Less),
+                    Operator::Other => false,
                 }
             })
         };
@@ -138,11 +138,11 @@ impl Placement {
 pub fn allowed(terms: &[TopologyTerm]) -> anyhow::Result<Vec<Segment>> {
     let mut all = Vec::new();
     for term in terms.iter().filter(|term| !term.match_label_expressions.is_empty()) {
-        let mut combinations = vec![Labels::new()];
+        let mut combinations = vec![StringMap::new()];
         for label in &term.match_label_expressions {
             let count = all.len() + combinations.len() * label.values.len();
             ensure!(count <= MAX_ALLOWED, "allowedTopologies has more than {MAX_ALLOWED} combinations");
-            let with = |base: &Labels, value: &String| {
+            let with = |base: &StringMap, value: &String| {
                 base.clone().into_iter().chain([(label.key.clone(), value.clone())]).collect()
             };
             combinations =
@@ -196,7 +196,7 @@ mod tests {
 
     fn segments(text: &str) -> Vec<Segment> {
         let pair = |pair: &str| pair.split_once('=').map(|(key, value)| (key.into(), value.into())).unwrap();
-        text.split_whitespace().map(|segment| segment.split(',').map(pair).collect::<Labels>().into()).collect()
+        text.split_whitespace().map(|segment| segment.split(',').map(pair).collect::<StringMap>().into()).collect()
     }
 
     /// The preferred order, which also shows the requisite list.

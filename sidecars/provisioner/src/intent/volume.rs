@@ -1,16 +1,15 @@
 //! From the driver's reply to the PV.
 
 use outrigger_common::{
-    cluster::Object,
     migration::{self, Plugin, SourceError},
     storage::{
-        AccessMode, Bytes, CsiSource, Requirement, SelectorTerm, Sizes, Volume, VolumeMode, VolumeSpec, annotation,
+        AccessMode, Bytes, CsiSource, PersistentVolume, PersistentVolumeSpec, ReclaimPolicy, Requirement, ResourceList,
+        SelectorTerm, VolumeMode, annotation,
     },
 };
 use outrigger_proto::csi;
-use serde_json::{Value, json};
 
-use super::{Intent, secrets::Secrets};
+use super::{request::Intent, secrets::Secrets};
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// The annotations for the name and the namespace.
@@ -20,9 +19,9 @@ pub const DELETION_SECRET: [&str; 2] = [
 ];
 const IDENTITY_ATTRIBUTE: &str = "storage.kubernetes.io/csiProvisionerIdentity";
 
-/// Who writes the PV.
+/// The provisioner that writes the PV.
 #[derive(Clone, Default)]
-pub struct Authorship {
+pub struct ProvisionerIdentity {
     pub driver: String,
     pub plugin: Option<&'static dyn Plugin>,
     pub identity: String,
@@ -32,13 +31,13 @@ pub struct Authorship {
 
 /// What a PV has that the driver is not asked about. For an entry that we did not write, a live class supplies it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Trim {
+pub struct PvOverrides {
     pub secrets: Secrets,
     pub mount_options: Vec<String>,
-    pub policy: String,
+    pub policy: ReclaimPolicy,
 }
 
-/// Why a volume that the driver made is of no use.
+/// Why a volume that the driver made cannot serve its claim.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Rejection {
     #[error("the driver made a volume of {} bytes, less than the {} requested", .got.0, .asked.0)]
@@ -50,22 +49,27 @@ pub enum Rejection {
 }
 
 impl Intent {
-    pub fn trim(&self) -> Trim {
-        Trim {
+    pub fn overrides(&self) -> PvOverrides {
+        PvOverrides {
             secrets: self.secrets.clone(),
             mount_options: self.usage.mount_options.clone(),
-            policy: self.policy.clone(),
+            policy: self.policy,
         }
     }
 
     /// The PV as it is to be stored. Even a rejected volume has one, for when it must be kept.
-    pub fn volume(&self, reply: csi::Volume, trim: Trim, author: &Authorship) -> (Volume, Option<Rejection>) {
+    pub fn volume(
+        &self,
+        reply: csi::Volume,
+        overrides: PvOverrides,
+        provisioner: &ProvisionerIdentity,
+    ) -> (PersistentVolume, Option<Rejection>) {
         let rejection = match Bytes(reply.capacity_bytes) {
             got if got.0 != 0 && got < self.bytes => Some(Rejection::TooSmall { asked: self.bytes, got }),
             _ => (self.source.is_some() && reply.content_source.is_none()).then_some(Rejection::NotFilled),
         };
-        let volume = self.csi_volume(reply, trim, author);
-        let Some(plugin) = author.plugin.filter(|_| self.in_tree) else { return (volume, rejection) };
+        let volume = self.csi_volume(reply, overrides, provisioner);
+        let Some(plugin) = provisioner.plugin.filter(|_| self.in_tree) else { return (volume, rejection) };
 
         let mut in_tree = volume.clone();
         in_tree.metadata.annotations.insert(PROVISIONED_BY.into(), plugin.in_tree_name().into());
@@ -82,15 +86,15 @@ impl Intent {
     fn csi_volume(
         &self,
         reply: csi::Volume,
-        Trim { secrets, mount_options, policy }: Trim,
-        author: &Authorship,
-    ) -> Volume {
+        PvOverrides { secrets, mount_options, policy }: PvOverrides,
+        provisioner: &ProvisionerIdentity,
+    ) -> PersistentVolume {
         let mut volume_attributes = reply.volume_context;
-        volume_attributes.entry(IDENTITY_ATTRIBUTE.into()).or_insert_with(|| author.identity.clone());
+        volume_attributes.entry(IDENTITY_ATTRIBUTE.into()).or_insert_with(|| provisioner.identity.clone());
         let csi = CsiSource {
-            driver: author.driver.clone(),
+            driver: provisioner.driver.clone(),
             volume_handle: reply.volume_id,
-            read_only: author.marks_read_only && self.usage.access_modes == [AccessMode::ReadOnlyMany],
+            read_only: provisioner.marks_read_only && self.usage.access_modes == [AccessMode::ReadOnlyMany],
             fs_type: if self.usage.volume_mode == VolumeMode::Block {
                 String::new()
             } else {
@@ -104,8 +108,8 @@ impl Intent {
             node_expand_secret_ref: secrets.node_expand,
         };
         let size = if reply.capacity_bytes > 0 { Bytes(reply.capacity_bytes) } else { self.bytes };
-        let mut spec = VolumeSpec {
-            capacity: Sizes { storage: Some(size.into()) },
+        let mut spec = PersistentVolumeSpec {
+            capacity: ResourceList { storage: Some(size.into()) },
             access_modes: self.usage.access_modes.clone(),
             volume_mode: self.usage.volume_mode,
             mount_options,
@@ -114,10 +118,12 @@ impl Intent {
             storage_class_name: self.class.clone(),
             volume_attributes_class_name: self.attributes_class.clone(),
             csi: Some(csi),
-            ..VolumeSpec::default()
+            ..PersistentVolumeSpec::default()
         };
-        let places =
-            reply.accessible_topology.into_iter().filter(|place| author.has_topology && !place.segments.is_empty());
+        let places = reply
+            .accessible_topology
+            .into_iter()
+            .filter(|place| provisioner.has_topology && !place.segments.is_empty());
         let term = |place: csi::Topology| SelectorTerm {
             match_expressions: place
                 .segments
@@ -127,10 +133,10 @@ impl Intent {
         };
         spec.set_affinity(places.map(term).collect());
 
-        let mut volume = Volume { spec, ..Volume::default() };
+        let mut volume = PersistentVolume { spec, ..PersistentVolume::default() };
         volume.metadata.name.clone_from(&self.name);
         let annotations = &mut volume.metadata.annotations;
-        annotations.insert(PROVISIONED_BY.into(), author.driver.clone());
+        annotations.insert(PROVISIONED_BY.into(), provisioner.driver.clone());
         let modify = secrets
             .controller_modify
             .map(|secret| ([annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE], secret));
@@ -143,21 +149,18 @@ impl Intent {
     }
 }
 
-pub fn manifest(volume: &Volume) -> Value {
-    let meta = &volume.metadata;
-    let metadata = json!({"name": meta.name, "labels": meta.labels, "annotations": meta.annotations, "finalizers": meta.finalizers});
-    json!({"apiVersion": Volume::KIND.api_version, "kind": Volume::KIND.name, "metadata": metadata, "spec": volume.spec})
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::intent::source::{Source, SourceKind};
 
-    fn outcome(intent: &Intent, reply: csi::Volume, driver: &str) -> (Volume, Option<Rejection>) {
-        let author =
-            Authorship { driver: driver.into(), plugin: migration::for_driver(driver), ..Authorship::default() };
-        intent.volume(csi::Volume { volume_id: "id".into(), ..reply }, intent.trim(), &author)
+    fn outcome(intent: &Intent, reply: csi::Volume, driver: &str) -> (PersistentVolume, Option<Rejection>) {
+        let provisioner = ProvisionerIdentity {
+            driver: driver.into(),
+            plugin: migration::for_driver(driver),
+            ..ProvisionerIdentity::default()
+        };
+        intent.volume(csi::Volume { volume_id: "id".into(), ..reply }, intent.overrides(), &provisioner)
     }
 
     #[test]

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    fmt::Write as _,
     io::{Read, Write},
     sync::Arc,
 };
@@ -10,10 +9,9 @@ use std::{
 use anyhow::{Context, ensure};
 use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
-use jiff::Timestamp;
 use outrigger_common::{
-    cluster::{Labels, Meta, election::LEASE},
-    object, text,
+    cluster::{Lease, ObjectMeta, StringMap},
+    text,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,44 +30,29 @@ const ENTRY_BYTES: usize = 48 * 1024;
 const TOTAL_BYTES: usize = 240 * 1024;
 const UNPACKED_BYTES: u64 = 16 * 1024 * 1024;
 
+/// A volume that may exist, and that no PV records yet.
+///
+/// Release 0.1 also wrote `unclear`, `abandonedAt` and `unguarded`. They are skipped, because an entry of another
+/// process counts as open whatever they say.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Entry {
     pub intent: Arc<Intent>,
     /// The process that looks after it.
     pub owner: String,
-    /// The last call has ended, and may or may not have made something. Otherwise it may still be running.
-    pub unclear: bool,
-    /// When the claim was first found to want the volume no longer.
-    pub abandoned_at: Option<Timestamp>,
-    /// A PV may have come and gone without this entry's being cleared.
+    /// The PV must get the policy `Retain`, whatever the intent says.
+    #[serde(rename = "imported")]
+    pub retains: bool,
+    /// Always written as true. After a rollback, release 0.1 then retains the volume instead of deleting it.
     pub stale: bool,
-    /// Its writer could not put a finalizer on PVs, so only that writer knows that none has come and gone.
-    pub unguarded: bool,
-    /// A PV of another name has held the volume.
-    pub imported: bool,
     /// See [`proof`].
     pub proof: Option<String>,
 }
 
-#[derive(Deserialize)]
-pub struct Lease {
-    metadata: Meta,
-    #[serde(default)]
-    spec: LeaseSpec,
-}
-object!(Lease, LEASE);
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct LeaseSpec {
-    renew_time: Option<Timestamp>,
-}
-
+/// One Lease of the journal.
 #[derive(Debug, Default, PartialEq)]
 pub struct Shard {
-    pub meta: Meta,
-    pub renewed: Option<Timestamp>,
+    pub meta: ObjectMeta,
     pub entries: Vec<Entry>,
     /// What could not be read, and is left as it is.
     pub problems: Vec<String>,
@@ -78,9 +61,9 @@ pub struct Shard {
 }
 
 impl From<Lease> for Shard {
-    fn from(Lease { metadata: meta, spec }: Lease) -> Self {
+    fn from(Lease { metadata: meta, .. }: Lease) -> Self {
         let version = meta.annotation(VERSION_KEY).unwrap_or(VERSION).to_owned();
-        let mut shard = Self { meta, renewed: spec.renew_time, is_writable: version == VERSION, ..Self::default() };
+        let mut shard = Self { meta, is_writable: version == VERSION, ..Self::default() };
         if !shard.is_writable {
             shard.problems.push(format!("its format version {version:?} is not {VERSION}"));
             return shard;
@@ -99,7 +82,7 @@ impl From<Lease> for Shard {
 fn decode(
     uid: &str,
     json: &str,
-    annotations: &Labels,
+    annotations: &StringMap,
     lists: &mut HashMap<String, Arc<Segments>>,
 ) -> anyhow::Result<Entry> {
     let mut entry: Entry = serde_json::from_str(json)?;
@@ -119,7 +102,7 @@ fn decode(
 }
 
 /// The annotations of a shard that is being rewritten.
-pub struct Draft(Labels);
+pub struct Draft(StringMap);
 
 impl Draft {
     pub fn of(shard: Option<&Shard>) -> Self {
@@ -139,7 +122,7 @@ impl Draft {
         let list = list
             .filter(|(key, _)| !self.0.contains_key(key))
             .map(|(key, segments)| (key, segments.packed.get_or_init(|| pack(segments)).clone()));
-        let additions: Labels = list.into_iter().chain([(key, canonical(entry))]).collect();
+        let additions: StringMap = list.into_iter().chain([(key, canonical(entry))]).collect();
         let replaced: usize = additions.keys().filter_map(|key| Some(key.len() + self.0.get(key)?.len())).sum();
         let fits = self.bytes("") - replaced + Self(additions.clone()).bytes("") <= TOTAL_BYTES;
         if fits {
@@ -153,7 +136,7 @@ impl Draft {
     }
 
     /// None if no entry is left.
-    pub fn finish(mut self) -> Option<Labels> {
+    pub fn finish(mut self) -> Option<StringMap> {
         let entries: String =
             self.0.iter().filter(|(key, _)| key.starts_with(ENTRY_PREFIX)).map(|(_, json)| &**json).collect();
         self.0.retain(|key, _| key.strip_prefix(LIST_PREFIX).is_none_or(|digest| entries.contains(digest)));
@@ -168,15 +151,6 @@ impl Draft {
 /// Shows that the intent's writer could read the provisioner Secret, whose UID only its readers know.
 pub fn proof(intent: &Intent, secret_uid: &str) -> String {
     BASE64.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret_uid.as_bytes()), canonical(intent).as_bytes()))
-}
-
-/// The first half of a SHA-256, in hex.
-pub fn digest(bytes: &[u8]) -> String {
-    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-    hash.as_ref().iter().take(16).fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
 }
 
 /// JSON with sorted keys and without unset fields, so that a field added later changes no earlier proof.

@@ -9,9 +9,8 @@ use std::{sync::Arc, time::Duration};
 use outrigger_common::{
     cluster::{
         Key,
-        api::{ApiError, Part},
-        events::Subject,
-        now,
+        api::{ApiError, Subresource},
+        events::ObjectReference,
         queue::{Outcome, Queue},
         secrets::{Secret, SecretError},
         store::{Change, Versioned},
@@ -23,11 +22,12 @@ use outrigger_proto::csi::{CapacityRange, ControllerExpandVolumeRequest};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use self::plan::{Finality, Grown, Memory, Plan, Refusal, Settings};
+use self::plan::{Finality, Grown, Plan, Refusal, RetryState, Settings};
 use crate::{
     ANNOTATE, Expansion, Options, Profile, RECOVERY,
-    records::{Claim, EARLIER_SIZE_ANNOTATION, Volume},
+    records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord},
     resizer::{Memories, Shared},
+    status::now,
     users::Users,
 };
 
@@ -49,19 +49,19 @@ pub struct Expander {
     pub queue: Arc<Queue>,
     shared: Shared,
     settings: Settings,
-    counts_writers: bool,
+    single_node_multi_writer: bool,
     annotates: bool,
     hold: Duration,
     users: Option<Users>,
-    memories: Memories<Memory>,
+    memories: Memories<RetryState>,
 }
 
-struct Pass<'a> {
+struct Reconciliation<'a> {
     expander: &'a Expander,
-    claim: &'a Claim,
-    volume: Volume,
-    subject: Subject,
-    memory: Memory,
+    claim: &'a ClaimRecord,
+    volume: VolumeRecord,
+    subject: ObjectReference,
+    state: RetryState,
 }
 
 impl Expander {
@@ -69,11 +69,11 @@ impl Expander {
         let gates = &options.common.gates;
         Arc::new(Self {
             settings: Settings {
-                driver: shared.term.driver.name.to_string(),
+                driver: shared.driver.name.to_string(),
                 recovers: gates.is_on(RECOVERY),
                 node_only: profile.expansion == Some(Expansion::NodeOnly),
             },
-            counts_writers: profile.counts_writers,
+            single_node_multi_writer: profile.single_node_multi_writer,
             annotates: gates.is_on(ANNOTATE),
             hold: options.common.backoff.max,
             users: options.handles_in_use.then(|| Users::new(&shared.term, &queue)),
@@ -87,25 +87,30 @@ impl Expander {
         self.shared.term.work(&self.queue, self, Self::settle);
     }
 
-    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<Claim>>) {
-        let (Some(old), Some(new)) = (old, new) else { return self.queue.wake(key) };
+    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<ClaimRecord>>) {
+        let (Some(old), Some(new)) = (old, new) else { return self.queue.enqueue_now(key) };
         if (&old.uid, old.requested, &old.resizer) != (&new.uid, new.requested, &new.resizer) || !new.wants_growth() {
-            self.queue.wake(key);
+            self.queue.enqueue_now(key);
         } else if plan::progress(&old.status) != plan::progress(&new.status) {
-            self.queue.nudge(key);
+            self.queue.enqueue(key);
         }
     }
 
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
         let known = self.shared.claims.versioned(key.as_str());
-        let memory = self.memories.take(&key, known.as_ref().map(|known| &*known.record));
+        let state = self.memories.take(&key, known.as_ref().map(|known| &*known.record));
         let volume = known.as_ref().and_then(|known| self.shared.volumes.get(known.record.volume.as_str()));
         let outcome = match known.zip(volume) {
             Some((Versioned { version, record: claim }, volume)) => {
-                let mut pass =
-                    Pass { expander: &self, claim: &claim, volume, subject: claim.subject(&key, version), memory };
+                let mut pass = Reconciliation {
+                    expander: &self,
+                    claim: &claim,
+                    volume,
+                    subject: claim.subject(&key, version),
+                    state,
+                };
                 let outcome = pass.run().await;
-                self.memories.keep(&key, &claim, pass.memory);
+                self.memories.keep(&key, &claim, pass.state);
                 outcome
             }
             None => Outcome::Idle,
@@ -117,13 +122,13 @@ impl Expander {
     }
 }
 
-impl Pass<'_> {
+impl Reconciliation<'_> {
     async fn run(&mut self) -> Outcome {
         let Expander { shared, users, hold, .. } = self.expander;
         let attempt = match self.plan(self.claim) {
             Plan::Nothing => {
-                self.memory = Memory::default();
-                return self.drop_earlier_size().await;
+                self.state = RetryState::default();
+                return self.remove_pre_resize_capacity().await;
             }
             Plan::Hold(until) => return Outcome::Wait(until.saturating_duration_since(Instant::now())),
             Plan::Record(grown) => self.record(grown).await,
@@ -155,21 +160,21 @@ impl Pass<'_> {
         }
     }
 
-    fn plan(&self, claim: &Claim) -> Plan {
-        plan::plan(claim, &self.volume, &self.memory, &self.expander.settings, Instant::now())
+    fn plan(&self, claim: &ClaimRecord) -> Plan {
+        plan::plan(claim, &self.volume, &self.state, &self.expander.settings, Instant::now())
     }
 
     /// Records the target before the driver hears of it. Gives an outcome if the pass ends here.
     async fn begin(&self, target: Bytes) -> Option<Outcome> {
         let Expander { shared, settings, queue, .. } = self.expander;
-        let start = |claim: &Claim| {
+        let start = |claim: &ClaimRecord| {
             (self.plan(claim) == Plan::Grow(target))
                 .then(|| plan::started(claim.status.clone(), target, settings, &now()))
         };
         match shared.write_status(&self.subject.key, &self.claim.uid, start).await {
             Ok(true) => None,
             Ok(false) => {
-                queue.nudge(&self.subject.key);
+                queue.enqueue(&self.subject.key);
                 Some(Outcome::Idle)
             }
             Err(error) => {
@@ -180,7 +185,7 @@ impl Pass<'_> {
     }
 
     async fn grow(&self, target: Bytes) -> Result<Grown, Failure> {
-        let Expander { shared: Shared { term, .. }, settings, counts_writers, .. } = self.expander;
+        let Expander { shared: Shared { term, driver, .. }, settings, single_node_multi_writer, .. } = self.expander;
         if settings.node_only {
             return Ok(Grown { size: target, needs_node: true });
         }
@@ -189,9 +194,9 @@ impl Pass<'_> {
             volume_id: volume.handle.to_string(),
             capacity_range: Some(CapacityRange { required_bytes: target.0, limit_bytes: 0 }),
             secrets: Secret::read(&term.api, volume.traits.expand_secret.as_ref()).await?.into_request_field(),
-            volume_capability: Some(volume.traits.usage.capability(*counts_writers)?),
+            volume_capability: Some(volume.traits.usage.capability(*single_node_multi_writer)?),
         };
-        let reply = term.driver.call(self.volume.form.unwrap_or_default(), request).await.map_err(Refusal::from)?;
+        let reply = driver.call(self.volume.form.unwrap_or_default(), request).await.map_err(Refusal::from)?;
         Ok(plan::judge(target, reply)?)
     }
 
@@ -199,43 +204,42 @@ impl Pass<'_> {
     async fn note(&mut self, failure: Failure) -> Failure {
         let Expander { shared, settings, users, hold, .. } = self.expander;
         let refusal = if let Failure::Refused(refusal) = &failure { Some(refusal) } else { None };
-        self.memory =
-            Memory::after(refusal.map_or(Finality::Open, Refusal::finality), Instant::now() + *hold, settings);
+        self.state =
+            RetryState::after(refusal.map_or(Finality::Open, Refusal::finality), Instant::now() + *hold, settings);
         match users {
             Some(users) if refusal.is_some_and(Refusal::means_in_use) => users.follow(&self.subject.key),
             Some(users) => users.forget(&self.subject.key),
             None => {}
         }
-        let show = |claim: &Claim| plan::refused(claim.status.clone(), refusal?, settings, &now());
+        let show = |claim: &ClaimRecord| plan::refused(claim.status.clone(), refusal?, settings, &now());
         if let Err(error) = shared.write_status(&self.subject.key, &self.claim.uid, show).await {
             tracing::warn!(err = %error, "Cannot record the error");
-            self.memory.held_until = None;
+            self.state.held_until = None;
         }
         failure
     }
 
     async fn record(&mut self, grown: Grown) -> Result<(), Failure> {
         let Expander { shared, settings, annotates, .. } = self.expander;
-        self.memory = Memory { grown: Some(grown), ..Memory::default() };
-        let enlarge = |volume: &Volume| {
+        self.state = RetryState { grown: Some(grown), ..RetryState::default() };
+        let enlarge = |volume: &VolumeRecord| {
             let mut patch = Value::Null;
             if volume.capacity < grown.size {
                 patch["spec"]["capacity"]["storage"] = json!(grown.size.to_string());
             }
-            if *annotates && grown.needs_node && !volume.has_earlier_size {
-                patch["metadata"]["annotations"][EARLIER_SIZE_ANNOTATION] =
-                    json!(self.claim.status.capacity.to_string());
+            if *annotates && grown.needs_node && !volume.has_pre_resize_capacity {
+                patch["metadata"]["annotations"][PRE_RESIZE_CAPACITY] = json!(self.claim.status.capacity.to_string());
             }
             (volume.is_bound_to(self.claim) && !patch.is_null()).then_some(patch)
         };
-        shared.volumes.amend(&shared.term.api, &self.claim.volume, Part::Object, enlarge).await?;
+        shared.volumes.patch_with_retry(&shared.term.api, &self.claim.volume, Subresource::None, enlarge).await?;
         // A kubelet that saw the larger PV may have finished already.
-        let finish = |claim: &Claim| {
+        let finish = |claim: &ClaimRecord| {
             (claim.status.capacity < grown.size || !grown.needs_node)
                 .then(|| plan::finished(claim.status.clone(), grown, settings, &now()))
         };
         shared.write_status(&self.subject.key, &self.claim.uid, finish).await?;
-        self.memory.grown = None;
+        self.state.grown = None;
 
         let (reason, rest) = if grown.needs_node {
             ("FileSystemResizeRequired", "; the node must follow")
@@ -251,13 +255,13 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn drop_earlier_size(&self) -> Outcome {
+    async fn remove_pre_resize_capacity(&self) -> Outcome {
         let Expander { shared, annotates, .. } = self.expander;
-        let remove = |volume: &Volume| {
-            let done = *annotates && volume.has_earlier_size && self.claim.status.capacity >= volume.capacity;
-            done.then(|| json!({"metadata": {"annotations": {EARLIER_SIZE_ANNOTATION: null}}}))
+        let remove = |volume: &VolumeRecord| {
+            let done = *annotates && volume.has_pre_resize_capacity && self.claim.status.capacity >= volume.capacity;
+            done.then(|| json!({"metadata": {"annotations": {PRE_RESIZE_CAPACITY: null}}}))
         };
-        match shared.volumes.amend(&shared.term.api, &self.claim.volume, Part::Object, remove).await {
+        match shared.volumes.patch_with_retry(&shared.term.api, &self.claim.volume, Subresource::None, remove).await {
             Ok(_) => Outcome::Idle,
             Err(error) => {
                 tracing::warn!(err = %error, "Cannot remove the earlier size from the PV");

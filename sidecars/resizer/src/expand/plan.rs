@@ -8,7 +8,7 @@ use outrigger_proto::csi::ControllerExpandVolumeResponse;
 use tokio::time::Instant;
 
 use crate::{
-    records::{Claim, Volume},
+    records::{ClaimRecord, VolumeRecord},
     status::{Status, condition},
 };
 
@@ -31,7 +31,7 @@ pub struct Settings {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Memory {
+pub struct RetryState {
     /// The last call is known not to be running, so a smaller request may replace its target.
     pub failed_for_good: bool,
     pub held_until: Option<Instant>,
@@ -85,7 +85,7 @@ impl Refusal {
     }
 }
 
-pub fn plan(claim: &Claim, volume: &Volume, memory: &Memory, settings: &Settings, now: Instant) -> Plan {
+pub fn plan(claim: &ClaimRecord, volume: &VolumeRecord, state: &RetryState, settings: &Settings, now: Instant) -> Plan {
     let is_ours = match volume.form {
         Some(Origin::Native) => true,
         Some(_) => claim.resizer.as_ref() == Some(&settings.driver),
@@ -95,10 +95,10 @@ pub fn plan(claim: &Claim, volume: &Volume, memory: &Memory, settings: &Settings
         return Plan::Nothing;
     }
     // A write whose reply was lost may have let the kubelet finish.
-    if let Some(grown) = memory.grown.filter(|grown| claim.status.capacity < grown.size) {
+    if let Some(grown) = state.grown.filter(|grown| claim.status.capacity < grown.size) {
         return Plan::Record(grown);
     }
-    match (target(claim, volume.capacity, memory, settings), memory.held_until) {
+    match (target(claim, volume.capacity, state, settings), state.held_until) {
         (None, _) => Plan::Nothing,
         (target, Some(until)) if now < until && target == claim.status.allocated => Plan::Hold(until),
         (Some(target), _) => Plan::Grow(target),
@@ -106,7 +106,7 @@ pub fn plan(claim: &Claim, volume: &Volume, memory: &Memory, settings: &Settings
 }
 
 /// A size that the driver may be working on is driven to a result before a newer request is taken up.
-fn target(claim: &Claim, on_volume: Bytes, memory: &Memory, settings: &Settings) -> Option<Bytes> {
+fn target(claim: &ClaimRecord, on_volume: Bytes, state: &RetryState, settings: &Settings) -> Option<Bytes> {
     let (requested, status) = (claim.requested, &claim.status);
     let volume_is_short = on_volume < requested;
     let unless_node_is_next = (volume_is_short || !node_is_next(status)).then_some(requested);
@@ -114,9 +114,9 @@ fn target(claim: &Claim, on_volume: Bytes, memory: &Memory, settings: &Settings)
         return unless_node_is_next;
     }
     let allocated = status.allocated.unwrap_or(requested);
-    match (status.stage.as_str(), volume_is_short) {
+    match (status.resize_status.as_str(), volume_is_short) {
         ("", false) => status.allocated.or(unless_node_is_next),
-        (IN_PROGRESS, true) if memory.failed_for_good => Some(requested),
+        (IN_PROGRESS, true) if state.failed_for_good => Some(requested),
         (INFEASIBLE, true) => Some(requested),
         (NODE_INFEASIBLE, false) if settings.node_only => Some(requested),
         (IN_PROGRESS | INFEASIBLE | NODE_INFEASIBLE, _) => Some(allocated),
@@ -131,7 +131,7 @@ fn node_is_next(status: &Status) -> bool {
 
 /// What, beside the request, can change the plan.
 pub fn progress(status: &Status) -> (Bytes, &str, bool) {
-    (status.capacity, &status.stage, node_is_next(status))
+    (status.capacity, &status.resize_status, node_is_next(status))
 }
 
 pub fn judge(asked: Bytes, reply: ControllerExpandVolumeResponse) -> Result<Grown, Refusal> {
@@ -149,9 +149,9 @@ pub fn started(mut status: Status, target: Bytes, settings: &Settings, now: &str
         status.clear(&CONDITIONS);
     }
     if settings.recovers {
-        (status.allocated, status.no_node_step) = (Some(target), false);
+        (status.allocated, status.node_expansion_not_required) = (Some(target), false);
         if !is_repeat {
-            status.stage = IN_PROGRESS.into();
+            status.resize_status = IN_PROGRESS.into();
         }
     }
     status.set(condition(RESIZING, "", now));
@@ -168,8 +168,8 @@ pub fn finished(mut status: Status, grown: Grown, settings: &Settings, now: &str
         status.capacity = status.capacity.max(grown.size);
     }
     if settings.recovers {
-        status.stage = if grown.needs_node { NODE_PENDING } else { "" }.into();
-        status.no_node_step = !grown.needs_node;
+        status.resize_status = if grown.needs_node { NODE_PENDING } else { "" }.into();
+        status.node_expansion_not_required = !grown.needs_node;
     }
     status
 }
@@ -180,13 +180,13 @@ pub fn refused(mut status: Status, refusal: &Refusal, settings: &Settings, now: 
         return None;
     }
     if refusal.finality() == Finality::Infeasible {
-        status.stage = INFEASIBLE.into();
+        status.resize_status = INFEASIBLE.into();
     }
     status.set(condition(CONTROLLER_ERROR, &format!("cannot expand the volume: {refusal}"), now));
     Some(status)
 }
 
-impl Memory {
+impl RetryState {
     pub fn after(finality: Finality, retry_at: Instant, settings: &Settings) -> Self {
         let held_until = (settings.recovers && finality == Finality::Infeasible).then_some(retry_at);
         Self { failed_for_good: finality != Finality::Open, held_until, grown: None }

@@ -8,27 +8,26 @@ use std::{sync::Arc, time::Duration};
 
 use outrigger_common::{
     cluster::{
-        Key, Labels,
-        api::Part,
-        events::Subject,
-        now,
+        Key, StringMap,
+        api::Subresource,
+        events::ObjectReference,
         queue::{Outcome, Queue},
         secrets::Secret,
         store::{Change, Store, Versioned},
     },
     driver::Origin,
-    storage::{AttributesClass, object_names},
+    storage::{VolumeAttributesClass, object_names},
 };
 use outrigger_proto::csi::ControllerModifyVolumeRequest;
 use serde_json::json;
 use tokio::time::Instant;
 
-use self::plan::{Memory, Plan};
+use self::plan::{Plan, RetryState};
 use crate::{
     Options,
-    records::{Claim, Volume, class_term},
+    records::{ClaimRecord, VolumeRecord, class_term},
     resizer::{Memories, Shared},
-    status::Status,
+    status::{Status, now},
 };
 
 const FAILED: &str = "VolumeModifyFailed";
@@ -38,23 +37,23 @@ const INDEFINITELY: Duration = Duration::from_hours(24);
 pub struct Modifier {
     pub queue: Arc<Queue>,
     shared: Shared,
-    classes: Arc<Store<Arc<Labels>>>,
+    classes: Arc<Store<Arc<StringMap>>>,
     extra_metadata: bool,
     hold: Duration,
-    memories: Memories<Memory>,
+    memories: Memories<RetryState>,
 }
 
-struct Pass<'a> {
+struct Reconciliation<'a> {
     modifier: &'a Modifier,
-    claim: &'a Claim,
-    volume: Volume,
-    subject: Subject,
-    memory: Memory,
+    claim: &'a ClaimRecord,
+    volume: VolumeRecord,
+    subject: ObjectReference,
+    state: RetryState,
 }
 
 impl Modifier {
     pub fn new(shared: &Shared, queue: Arc<Queue>, options: &Options) -> Arc<Self> {
-        let classes = Store::new(|class: AttributesClass| Some(Arc::new(class.parameters)));
+        let classes = Store::new(|class: VolumeAttributesClass| Some(Arc::new(class.parameters)));
         Arc::new(Self {
             queue,
             shared: shared.clone(),
@@ -75,49 +74,54 @@ impl Modifier {
         });
     }
 
-    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<Claim>>) {
+    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<ClaimRecord>>) {
         let [old, new] = [old, new].map(|claim| {
             claim.as_ref().filter(|claim| claim.wants_change()).map(|claim| (&claim.uid, &claim.wanted_class))
         });
         if old != new {
-            self.queue.wake(key);
+            self.queue.enqueue_now(key);
         }
     }
 
-    fn class_changed(&self, change: &Change<Arc<Labels>>) {
+    fn class_changed(&self, change: &Change<Arc<StringMap>>) {
         if change.new.is_some() {
-            self.shared.claims.lookup(&class_term(change.key.as_str())).iter().for_each(|claim| self.queue.wake(claim));
+            self.shared
+                .claims
+                .lookup(&class_term(change.key.as_str()))
+                .iter()
+                .for_each(|claim| self.queue.enqueue_now(claim));
         }
     }
 
     async fn settle(self: Arc<Self>, key: Key) -> Outcome {
         let known = self.shared.claims.versioned(key.as_str());
-        let memory = self.memories.take(&key, known.as_ref().map(|known| &*known.record));
+        let state = self.memories.take(&key, known.as_ref().map(|known| &*known.record));
         let Some(Versioned { version, record: claim }) = known else { return Outcome::Idle };
         let volume = self.shared.volumes.get(claim.volume.as_str());
         let Some(volume) = volume.filter(|volume| volume.form == Some(Origin::Native)) else { return Outcome::Idle };
-        let mut pass = Pass { modifier: &self, claim: &claim, volume, subject: claim.subject(&key, version), memory };
+        let mut pass =
+            Reconciliation { modifier: &self, claim: &claim, volume, subject: claim.subject(&key, version), state };
         let outcome = pass.run().await.unwrap_or_else(|error| {
             tracing::warn!(err = %error, "The volume was not modified");
             Outcome::Retry
         });
-        self.memories.keep(&key, &claim, pass.memory);
+        self.memories.keep(&key, &claim, pass.state);
         outcome
     }
 }
 
-impl Pass<'_> {
-    fn plan(&self, claim: &Claim) -> Plan {
-        plan::plan(claim, |name| self.modifier.classes.get(name).is_some(), self.memory, Instant::now())
+impl Reconciliation<'_> {
+    fn plan(&self, claim: &ClaimRecord) -> Plan {
+        plan::plan(claim, |name| self.modifier.classes.get(name).is_some(), self.state, Instant::now())
     }
 
     async fn run(&mut self) -> anyhow::Result<Outcome> {
         let events = &self.modifier.shared.term.events;
         let plan = self.plan(self.claim);
-        self.memory.held_until.take_if(|_| !matches!(plan, Plan::Hold(_)));
+        self.state.held_until.take_if(|_| !matches!(plan, Plan::Hold(_)));
         match &plan {
             Plan::Nothing => {
-                self.memory = Memory::default();
+                self.state = RetryState::default();
                 Ok(Outcome::Idle)
             }
             Plan::Hold(until) => Ok(Outcome::Wait(until.saturating_duration_since(Instant::now()))),
@@ -137,7 +141,7 @@ impl Pass<'_> {
                 if !self.write_if_still(&plan, |status| plan::started(status, target, &now())).await? {
                     return Ok(Outcome::Idle);
                 }
-                self.memory = Memory { is_certain: true, held_until: None };
+                self.state = RetryState { is_certain: true, held_until: None };
                 events.normal(
                     &self.subject,
                     "VolumeModify",
@@ -151,10 +155,10 @@ impl Pass<'_> {
     /// Writes unless a fresher claim calls for another plan; the next pass then makes that.
     async fn write_if_still(&self, plan: &Plan, change: impl Fn(Status) -> Status) -> anyhow::Result<bool> {
         let Modifier { shared, queue, .. } = self.modifier;
-        let change = |claim: &Claim| (self.plan(claim) == *plan).then(|| change(claim.status.clone()));
+        let change = |claim: &ClaimRecord| (self.plan(claim) == *plan).then(|| change(claim.status.clone()));
         let written = shared.write_status(&self.subject.key, &self.claim.uid, change).await?;
         if !written {
-            queue.nudge(&self.subject.key);
+            queue.enqueue(&self.subject.key);
         }
         Ok(written)
     }
@@ -166,7 +170,7 @@ impl Pass<'_> {
             self.report_missing(target);
             return Ok(Outcome::Retry);
         };
-        let mut mutable_parameters = Labels::clone(&parameters);
+        let mut mutable_parameters = StringMap::clone(&parameters);
         if *extra_metadata {
             mutable_parameters.extend(object_names(key, self.claim.volume.as_str()));
         }
@@ -175,25 +179,25 @@ impl Pass<'_> {
         let request =
             ControllerModifyVolumeRequest { volume_id: volume.handle.to_string(), secrets, mutable_parameters };
 
-        if let Err(error) = term.driver.call(Origin::Native, request).await {
-            self.memory = Memory::after(&error, Instant::now() + *hold);
+        if let Err(error) = shared.driver.call(Origin::Native, request).await {
+            self.state = RetryState::after(&error, Instant::now() + *hold);
             shared
                 .write_status(key, uid, |claim| Some(plan::refused(claim.status.clone(), target, &error, &now())))
                 .await?;
             term.events.warning(&self.subject, FAILED, &error.to_string());
             return Err(error.into());
         }
-        let relabel = |_: &Volume| Some(json!({"spec": {"volumeAttributesClassName": target}}));
-        shared.volumes.amend(&term.api, &self.claim.volume, Part::Object, relabel).await?;
+        let relabel = |_: &VolumeRecord| Some(json!({"spec": {"volumeAttributesClassName": target}}));
+        shared.volumes.patch_with_retry(&term.api, &self.claim.volume, Subresource::None, relabel).await?;
         shared.write_status(key, uid, |claim| Some(plan::finished(claim.status.clone(), target))).await?;
-        self.memory = Memory::default();
+        self.state = RetryState::default();
         term.events.normal(
             &self.subject,
             "VolumeModifySuccessful",
             &format!("Changed {} to the class {target}", self.claim.volume),
         );
         // The claim may name yet another class by now.
-        queue.nudge(key);
+        queue.enqueue(key);
         Ok(Outcome::Done("modify"))
     }
 

@@ -2,12 +2,12 @@
 
 use outrigger_common::{
     driver::{CallError, Code},
-    storage::{Condition, ModifyStatus},
+    storage::{Condition, ModifyVolumeStatus},
 };
 use tokio::time::Instant;
 
 use crate::{
-    records::Claim,
+    records::ClaimRecord,
     status::{Status, condition},
 };
 
@@ -19,7 +19,7 @@ pub const MODIFYING: &str = "ModifyingVolume";
 pub const ERROR: &str = "ModifyVolumeError";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Memory {
+pub struct RetryState {
     /// No call for the recorded target can still be running. A new process cannot know that.
     pub is_certain: bool,
     pub held_until: Option<Instant>,
@@ -36,15 +36,15 @@ pub enum Plan {
     Start(String),
 }
 
-pub fn plan(claim: &Claim, class_exists: impl Fn(&str) -> bool, memory: Memory, now: Instant) -> Plan {
+pub fn plan(claim: &ClaimRecord, class_exists: impl Fn(&str) -> bool, state: RetryState, now: Instant) -> Plan {
     let wanted = &claim.wanted_class;
     let recorded = claim.status.modification.as_ref();
     let target = recorded.map(|recorded| &recorded.target_volume_attributes_class_name);
     let running = target.filter(|_| recorded.is_some_and(|recorded| recorded.status == IN_PROGRESS));
-    match (memory.held_until, running) {
+    match (state.held_until, running) {
         (Some(until), _) if now < until && target == Some(wanted) => Plan::Hold(until),
         _ if !claim.wants_change() => Plan::Nothing,
-        (_, Some(target)) if wanted.is_empty() || !memory.is_certain => Plan::Resume(target.clone()),
+        (_, Some(target)) if wanted.is_empty() || !state.is_certain => Plan::Resume(target.clone()),
         _ if wanted.is_empty() => claim.status.condition(MODIFYING).map_or(Plan::Nothing, |_| Plan::Cancel),
         _ if class_exists(wanted) => Plan::Start(wanted.clone()),
         _ => Plan::AwaitClass(wanted.clone()),
@@ -63,7 +63,7 @@ pub fn pending(mut status: Status) -> Status {
 
 pub fn started(mut status: Status, target: &str, now: &str) -> Status {
     status.modification =
-        Some(ModifyStatus { status: IN_PROGRESS.into(), target_volume_attributes_class_name: target.into() });
+        Some(ModifyVolumeStatus { status: IN_PROGRESS.into(), target_volume_attributes_class_name: target.into() });
     probe(&mut status, MODIFYING, "", &format!("Changing the volume to the class {target:?}."), now);
     status
 }
@@ -75,16 +75,16 @@ pub fn finished(mut status: Status, target: &str) -> Status {
 }
 
 pub fn refused(mut status: Status, target: &str, error: &CallError, now: &str) -> Status {
-    let stage = if is_infeasible(error) { INFEASIBLE } else { IN_PROGRESS };
+    let resize_status = if is_infeasible(error) { INFEASIBLE } else { IN_PROGRESS };
     status.modification =
-        Some(ModifyStatus { status: stage.into(), target_volume_attributes_class_name: target.into() });
+        Some(ModifyVolumeStatus { status: resize_status.into(), target_volume_attributes_class_name: target.into() });
     let news = if is_final(error) { "failed, and will be tried again" } else { "may still be running" };
     probe(&mut status, MODIFYING, "", &format!("The change to the class {target:?} {news}."), now);
     probe(&mut status, ERROR, &error.code.to_string(), &error.message, now);
     status
 }
 
-impl Memory {
+impl RetryState {
     pub fn after(error: &CallError, retry_at: Instant) -> Self {
         Self { is_certain: is_final(error), held_until: is_infeasible(error).then_some(retry_at) }
     }

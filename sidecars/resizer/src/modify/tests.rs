@@ -9,26 +9,26 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::plan::*;
-use crate::records::{Claim, fixtures};
+use crate::records::{ClaimRecord, fixtures};
 
-fn claim(wanted: &str, recorded: Option<(&str, &str)>) -> Claim {
+fn claim(wanted: &str, recorded: Option<(&str, &str)>) -> ClaimRecord {
     let status = json!({
         "currentVolumeAttributesClassName": "old",
         "modifyVolumeStatus": recorded.map(|(status, target)| json!({"status": status, "targetVolumeAttributesClassName": target})),
     });
-    Claim { wanted_class: wanted.into(), ..fixtures::claim(1, status) }
+    ClaimRecord { wanted_class: wanted.into(), ..fixtures::claim(1, status) }
 }
 
 #[test]
 fn the_first_rule_that_matches_decides() {
     let now = Instant::now();
     let until = now + Duration::from_secs(1);
-    let (unsure, sure) = (Memory::default(), Memory { is_certain: true, held_until: None });
-    let held = Memory { held_until: Some(until), ..sure };
+    let (unsure, sure) = (RetryState::default(), RetryState { is_certain: true, held_until: None });
+    let held = RetryState { held_until: Some(until), ..sure };
     let (start, resume) = (|name: &str| Plan::Start(name.into()), |name: &str| Plan::Resume(name.into()));
     let rows = [
         ("a", Some((INFEASIBLE, "a")), held, Plan::Hold(until)),
-        ("a", Some((INFEASIBLE, "a")), Memory { held_until: Some(now), ..sure }, start("a")),
+        ("a", Some((INFEASIBLE, "a")), RetryState { held_until: Some(now), ..sure }, start("a")),
         ("a", Some((INFEASIBLE, "a")), unsure, start("a")),
         ("old", Some((INFEASIBLE, "a")), held, start("old")),
         ("old", None, unsure, Plan::Nothing),
@@ -41,9 +41,9 @@ fn the_first_rule_that_matches_decides() {
         ("a", Some((PENDING, "")), unsure, start("a")),
         ("a", None, unsure, start("a")),
     ];
-    for (wanted, recorded, memory, expected) in rows {
+    for (wanted, recorded, state, expected) in rows {
         assert_eq!(
-            plan(&claim(wanted, recorded), |name| name != "absent", memory, now),
+            plan(&claim(wanted, recorded), |name| name != "absent", state, now),
             expected,
             "{wanted:?} {recorded:?}"
         );
@@ -54,15 +54,15 @@ fn the_first_rule_that_matches_decides() {
 fn emptying_the_class_cancels_once_and_keeps_the_error() {
     let mut claim = claim("", None);
     claim.status = refused(claim.status, "a", &CallError::answer(Code::INVALID_ARGUMENT, "no"), "now");
-    assert_eq!(plan(&claim, |_| true, Memory::default(), Instant::now()), Plan::Cancel);
+    assert_eq!(plan(&claim, |_| true, RetryState::default(), Instant::now()), Plan::Cancel);
     claim.status = cancelled(claim.status);
-    assert_eq!(plan(&claim, |_| true, Memory::default(), Instant::now()), Plan::Nothing);
+    assert_eq!(plan(&claim, |_| true, RetryState::default(), Instant::now()), Plan::Nothing);
     assert!(claim.status.condition(ERROR).is_some() && claim.status.modification.is_some());
 }
 
 #[test]
 fn each_class_of_error_leaves_its_own_state() {
-    for (code, stage, is_certain, holds) in [
+    for (code, resize_status, is_certain, holds) in [
         (Code::INVALID_ARGUMENT, INFEASIBLE, true, true),
         (Code::NOT_FOUND, IN_PROGRESS, true, false),
         (Code::OUT_OF_RANGE, IN_PROGRESS, true, false),
@@ -70,13 +70,13 @@ fn each_class_of_error_leaves_its_own_state() {
         (Code::DEADLINE_EXCEEDED, IN_PROGRESS, false, false),
     ] {
         let error = CallError::answer(code, "why");
-        let (status, memory) =
-            (refused(claim("a", None).status, "a", &error, "now"), Memory::after(&error, Instant::now()));
+        let (status, state) =
+            (refused(claim("a", None).status, "a", &error, "now"), RetryState::after(&error, Instant::now()));
         let shown = status.condition(ERROR).unwrap();
         assert_eq!((&shown.reason, &*shown.message), (&code.to_string(), "why"));
         assert_eq!(
-            (&*status.modification.unwrap().status, memory.is_certain, memory.held_until.is_some()),
-            (stage, is_certain, holds)
+            (&*status.modification.unwrap().status, state.is_certain, state.held_until.is_some()),
+            (resize_status, is_certain, holds)
         );
     }
 }
@@ -95,8 +95,8 @@ fn a_transition_time_moves_only_with_the_reason_and_waiting_keeps_the_target() {
 }
 
 struct Run {
-    claim: Claim,
-    memory: Memory,
+    claim: ClaimRecord,
+    state: RetryState,
     on_disk: String,
     on_volume: String,
     /// A call that got no answer, and takes effect at some later time.
@@ -107,12 +107,12 @@ impl Run {
     /// None if the process crashes.
     fn pass(&mut self, steps: usize, times_out: bool) -> Option<()> {
         let mut steps = 0..steps;
-        let target = match plan(&self.claim, |_| true, self.memory, Instant::now()) {
+        let target = match plan(&self.claim, |_| true, self.state, Instant::now()) {
             Plan::Resume(target) => target,
             Plan::Start(target) => {
                 steps.next()?;
                 self.claim.status = started(self.claim.status.clone(), &target, "now");
-                self.memory.is_certain = true;
+                self.state.is_certain = true;
                 target
             }
             _ => return Some(()),
@@ -122,7 +122,7 @@ impl Run {
         self.straggler = Some(target.clone());
         steps.next()?;
         if times_out {
-            self.memory = Memory::after(&CallError::unanswered(Code::DEADLINE_EXCEEDED, ""), Instant::now());
+            self.state = RetryState::after(&CallError::unanswered(Code::DEADLINE_EXCEEDED, ""), Instant::now());
             return Some(());
         }
         self.on_disk = self.straggler.take()?;
@@ -142,11 +142,11 @@ proptest! {
         passes in prop::collection::vec((prop::sample::select(&["old", "a", "b"][..]), 0..7_usize, any::<bool>()), 0..10),
     ) {
         let mut run =
-            Run { claim: claim("old", None), memory: Memory::default(), on_disk: "old".into(), on_volume: "old".into(), straggler: None };
+            Run { claim: claim("old", None), state: RetryState::default(), on_disk: "old".into(), on_volume: "old".into(), straggler: None };
         for (wanted, steps, times_out) in passes {
             run.claim.wanted_class = wanted.into();
             if run.pass(steps, times_out).is_none() {
-                run.memory = Memory::default();
+                run.state = RetryState::default();
             }
         }
         run.pass(5, false).and_then(|()| run.pass(5, false)).unwrap();

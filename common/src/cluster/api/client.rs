@@ -1,0 +1,233 @@
+//! Sends one request: in its turn, within a deadline, and again when the API server asks for that.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Response, StatusCode, header};
+use http_body_util::BodyExt;
+use kube::client::Body;
+use metrics::{counter, histogram};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    connect::{Channel, Credentials, Transport},
+    error::ApiError,
+    permissions::{PermissionState, Permissions, Rule},
+    rate_limiter::{Permit, Priority, Rate, RateLimiter},
+    request::Request,
+    wire::check_size,
+};
+
+/// A little over the API server's own limit.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+const MAX_ATTEMPTS: u32 = 10;
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
+const READINESS_TIMEOUT: Duration = Duration::from_secs(5);
+const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
+/// An API server whose `/readyz` never passes must not hold a refusal back for ever.
+const STARTUP_LIMIT: Duration = Duration::from_secs(30);
+
+/// The API client. Clones share their connections and their rate limit.
+#[derive(Clone)]
+pub struct Api {
+    transport: Arc<Transport>,
+    channel: Channel,
+    limiter: Arc<RateLimiter>,
+    priority: Priority,
+    pub(super) permissions: Arc<Permissions>,
+    consequence: &'static str,
+}
+
+/// How often RBAC has refused one request so far.
+#[derive(Default)]
+pub(super) struct Refusals {
+    since: Option<Instant>,
+    /// How many times in a row the request has been sent again to an API server that was ready.
+    while_ready: u32,
+}
+
+/// A successful reply whose body is still to be read.
+pub(super) struct Reply<'a> {
+    pub body: Body,
+    /// When the request left, after any wait for the rate limit.
+    pub sent: Instant,
+    _permit: Option<Permit<'a>>,
+}
+
+impl Api {
+    /// Loads the credentials. No request is sent yet.
+    pub async fn connect(credentials: Credentials, program: &str, rate: Option<Rate>) -> anyhow::Result<Self> {
+        let user_agent = format!("{program}/{} (outrigger)", crate::process::VERSION);
+        Ok(Self::new(Transport::connect(credentials, &user_agent).await?, rate))
+    }
+
+    pub(super) fn new(transport: Transport, rate: Option<Rate>) -> Self {
+        Self {
+            transport: transport.into(),
+            channel: Channel::Requests,
+            limiter: Arc::new(RateLimiter::new(rate)),
+            priority: Priority::Normal,
+            permissions: Arc::default(),
+            consequence: "the operations that need it fail and are tried again",
+        }
+    }
+
+    /// A client with a rate limit of its own, which neither spends this one's nor waits behind it.
+    #[must_use]
+    pub fn with_own_rate(&self, rate: Option<Rate>) -> Self {
+        Self { limiter: Arc::new(RateLimiter::new(rate)), ..self.clone() }
+    }
+
+    /// A client for the election. It has a connection of its own too, so a renewal never waits for a stream.
+    #[must_use]
+    pub(crate) fn for_election(&self) -> Self {
+        Self { channel: Channel::Lease, ..self.with_own_rate(None) }
+    }
+
+    /// A client for Events, which takes only what this one leaves of the rate limit.
+    #[must_use]
+    pub(crate) fn in_background(&self) -> Self {
+        Self { priority: Priority::Background, ..self.clone() }
+    }
+
+    /// A client that, when the role lacks a rule, logs `consequence` with that rule.
+    #[must_use]
+    pub fn if_forbidden(&self, consequence: &'static str) -> Self {
+        Self { consequence, ..self.clone() }
+    }
+
+    /// Sends `request`, and reads its whole reply.
+    pub(super) async fn fetch(&self, request: &Request) -> Result<Vec<u8>, ApiError> {
+        let mut reply = self.open(request).await?;
+        with_deadline(read_all(&mut reply.body)).await
+    }
+
+    /// Sends `request` until it succeeds, or fails in a way that another attempt would not mend.
+    pub(super) async fn open(&self, request: &Request) -> Result<Reply<'_>, ApiError> {
+        // As in client-go, a watch is outside the rate limit. So its 429, for one kind's cache, holds up nothing else.
+        let is_watch = request.rule.verb == "watch";
+        let (mut attempts, mut refusals) = (0, Refusals::default());
+        loop {
+            let permit = if is_watch { None } else { Some(self.admit().await) };
+            let sent = Instant::now();
+            let response = self.send(if is_watch { Channel::Watches } else { self.channel }, request).await?;
+            let pause = requested_pause(&response);
+            match pause {
+                Some(pause) if !is_watch => self.limiter.slow_down(self.priority, pause),
+                Some(_) => {}
+                None => self.limiter.speed_up(),
+            }
+            let error = match self.check(request, response).await {
+                Ok(body) => return Ok(Reply { body, sent, _permit: permit }),
+                Err(error) => error,
+            };
+            drop(permit);
+            attempts += 1;
+            match pause {
+                Some(pause) if is_watch && attempts < MAX_ATTEMPTS => sleep(pause).await,
+                Some(_) if attempts < MAX_ATTEMPTS => {}
+                None if error.lacks_permission() && !self.confirm_refusal(&request.rule, &mut refusals).await => {}
+                _ => return Err(error),
+            }
+        }
+    }
+
+    async fn admit(&self) -> Permit<'_> {
+        let arrived = Instant::now();
+        let permit = self.limiter.admit(self.priority).await;
+        histogram!("csi_sidecar_api_throttled_seconds").record(arrived.elapsed());
+        permit
+    }
+
+    async fn send(&self, channel: Channel, request: &Request) -> Result<Response<Body>, ApiError> {
+        let response = with_deadline(async {
+            self.transport.send(channel, &request.http).await.map_err(|error| ApiError::unreachable(&*error))
+        })
+        .await;
+        let Rule { verb, resource, .. } = &request.rule;
+        let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
+        tracing::trace!(verb, path = %request.http.uri(), code, "API request");
+        counter!("csi_sidecar_api_requests_total", "code" => code, "resource" => resource.clone(), "verb" => *verb)
+            .increment(1);
+        response
+    }
+
+    /// Turns a failed reply into its error, and notes what the reply shows of the role.
+    async fn check(&self, request: &Request, response: Response<Body>) -> Result<Body, ApiError> {
+        let (status, mut body) = (response.status(), response.into_body());
+        if status.is_success() {
+            self.permissions.allowed(&request.rule);
+            return Ok(body);
+        }
+        let text = with_deadline(read_all(&mut body)).await?;
+        let error = ApiError::from_reply(status, &text, &request.rule, &request.name);
+        if error.is_not_found() || error.is_conflict() {
+            self.permissions.allowed(&request.rule);
+        }
+        Err(error)
+    }
+
+    /// Reports the rule as missing, or else returns false when it is time to ask again. An API server that is starting
+    /// refuses everything until it has loaded the roles, and that must not turn a feature off.
+    pub(super) async fn confirm_refusal(&self, rule: &Rule, refusals: &mut Refusals) -> bool {
+        let needed = match self.permissions.state(rule) {
+            PermissionState::Refused => 0,
+            PermissionState::Untried => 1,
+            // Behind a load balancer, the API server that is ready may not be the one that refused.
+            PermissionState::Allowed => MAX_ATTEMPTS - 1,
+        };
+        if refusals.while_ready >= needed || refusals.since.get_or_insert_with(Instant::now).elapsed() > STARTUP_LIMIT {
+            self.permissions.refused(rule, self.consequence);
+            return true;
+        }
+        refusals.while_ready = if self.is_ready().await { refusals.while_ready + 1 } else { 0 };
+        if refusals.while_ready != 1 {
+            sleep(REFUSAL_PAUSE).await;
+        }
+        false
+    }
+
+    /// Whether `/readyz` passes.
+    pub(super) async fn is_ready(&self) -> bool {
+        match Request::non_resource("readyz", "/readyz") {
+            Ok(request) => self.answers(&request).await,
+            Err(_) => false,
+        }
+    }
+
+    /// Whether one attempt, outside the rate limit, succeeds soon. A gateway that does not know the path counts too.
+    pub(super) async fn answers(&self, request: &Request) -> bool {
+        match timeout(READINESS_TIMEOUT, Box::pin(self.send(self.channel, request))).await {
+            Ok(Ok(response)) => response.status().is_success() || response.status() == StatusCode::NOT_FOUND,
+            Ok(Err(_)) | Err(_) => false,
+        }
+    }
+}
+
+fn requested_pause(response: &Response<Body>) -> Option<Duration> {
+    let seconds =
+        response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+    let seconds = match response.status() {
+        StatusCode::TOO_MANY_REQUESTS => seconds.unwrap_or(1),
+        status if status.is_server_error() => seconds?,
+        _ => return None,
+    };
+    Some(Duration::from_secs(seconds).min(MAX_RETRY_AFTER))
+}
+
+/// The next piece of a body, or `None` at its end.
+pub(super) async fn next_chunk(body: &mut Body) -> Result<Option<bytes::Bytes>, ApiError> {
+    Ok(body.frame().await.transpose()?.map(|frame| frame.into_data().unwrap_or_default()))
+}
+
+async fn read_all(body: &mut Body) -> Result<Vec<u8>, ApiError> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = next_chunk(body).await? {
+        bytes.extend_from_slice(&chunk);
+        check_size(bytes.len())?;
+    }
+    Ok(bytes)
+}
+
+pub(super) async fn with_deadline<T>(request: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
+}

@@ -1,0 +1,166 @@
+//! The client against a mock server, on a paused clock.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::{join, time::Instant};
+
+use super::{ApiError, MAX_OBJECT_BYTES, Patch, Selector, Subresource, mock};
+use crate::{
+    cluster::{Kind, Object, ResourceVersion},
+    storage::{VolumeAttachment, VolumeAttributesClass},
+};
+
+const WIDGET: Kind = Kind::namespaced("example.test/v1", "Widget", "widgets");
+const RBAC_REFUSAL: &str = r#"volumeattachments.storage.k8s.io "a" is forbidden: User "u" cannot patch resource "volumeattachments/status" in API group "storage.k8s.io" at the cluster scope"#;
+
+fn object(name: &str, version: u8) -> Value {
+    json!({"metadata": {"name": name, "resourceVersion": version.to_string()}})
+}
+
+/// Patches the status of the VolumeAttachment `a`, and tells whether it exists.
+async fn patch(api: &super::Api) -> Result<bool, ApiError> {
+    let patch = Patch::Merge(json!({}));
+    Ok(api.patch(VolumeAttachment::KIND, &"a".into(), Subresource::Status, &patch).await?.is_some())
+}
+
+async fn patch_answered(code: u16, body: &str) -> Result<bool, ApiError> {
+    let (api, mut server) = mock::pair();
+    join!(patch(&api), async { server.expect("PATCH").await.reply_with(code, &[], body) }).0
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_api_servers_status_for_that_object_means_gone() {
+    let status = |name, group, kind| {
+        json!({"reason": "NotFound", "message": "m", "details": {"name": name, "group": group, "kind": kind}})
+            .to_string()
+    };
+    assert!(!patch_answered(404, &status("a", "storage.k8s.io", "volumeattachments")).await.unwrap());
+    for body in [
+        "404 page not found".to_owned(),
+        json!({"reason": "NotFound", "message": "the server could not find it", "details": {}}).to_string(),
+        status("b", "storage.k8s.io", "volumeattachments"),
+        status("a", "", "configmaps"),
+    ] {
+        assert!(!patch_answered(404, &body).await.unwrap_err().is_not_found(), "{body}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_success_that_is_not_the_object_is_an_error() {
+    assert!(patch_answered(200, &object("a", 1).to_string()).await.unwrap());
+    for body in ["{}", "<html>", &object("b", 1).to_string()] {
+        assert!(matches!(patch_answered(200, body).await, Err(ApiError::Undecodable(_))), "{body}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_admission_denial_is_no_missing_permission_whatever_it_says() {
+    for message in [
+        r#"volumeattachments.storage.k8s.io "a" is forbidden: ValidatingAdmissionPolicy 'p' denied request: you cannot"#,
+        &format!(r#"volumeattachments "a" is forbidden: ValidatingAdmissionPolicy 'p' denied request: {RBAC_REFUSAL}"#),
+        &format!(r#"admission webhook "w" denied the request: {RBAC_REFUSAL}"#),
+    ] {
+        let error = patch_answered(403, &json!({"message": message}).to_string()).await.unwrap_err();
+        assert!(error.is_forbidden() && !error.lacks_permission() && error.to_string() == message);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_by_rbac_counts_only_once_the_api_server_is_ready() {
+    let (api, mut server) = mock::pair();
+    let (outcome, ()) = join!(patch(&api), async {
+        for readiness in [500, 500, 200] {
+            server.expect("PATCH").await.fail(403, RBAC_REFUSAL);
+            server.expect("GET /readyz").await.reply_with(readiness, &[], "");
+        }
+        server.expect("PATCH").await.fail(403, RBAC_REFUSAL);
+    });
+    assert!(outcome.unwrap_err().lacks_permission());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_is_sent_again_after_the_pause_that_a_429_asks_for() {
+    let ((api, mut server), started) = (mock::pair(), Instant::now());
+    let (outcome, ()) = join!(patch(&api), async {
+        server.expect("PATCH").await.reply_with(429, &[("retry-after", "7")], "");
+        server.expect("PATCH").await.reply_with(429, &[], "");
+        server.expect("PATCH").await.reply(&object("a", 1));
+    });
+    assert_eq!((outcome.unwrap(), started.elapsed().as_secs()), (true, 8));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_429_for_an_event_or_a_watch_holds_up_no_other_request() {
+    let ((api, mut server), started) = (mock::pair(), Instant::now());
+    let (events, watches) = (api.in_background(), api.clone());
+    tokio::spawn(async move { patch(&events).await });
+    server.expect("PATCH").await.reply_with(429, &[("retry-after", "60")], "");
+    tokio::spawn(async move { watches.watch(WIDGET, &Selector::default(), ResourceVersion(0), 9).await.map(drop) });
+    server.expect("watch=true").await.reply_with(429, &[("retry-after", "60")], "");
+    assert!(server.next_within(Duration::from_secs(1)).await.is_none());
+    let (outcome, ()) = join!(patch(&api), async { server.expect("PATCH").await.reply(&object("a", 1)) });
+    assert_eq!((outcome.unwrap(), started.elapsed().as_secs()), (true, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_without_an_answer_ends_and_is_not_sent_again() {
+    let (api, mut server) = mock::pair();
+    let (outcome, _unanswered) = join!(patch(&api), server.expect("PATCH"));
+    assert!(matches!(outcome, Err(ApiError::Unreachable(_))));
+    assert!(server.next_within(Duration::from_hours(1)).await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_of_a_custom_resources_status_starts_afresh_after_a_conflict_and_keeps_unknown_fields() {
+    let ((api, mut server), key) = (mock::pair(), "ns/a".into());
+    let edit = api.edit(WIDGET, &key, Subresource::Status, |object| {
+        object["status"] = json!("done");
+        true
+    });
+    let (outcome, ()) = join!(edit, async {
+        server.expect("GET").await.reply(&object("a", 1));
+        server.expect("PUT").await.fail(409, "conflict");
+        server.expect("GET").await.reply(&json!({"metadata": object("a", 2)["metadata"], "newer": 1}));
+        let update = server.expect("PUT /apis/example.test/v1/namespaces/ns/widgets/a/status").await;
+        assert_eq!(update.body, json!({"metadata": object("a", 2)["metadata"], "newer": 1, "status": "done"}));
+        update.reply(&object("a", 3));
+    });
+    assert!(outcome.unwrap().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kind_is_unserved_only_if_the_list_of_groups_agrees() {
+    for (versions, expected) in [(json!([]), Some(false)), (json!([{"groupVersion": "storage.k8s.io/v1"}]), None)] {
+        let (api, mut server) = mock::pair();
+        let (outcome, ()) = join!(api.serves(VolumeAttributesClass::KIND), async {
+            server.expect("GET /apis/storage.k8s.io/v1").await.reply_with(404, &[], "404 page not found");
+            server.expect("GET /apis").await.reply(&json!({"groups": [{"name": "g", "versions": versions}]}));
+        });
+        assert_eq!(outcome.ok(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_endless_object_or_list_is_refused() {
+    let (api, mut server) = mock::pair();
+    let (endless, all) = (format!(r#"{{"items": [{{"a": "{}"#, "x".repeat(MAX_OBJECT_BYTES + 1)), Selector::default());
+    let (got, _open) = join!(patch(&api), async {
+        let body = server.expect("PATCH").await.stream();
+        body.send_bytes(&endless);
+        body
+    });
+    let (listed, ()) = join!(api.list(WIDGET, &all, |_| {}), async {
+        server.expect("GET").await.reply_with(200, &[], &endless);
+    });
+    for error in [got.unwrap_err(), listed.unwrap_err()] {
+        assert!(error.to_string().contains("larger than 32 MiB"), "{error}");
+    }
+
+    let (listed, ()) = join!(api.list(WIDGET, &all, |_| {}), async {
+        for _ in 0..2 {
+            server.expect("GET").await.reply(&json!({"metadata": {"resourceVersion": "1", "continue": "again"}}));
+        }
+    });
+    assert!(listed.unwrap_err().to_string().contains("repeats a continue token"));
+}

@@ -1,0 +1,165 @@
+//! Reads and writes of single objects.
+
+use k8s_openapi::{
+    Resource,
+    api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
+};
+use kube::core::params::{DeleteParams, ListParams, Preconditions};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    client::{Api, Refusals},
+    error::ApiError,
+    permissions::Rule,
+    request::{Patch, Request, Selector, Subresource},
+    wire::Encoded,
+};
+use crate::cluster::{Key, Kind, Object, ResourceVersion, object::Scope};
+
+const MAX_CONFLICTS: u32 = 10;
+
+impl Api {
+    /// Reads the object as it is now. `None` if it does not exist.
+    pub async fn get<O: Object>(&self, key: &Key) -> Result<Option<O>, ApiError> {
+        self.get_raw(O::KIND, key).await?.map(|object| object.decode()).transpose()
+    }
+
+    /// Like [`Self::get`], but leaves the object encoded.
+    pub async fn get_raw(&self, kind: Kind, key: &Key) -> Result<Option<Encoded<'static>>, ApiError> {
+        unless_not_found(self.fetch_object(&Request::get(kind, key)?).await)
+    }
+
+    /// Creates an object of a built-in kind. `namespace` is empty for a cluster-scoped one.
+    pub async fn create<K>(&self, namespace: &str, object: &K) -> Result<Encoded<'static>, ApiError>
+    where
+        K: Resource<Scope: Scope> + Serialize,
+    {
+        self.create_as(Kind::of::<K>(), namespace, object).await
+    }
+
+    /// Creates an object for whose kind or version k8s-openapi has no type.
+    pub async fn create_as(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        object: &impl Serialize,
+    ) -> Result<Encoded<'static>, ApiError> {
+        self.fetch_object(&Request::create(kind, namespace, object)?).await
+    }
+
+    /// Replaces an object, guarded by the `resourceVersion` in it. Fields that `object` lacks are lost.
+    pub async fn update(
+        &self,
+        kind: Kind,
+        key: &Key,
+        subresource: Subresource,
+        object: &impl Serialize,
+    ) -> Result<Encoded<'static>, ApiError> {
+        self.fetch_object(&Request::update(kind, key, subresource, object)?).await
+    }
+
+    /// Reads an object, lets `change` edit its raw JSON, and updates it if `change` says so. Fields that are newer than
+    /// our types survive. Gives the object as it then stands, or `None` if it does not exist.
+    pub async fn edit(
+        &self,
+        kind: Kind,
+        key: &Key,
+        subresource: Subresource,
+        change: impl Fn(&mut Value) -> bool,
+    ) -> Result<Option<Encoded<'static>>, ApiError> {
+        retry_on_conflict(|| async {
+            let Some(current) = self.get_raw(kind, key).await? else { return Ok(None) };
+            let mut object = Value::Object(current.decode()?);
+            if !change(&mut object) {
+                return Ok(Some(current));
+            }
+            unless_not_found(self.update(kind, key, subresource, &object).await)
+        })
+        .await
+    }
+
+    /// Patches an object. `None` if it does not exist.
+    pub async fn patch(
+        &self,
+        kind: Kind,
+        key: &Key,
+        subresource: Subresource,
+        patch: &Patch,
+    ) -> Result<Option<Encoded<'static>>, ApiError> {
+        unless_not_found(self.fetch_object(&Request::patch(kind, key, subresource, patch)?).await)
+    }
+
+    /// Deletes the object with this `uid`, and only at `version` if one is given. It may be gone already.
+    pub async fn delete(
+        &self,
+        kind: Kind,
+        key: &Key,
+        uid: &str,
+        version: Option<ResourceVersion>,
+    ) -> Result<(), ApiError> {
+        let preconditions =
+            Preconditions { uid: Some(uid.into()), resource_version: version.map(|version| version.to_string()) };
+        let request = Request::delete(kind, key, &DeleteParams::default().preconditions(preconditions))?;
+        unless_not_found(self.fetch(&request).await).map(drop)
+    }
+
+    /// Asks whether the role allows `verb` on a kind in all namespaces, for when trying would be too late.
+    pub async fn may(&self, verb: &'static str, kind: Kind) -> Result<bool, ApiError> {
+        let attributes = ResourceAttributes {
+            verb: Some(verb.into()),
+            group: Some(kind.group().into()),
+            resource: Some(kind.plural.into()),
+            ..Default::default()
+        };
+        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        let (rule, mut refusals) = (Rule::new(verb, kind), Refusals::default());
+        loop {
+            let answer: SelfSubjectAccessReview = self.create("", &review).await?.decode()?;
+            if answer.status.is_some_and(|status| status.allowed) {
+                self.permissions.allowed(&rule);
+                return Ok(true);
+            }
+            if self.confirm_refusal(&rule, &mut refusals).await {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Whether the API server is at work: `/readyz` passes, or it lists `kind` although one of its checks fails.
+    pub async fn is_serving(&self, kind: Kind) -> bool {
+        let Ok(list) = Request::list(kind, &Selector::default(), ListParams::default().limit(1)) else { return false };
+        self.is_ready().await || self.answers(&list).await
+    }
+
+    /// Slim types give every field a default, so a gateway's `{}` would otherwise read as an empty object.
+    pub(super) async fn fetch_object(&self, request: &Request) -> Result<Encoded<'static>, ApiError> {
+        let object = Encoded::json(self.fetch(request).await?);
+        if !request.name.is_empty() && !object.identity().is_ok_and(|(key, _)| key.name() == request.name) {
+            return Err(ApiError::Undecodable(format!("it is not the object {:?}", request.name)));
+        }
+        Ok(object)
+    }
+}
+
+/// Runs `attempt`, which reads an object and then writes it, again after each conflict, a bounded number of times.
+pub async fn retry_on_conflict<T, F>(attempt: impl Fn() -> F) -> Result<T, ApiError>
+where
+    F: Future<Output = Result<T, ApiError>>,
+{
+    for _ in 0..MAX_CONFLICTS {
+        match attempt().await {
+            Err(error) if error.is_conflict() => {}
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}
+
+pub(super) fn unless_not_found<T>(outcome: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match outcome {
+        Err(error) if error.is_not_found() => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,17 @@
+//! Leases, as the election, the journal and the preflight check read them.
+
+use k8s_openapi::api::coordination::v1 as coordination;
+use serde::Deserialize;
+
+use super::{Kind, ObjectMeta};
+
+/// A Lease. Its `spec` is small, so it is kept whole.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct Lease {
+    pub metadata: ObjectMeta,
+    pub spec: coordination::LeaseSpec,
+}
+
+crate::object!(Lease, Kind::of::<coordination::Lease>());

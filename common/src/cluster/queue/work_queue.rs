@@ -1,0 +1,123 @@
+//! Runs a reconcile for each key as it comes due.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+use metrics::{counter, histogram};
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tracing::Instrument;
+
+use super::{
+    gauges::QueueGauges,
+    lanes::Lane,
+    schedule::{Outcome, Schedule, Trigger},
+};
+use crate::{cluster::Key, retry::Backoff};
+
+/// The keys that are to be reconciled.
+pub struct Queue {
+    /// Upstream's name for it, in the `workqueue_*` metrics.
+    name: Arc<str>,
+    /// What it does, in logs and in our own metrics.
+    operation: &'static str,
+    schedule: Mutex<Schedule>,
+    changed: Notify,
+}
+
+impl Queue {
+    /// `name` is upstream's for the queue, and `operation` says what it does. Both are metric labels.
+    pub fn new(name: &str, operation: &'static str, workers: usize, backoff: Backoff) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.into(),
+            operation,
+            schedule: Mutex::new(Schedule::new(workers, backoff)),
+            changed: Notify::new(),
+        })
+    }
+
+    /// Has the key reconciled, and ends its back-off.
+    pub fn enqueue_now(&self, key: &Key) {
+        self.trigger(key, Trigger::ResetBackoff, None);
+    }
+
+    /// Has the key reconciled, after any back-off that it is in.
+    pub fn enqueue(&self, key: &Key) {
+        self.trigger(key, Trigger::Enqueue, None);
+    }
+
+    /// Takes over a key whose write has just failed elsewhere, as if it had ended in [`Outcome::RetryRateLimited`].
+    pub fn enqueue_later(&self, key: &Key) {
+        self.schedule.lock().park_failed(key, Instant::now());
+        self.changed.notify_one();
+    }
+
+    /// The general form of [`Self::enqueue`].
+    pub fn trigger(&self, key: &Key, trigger: Trigger, lane: Option<Lane>) {
+        self.schedule.lock().trigger(key, trigger, lane, Instant::now());
+        self.changed.notify_one();
+    }
+
+    /// Ends every pause, and those that running reconciles are about to begin, when a cause common to all has gone.
+    pub fn retry_all_now(&self) {
+        self.schedule.lock().retry_running_now();
+        self.retry_parked_now();
+    }
+
+    /// Ends every pause.
+    pub fn retry_parked_now(&self) {
+        self.schedule.lock().retry_parked_now(Instant::now());
+        self.changed.notify_one();
+    }
+
+    /// Starts `reconcile` on each key as it comes due. Runs until dropped; the tasks then in `running` carry on.
+    pub(crate) async fn dispatch<F>(self: &Arc<Self>, running: &mut JoinSet<()>, reconcile: &(impl Fn(Key) -> F + Sync))
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        let mut gauges = QueueGauges::new(self.name.clone(), self.operation);
+        loop {
+            while running.try_join_next().is_some() {}
+            let now = Instant::now();
+            while let Some((key, waited)) = self.start_next(now) {
+                histogram!("workqueue_queue_duration_seconds", "name" => self.name.clone()).record(waited);
+                let span = tracing::info_span!("work", operation = self.operation, object = %key);
+                running.spawn(self.clone().run_one(key.clone(), reconcile(key)).instrument(span));
+            }
+            let next_update = gauges.update(&mut self.schedule.lock(), now);
+            let due = self.schedule.lock().next_due().into_iter().chain(next_update).min();
+            tokio::select! {
+                () = self.changed.notified() => {}
+                () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
+            }
+        }
+    }
+
+    fn start_next(&self, now: Instant) -> Option<(Key, Duration)> {
+        self.schedule.lock().start_next(now)
+    }
+
+    async fn run_one(self: Arc<Self>, key: Key, reconcile: impl Future<Output = Outcome>) {
+        let outcome = AssertUnwindSafe(reconcile).catch_unwind().await.unwrap_or_else(|_| {
+            tracing::error!("A bug stopped the work on this object; it will be tried again");
+            Outcome::Retry
+        });
+        let times = self.schedule.lock().finish(&key, outcome, Instant::now());
+        self.changed.notify_one();
+        let Some((worked, since_request)) = times else { return };
+        histogram!("workqueue_work_duration_seconds", "name" => self.name.clone()).record(worked);
+        match outcome {
+            Outcome::Done(operation) => {
+                histogram!("csi_sidecar_request_duration_seconds", "operation" => operation).record(since_request);
+            }
+            Outcome::Retry | Outcome::RetryRateLimited => {
+                counter!("workqueue_retries_total", "name" => self.name.clone()).increment(1);
+            }
+            Outcome::Idle | Outcome::Wait(_) => {}
+        }
+    }
+}

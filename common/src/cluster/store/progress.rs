@@ -1,0 +1,53 @@
+//! What a store's readers and its informer tell each other.
+
+use http::StatusCode;
+
+use crate::cluster::api::ApiError;
+
+/// Whether a store has been filled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Status {
+    /// No list has succeeded or been refused yet.
+    #[default]
+    Loading,
+    /// A list has filled it.
+    Ready,
+    /// The role may not list the kind.
+    Forbidden,
+    /// The API server does not serve the kind.
+    NotServed,
+}
+
+impl Status {
+    /// What a failed list shows, if it is more than a passing fault.
+    pub(super) fn after(error: &ApiError) -> Option<Self> {
+        match error.code()? {
+            StatusCode::FORBIDDEN => Some(Self::Forbidden),
+            StatusCode::NOT_FOUND => Some(Self::NotServed),
+            _ => None,
+        }
+    }
+}
+
+/// What is asked of the informer.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// How many times `sync` has been called. Each call's number is its ticket.
+    pub tickets: u64,
+    /// The API server has contradicted the store, so only a list can repair it.
+    pub needs_list: bool,
+    /// A watch has broken, so the store's version must be checked against the API server's.
+    pub needs_probe: bool,
+    /// A watch has broken since the last list. etcd may have been restored meanwhile and have passed our version again.
+    pub was_interrupted: bool,
+}
+
+/// What the informer has achieved.
+#[derive(Clone, Default)]
+pub struct Progress {
+    pub status: Status,
+    /// The store shows every write that finished before this ticket was taken.
+    pub synced_ticket: u64,
+    /// Why the latest list failed.
+    pub failure: Option<ApiError>,
+}

@@ -1,0 +1,241 @@
+//! The informer and `sync` against a mock server, on a paused clock.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{join, task::JoinHandle, time::sleep};
+
+use super::{Status, Store};
+use crate::cluster::{
+    Kind, ObjectMeta,
+    api::{
+        Api, Subresource,
+        mock::{self, Server, Stream},
+    },
+};
+
+const MOMENT: Duration = Duration::from_millis(1);
+
+#[derive(Deserialize)]
+struct Widget {
+    metadata: ObjectMeta,
+    size: u8,
+}
+crate::object!(Widget, Kind::cluster_scoped("example.test/v1", "Widget", "widgets"));
+
+fn widget(name: &str, version: u64, size: impl Into<Value>) -> Value {
+    json!({"metadata": {"name": name, "resourceVersion": version.to_string()}, "size": size.into()})
+}
+
+fn whole(version: u64, items: &[Value]) -> Value {
+    json!({"metadata": {"resourceVersion": version.to_string()}, "items": items})
+}
+
+/// The first page of a kind that is too large for a probe.
+fn first_page(version: u64) -> Value {
+    let metadata = json!({"resourceVersion": version.to_string(), "continue": "more", "remainingItemCount": 9000});
+    json!({"metadata": metadata, "items": []})
+}
+
+struct Fixture {
+    store: Arc<Store<u8>>,
+    api: Api,
+    server: Server,
+}
+
+impl Fixture {
+    fn new(configure: fn(Store<u8>) -> Store<u8>) -> Self {
+        let (api, server) = mock::pair();
+        let store = Arc::new(configure(Store::new(|widget: Widget| Some(widget.size))));
+        let (running, client) = (store.clone(), api.clone());
+        tokio::spawn(async move { running.run_informer(&client, |_| {}).await });
+        Self { store, api, server }
+    }
+
+    /// A store that has listed the widget `a` at version 10, and its open watch.
+    async fn watching() -> (Self, Stream) {
+        let mut this = Self::new(|store| store);
+        let watch = this.answer_list(10, &[widget("a", 10, 1)]).await;
+        (this, watch)
+    }
+
+    async fn answer_list(&mut self, version: u64, items: &[Value]) -> Stream {
+        self.server.expect("limit=10000").await.reply(&whole(version, items));
+        self.expect_watch(version).await
+    }
+
+    async fn expect_watch(&mut self, since: u64) -> Stream {
+        let request = self.server.expect("watch=true").await;
+        assert!(request.line.contains(&format!("resourceVersion={since}")), "{}", request.line);
+        request.stream()
+    }
+
+    /// Starts a sync that reads the widget `name`.
+    fn sync(&self, name: &'static str) -> JoinHandle<Result<Option<u8>, String>> {
+        let store = self.store.clone();
+        tokio::spawn(async move { store.sync(|it| it.get(name)).await.map(|it| *it).map_err(|it| it.to_string()) })
+    }
+
+    async fn assert_quiet_for(&mut self, time: Duration) {
+        assert_eq!(self.server.next_within(time).await.map(|request| request.line), None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_kind_is_read_whole_although_its_watch_is_stalled() {
+    let (mut it, stalled) = Fixture::watching().await;
+    let syncs = [it.sync("b"), it.sync("a")];
+    it.server.expect("limit=500").await.reply(&whole(20, &[widget("b", 15, 2)]));
+    assert_eq!(futures_util::future::try_join_all(syncs).await.unwrap(), [Ok(Some(2)), Ok(None)]);
+    stalled.send("MODIFIED", &widget("a", 11, 7));
+    it.assert_quiet_for(Duration::from_mins(2)).await;
+    assert_eq!(it.store.get("a"), None, "the late event is older than the list");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_began_before_the_call_proves_nothing_to_it() {
+    let (mut it, _watch) = Fixture::watching().await;
+    let early = it.sync("b");
+    let probe = it.server.expect("limit=500").await;
+    let late = it.sync("b");
+    sleep(MOMENT).await;
+    probe.reply(&whole(20, &[]));
+    it.server.expect("limit=500").await.reply(&whole(21, &[widget("b", 21, 2)]));
+    assert_eq!((early.await.unwrap(), late.await.unwrap()), (Ok(None), Ok(Some(2))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_from_the_cache_proves_nothing() {
+    let mut it = Fixture::new(Store::starting_from_cache);
+    let sync = it.sync("a");
+    it.server.expect("resourceVersion=0").await.reply(&whole(5, &[]));
+    let requests = [it.server.expect("widgets").await, it.server.expect("widgets").await];
+    let (probes, _watches): (Vec<_>, Vec<_>) = requests.into_iter().partition(|it| it.line.contains("limit=500"));
+    probes.into_iter().for_each(|probe| probe.reply(&whole(9, &[widget("a", 9, 1)])));
+    assert_eq!(sync.await.unwrap(), Ok(Some(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_kind_is_proved_by_its_watch_or_a_bookmark_or_a_list() {
+    let (mut it, watch) = Fixture::watching().await;
+    let sync = it.sync("b");
+    it.server.expect("limit=500").await.reply(&first_page(20));
+    watch.send("ADDED", &widget("b", 20, 2));
+    assert_eq!(sync.await.unwrap(), Ok(Some(2)));
+
+    let sync = it.sync("c");
+    it.server.expect("limit=1").await.reply(&first_page(30));
+    let short = it.expect_watch(20).await;
+    short.send("ADDED", &widget("c", 25, 3));
+    short.send("BOOKMARK", &json!({"metadata": {"resourceVersion": "30"}}));
+    assert_eq!(sync.await.unwrap(), Ok(Some(3)));
+
+    let sync = it.sync("d");
+    it.server.expect("limit=1").await.reply(&first_page(40));
+    let _silent = it.server.expect("timeoutSeconds=3").await.stream();
+    it.answer_list(41, &[widget("d", 35, 4)]).await;
+    assert_eq!(sync.await.unwrap(), Ok(Some(4)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lower_version_of_the_kind_leads_to_a_list() {
+    let (mut it, _watch) = Fixture::watching().await;
+    let sync = it.sync("a");
+    it.server.expect("limit=500").await.reply(&first_page(4));
+    it.answer_list(4, &[widget("a", 3, 9)]).await;
+    assert_eq!(sync.await.unwrap(), Ok(Some(9)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lower_version_of_one_object_is_believed_and_leads_to_a_list() {
+    let (mut it, _watch) = Fixture::watching().await;
+    let key = "a".into();
+    let answer = async { it.server.expect("widgets/a").await.reply(&widget("a", 3, 9)) };
+    let (fetched, ()) = join!(it.store.fetch::<Widget>(&it.api, &key), answer);
+    assert_eq!((fetched.unwrap().unwrap().size, it.store.get("a")), (9, Some(9)));
+    it.answer_list(4, &[]).await;
+    assert_eq!(it.store.get("a"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_broken_watch_a_large_kind_is_listed_only_for_a_sync() {
+    let (mut it, watch) = Fixture::watching().await;
+    drop(watch);
+    it.server.expect("limit=500").await.reply(&first_page(20));
+    let _watch = it.expect_watch(10).await;
+    it.assert_quiet_for(Duration::from_mins(2)).await;
+    let sync = it.sync("a");
+    it.server.expect("limit=1").await.reply(&first_page(21));
+    it.answer_list(21, &[]).await;
+    assert_eq!(sync.await.unwrap(), Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_without_bookmarks_is_only_renewed_at_its_timeout() {
+    let (mut it, _silent) = Fixture::watching().await;
+    it.assert_quiet_for(Duration::from_mins(3)).await;
+    it.expect_watch(10).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_expired_version_or_a_garbled_event_leads_to_a_list() {
+    for line in ["{\"type\":\"ERROR\",\"object\":{\"code\":410,\"message\":\"too old\"}}\n", "{]\n"] {
+        let (mut it, watch) = Fixture::watching().await;
+        watch.send_bytes(line);
+        it.answer_list(20, &[widget("b", 20, 2)]).await;
+        assert_eq!((it.store.get("a"), it.store.get("b")), (None, Some(2)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_does_not_decode_fails_each_sync_and_stops_no_other_record() {
+    let (mut it, watch) = Fixture::watching().await;
+    let mut recoveries = it.store.recoveries();
+    let items = [widget("a", 11, "huge"), widget("b", 12, 2)];
+    items.iter().for_each(|item| watch.send("MODIFIED", item));
+    let sync = it.sync("a");
+    it.server.expect("limit=500").await.reply(&whole(12, &items));
+    assert!(sync.await.unwrap().unwrap_err().starts_with("the Widget a does not decode"));
+    assert_eq!((it.store.get("b"), recoveries.has_changed().unwrap()), (Some(2), false));
+    watch.send("DELETED", &widget("a", 13, "huge"));
+    recoveries.changed().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_list_fails_each_sync_until_the_informer_recovers() {
+    let (mut it, _watch) = Fixture::watching().await;
+    let (sync, mut recoveries) = (it.sync("a"), it.store.recoveries());
+    it.server.expect("limit=500").await.fail(403, "denied");
+    assert_eq!(sync.await.unwrap(), Err("cannot list widgets: denied".into()));
+    assert_eq!(it.store.status(), Status::Forbidden);
+    it.server.expect("limit=500").await.reply(&whole(11, &[]));
+    recoveries.changed().await.unwrap();
+    assert_eq!(it.store.status(), Status::Ready);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kind_that_cannot_be_watched_is_polled() {
+    let mut it = Fixture::new(|store| store);
+    for version in 1..4 {
+        it.server.expect("limit=10000").await.reply(&whole(version, &[widget("a", version, version)]));
+        it.server.expect("watch=true").await.fail(403, "denied");
+        assert_eq!(it.store.get("a").map(u64::from), Some(version));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conflict_is_retried_on_the_object_as_it_now_stands() {
+    let (mut it, _watch) = Fixture::watching().await;
+    let key = "a".into();
+    let write = it.store.patch_with_retry(&it.api, &key, Subresource::Status, |size| Some(json!({"size": size + 1})));
+    let answer = async {
+        it.server.expect("PATCH /apis/example.test/v1/widgets/a/status").await.fail(409, "conflict");
+        it.server.expect("GET").await.reply(&widget("a", 11, 5));
+        let retry = it.server.expect("PATCH").await;
+        assert_eq!(retry.body, json!({"metadata": {"resourceVersion": "11"}, "size": 6}));
+        retry.reply(&widget("a", 12, 6));
+    };
+    assert!(join!(write, answer).0.unwrap());
+    assert_eq!(it.store.get("a"), Some(6));
+}

@@ -1,0 +1,68 @@
+//! Terms, on a paused clock and with no driver.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{join, time::sleep};
+
+use super::{ReadinessGate, Term, leadership::Leadership};
+use crate::{
+    cluster::{
+        Key,
+        api::mock,
+        events::Recorder,
+        queue::{Outcome, Queue},
+    },
+    process::Shutdown,
+    retry::Backoff,
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+type Log = Mutex<Vec<String>>;
+
+/// Takes two seconds and then fails, so that only the gate or a new term brings another reconcile.
+async fn reconcile(log: Arc<Log>, key: Key) -> Outcome {
+    sleep(2 * SECOND).await;
+    log.lock().push(key.to_string());
+    Outcome::Retry
+}
+
+/// Runs a controller whose every term reconciles one key, named after the profile, until `script` ends.
+async fn reconciled<P: Clone + PartialEq + std::fmt::Debug>(
+    gate: ReadinessGate<P>,
+    script: impl Future<Output = ()>,
+) -> Vec<String> {
+    let ((api, _server), log, shutdown) = (mock::pair(), Arc::new(Log::default()), Shutdown::new());
+    let start = async |term: &Term, profile: &P| {
+        let queue = Queue::new("q", "test", 1, Backoff { start: 3600 * SECOND, max: 3600 * SECOND });
+        queue.enqueue(&format!("{profile:?}").as_str().into());
+        term.work(&queue, &log, reconcile);
+        Ok(())
+    };
+    let events = Recorder::start(&api, "test");
+    let leadership = Leadership { api, events, gate, validity: None, shutdown: shutdown.clone(), start };
+    let end = async {
+        script.await;
+        shutdown.cancel();
+    };
+    join!(Box::pin(leadership.run(None, SECOND)), end).0.unwrap();
+    log.lock().clone()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_without_a_driver_works_and_finishes_its_reconcile_at_a_shutdown() {
+    assert_eq!(reconciled(ReadinessGate::always_open(), sleep(SECOND)).await, ["()"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_that_opens_again_ends_back_offs_and_another_profile_begins_a_new_term() {
+    let (set_gate, gate) = ReadinessGate::closed();
+    let script = async {
+        for profile in [None, Some(1), None, Some(1), Some(2)] {
+            set_gate.send_replace(profile);
+            sleep(10 * SECOND).await;
+        }
+    };
+    assert_eq!(reconciled(gate, script).await, ["1", "1", "2"]);
+}

@@ -1,0 +1,21 @@
+//! The keys of annotations and parameters that more than one sidecar uses.
+
+use crate::cluster::Key;
+
+/// Annotations that more than one sidecar reads or writes.
+pub mod annotation {
+    /// On an in-tree PV or its claim: the CSI driver that the control plane has handed it to.
+    pub const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
+    /// On a PV: the name of the Secret for `ControllerModifyVolume`.
+    pub const MODIFY_SECRET_NAME: &str = "volume.kubernetes.io/controller-modify-secret-name";
+    /// On a PV: the namespace of that Secret.
+    pub const MODIFY_SECRET_NAMESPACE: &str = "volume.kubernetes.io/controller-modify-secret-namespace";
+    /// On a PV or a claim: the older form of `spec.storageClassName`, which it overrules.
+    pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+}
+
+/// The parameters that tell a driver which claim and PV a call is for.
+pub fn object_names(claim: &Key, volume: &str) -> [(String, String); 3] {
+    [("pvc/name", claim.name()), ("pvc/namespace", claim.namespace()), ("pv/name", volume)]
+        .map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()))
+}

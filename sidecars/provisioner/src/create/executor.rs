@@ -1,0 +1,318 @@
+//! Carries out the steps that [`next`] decides on.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use k8s_openapi::api::core::v1 as core;
+use outrigger_common::{
+    cluster::{
+        Key, Object,
+        api::{ApiError, Subresource},
+        queue::{Outcome, PerKey, Queue},
+        secrets::Secret,
+    },
+    driver::Origin,
+    retry::Backoff,
+    storage::{PersistentVolume, PersistentVolumeClaim},
+};
+use outrigger_proto::csi::DeleteVolumeRequest;
+use parking_lot::Mutex;
+use serde_json::{Map, Value};
+use tokio::time::Instant;
+
+use super::{
+    next::next,
+    observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
+    prepare::{Prepared, Preparer},
+    report::Reporter,
+    state::State,
+    step::{Ending, Order, Report, Step},
+};
+use crate::{
+    context::Context,
+    intent::{Intent, ProvisionerIdentity, split_work_key},
+    options::Options,
+    protection::{self, Releasers},
+    records::{FINALIZER, SELECTED_NODE, VolumeRecord, class_name},
+};
+
+/// Upstream's settings for the queue of PVs that could not be written.
+const SAVE_WORKERS: usize = 4;
+const SAVE_BACKOFF_START: Duration = Duration::from_millis(5);
+
+pub struct Creator {
+    pub claim_queue: Arc<Queue>,
+    /// A key is reconciled here instead while its state has a created volume.
+    pub unsaved_queue: Arc<Queue>,
+    context: Arc<Context>,
+    settings: Settings,
+    identity: ProvisionerIdentity,
+    preparer: Preparer,
+    releasers: Releasers,
+    states: PerKey<State>,
+    /// The claims for which no topology could be chosen.
+    awaiting_nodes: Mutex<HashSet<Key>>,
+}
+
+/// One reconcile of one claim.
+struct Reconciliation<'a> {
+    creator: &'a Creator,
+    context: &'a Context,
+    key: &'a Key,
+    observed: Observed<'a>,
+    reporter: Reporter<'a>,
+    secret: Secret,
+    /// The UID of the PV that has been written.
+    written_uid: String,
+}
+
+impl Creator {
+    pub fn new(context: &Arc<Context>, options: &Options, identity: ProvisionerIdentity, releasers: Releasers) -> Self {
+        let (backoff, has_topology) = (options.common.backoff, identity.has_topology);
+        let (scope, naming) = (context.scope.clone(), options.volumes.naming.clone());
+        let save_backoff = Backoff { start: SAVE_BACKOFF_START, ..backoff };
+        Self {
+            claim_queue: Queue::new("claims", "provision", options.workers, backoff),
+            unsaved_queue: Queue::new("unsavedpvs", "save-volume", SAVE_WORKERS, save_backoff),
+            context: context.clone(),
+            settings: Settings { scope, naming, backoff, has_topology, node_election: options.node_election },
+            identity,
+            preparer: Preparer::new(context, options, has_topology),
+            releasers,
+            states: PerKey::default(),
+            awaiting_nodes: Mutex::default(),
+        }
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let Context { term, classes, volumes, nodes, .. } = &*self.context;
+        term.work(&self.claim_queue, self, Self::reconcile_claim);
+        term.work(&self.unsaved_queue, self, Self::reconcile_unsaved);
+        term.retry_on_recovery(classes, &self.claim_queue);
+        term.retry_on_recovery(&nodes.labels, &self.claim_queue);
+        term.retry_on_recovery(&nodes.keys, &self.claim_queue);
+        term.retry_on_recovery(classes, &self.unsaved_queue);
+        term.retry_on_recovery(volumes, &self.unsaved_queue);
+    }
+
+    pub fn node_changed(&self, key: &Key) {
+        if self.awaiting_nodes.lock().contains(key) {
+            self.claim_queue.enqueue(key);
+        }
+    }
+
+    async fn reconcile_claim(self: Arc<Self>, key: Key) -> Outcome {
+        if self.states.get(&key).created.is_some() {
+            self.unsaved_queue.enqueue_now(&key);
+            return Outcome::Idle;
+        }
+        let outcome = Box::pin(self.reconcile(&key)).await;
+        if self.states.get(&key).created.is_some() {
+            self.unsaved_queue.enqueue_later(&key);
+            return Outcome::Idle;
+        }
+        outcome
+    }
+
+    async fn reconcile_unsaved(self: Arc<Self>, key: Key) -> Outcome {
+        if self.states.get(&key).created.is_none() {
+            return Outcome::Idle;
+        }
+        let outcome = Box::pin(self.reconcile(&key)).await;
+        if self.states.get(&key).created.is_none() && outcome == Outcome::Retry {
+            self.claim_queue.enqueue(&key);
+            return Outcome::Idle;
+        }
+        outcome
+    }
+
+    async fn reconcile(&self, key: &Key) -> Outcome {
+        self.awaiting_nodes.lock().remove(key);
+        let (context, mut state, started) = (&*self.context, self.states.get(key), Instant::now());
+        let entry = context.journal.find(key);
+        let intent = entry.as_ref().map(|found| found.entry.intent.clone());
+        let cache = self.cache(key, intent.as_deref());
+        let claim = cache.claim.clone();
+        let mut reconciliation = Reconciliation {
+            creator: self,
+            context,
+            key,
+            observed: Observed::new(&self.settings, started, fastrand::f64(), entry, cache),
+            reporter: Reporter { context, claim: claim.as_deref(), intent: intent.as_deref(), started },
+            secret: Secret::default(),
+            written_uid: String::new(),
+        };
+        let outcome = loop {
+            let step = next(&reconciliation.observed, &mut state);
+            // A shutdown waits for a call to the driver and for its PV, but not for the reads that come before one.
+            let is_before_call = state.created.is_none() && !matches!(step, Step::CreateVolume(_) | Step::Finish(_));
+            let done = if is_before_call && reconciliation.observed.reply.is_none() {
+                context.term.unless_closing(reconciliation.carry_out(step)).await.unwrap_or(Ok(Some(Outcome::Idle)))
+            } else {
+                reconciliation.carry_out(step).await
+            };
+            match done {
+                Ok(Some(outcome)) => break outcome,
+                Ok(None) => {}
+                Err(failure) => reconciliation.observed.failure = Some(failure),
+            }
+        };
+        self.states.set(key, state);
+        outcome
+    }
+
+    fn cache(&self, key: &Key, intent: Option<&Intent>) -> Cache {
+        let (context, (claim_key, uid)) = (&self.context, split_work_key(key));
+        let claim = context.claims.get(claim_key.as_str()).and_then(|record| record.waiting);
+        let claim = claim.filter(|claim| claim.metadata.uid == uid);
+        let class = claim.as_deref().map(class_name).or(intent.map(|intent| &*intent.class));
+        let name = intent.map(|intent| intent.name.clone()).or_else(|| self.settings.naming.name(uid).ok());
+        Cache {
+            class: class.and_then(|name| context.classes.get(name)),
+            volume: name.and_then(|name| context.volumes.get(&name)),
+            claim,
+        }
+    }
+}
+
+impl Reconciliation<'_> {
+    /// Gives the outcome once the reconcile is finished.
+    async fn carry_out(&mut self, step: Step) -> Result<Option<Outcome>, Failure> {
+        let Self { creator, context, key, .. } = *self;
+        let (api, (claim_key, uid)) = (&context.term.api, split_work_key(key));
+        match step {
+            Step::ReadClaimAndClass(class) => {
+                // The claim is read last, because the call to the driver rests on it.
+                let class = context.classes.sync(|classes| classes.get(&class)).await?;
+                let claim = context.claims.fetch(api, &claim_key).await.context("cannot read the claim")?;
+                self.observed.live = Some(Live { claim: ClaimState::of(claim, uid), class });
+            }
+            Step::ReadPv(name) => {
+                let volume = context.volumes.fetch(api, &name.as_str().into()).await.context("cannot read the PV")?;
+                self.observed.existing_pv = Some(volume);
+            }
+            Step::FindAliases { ids, name } => {
+                let alias = |key: &Key, volume: &VolumeRecord| {
+                    (key.as_str() != name && volume.id.is_some_and(|id| ids.contains(&id))).then(|| key.clone())
+                };
+                self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
+            }
+            Step::SyncNodes => self.observed.set_synced_nodes(context.nodes.sync().await?),
+            Step::CheckSource(claim, intent) => {
+                self.observed.source_matches = Some(creator.preparer.has_source(&claim, &intent).await?);
+            }
+            // A node that cannot tell competes, so that its attempt shows the error to the claim's owner.
+            Step::AskCapacity(order) => self.observed.has_room = creator.preparer.has_room(&order).await.or(Some(true)),
+            Step::Prepare(order) => self.observed.prepared = Some(self.prepare(&order).await?.into()),
+            Step::ReadSecret(reference) => {
+                let secret = Secret::read(api, Some(&reference)).await.map_err(|error| error.to_string());
+                self.observed.secret = Some(secret.clone().map(|secret| secret.uid().into()));
+                self.secret = secret.unwrap_or_default();
+            }
+            Step::Record { entry, is_trusted, warning } => {
+                if let Some(warning) = warning {
+                    self.reporter.report(&warning, "");
+                }
+                context.journal.set_stuck(&entry.intent.name, false);
+                self.observed.recorded =
+                    Some(context.journal.record(entry, is_trusted, self.observed.entry.as_ref()).await);
+            }
+            Step::CreateVolume(attempt) => {
+                let intent = attempt.intent.clone();
+                if self.observed.prepared.is_none() {
+                    self.reporter.announce();
+                }
+                let request = intent.request(self.secret.clone().into_request_field())?;
+                let reply = context.driver.call(intent.origin(), request).await;
+                if reply.is_err() {
+                    context.refresh_capacity(&intent.class, &[]);
+                }
+                let reply = reply.and_then(|reply| attempt.read_reply(reply, &creator.identity));
+                self.observed.set_reply(reply, creator.cache(key, Some(&intent)), Instant::now());
+            }
+            Step::WritePv(form, volume) => {
+                let outcome = self.write_pv(form, *volume).await;
+                self.observed.written.push((form, outcome));
+            }
+            Step::DeleteVolume(created) => {
+                let secrets = self.secret.clone().into_request_field();
+                let request = DeleteVolumeRequest { volume_id: created.handle.clone(), secrets };
+                let origin = if created.intent.in_tree { Origin::MigratedIndirectly } else { Origin::Native };
+                self.observed.discards.push(context.driver.call(origin, request).await.map(drop));
+            }
+            Step::SelectNode(node) => {
+                let select = |annotations: &mut Map<_, _>| {
+                    annotations.insert(SELECTED_NODE.into(), node.as_str().into()).is_none_or(|winner| winner == "")
+                };
+                self.observed.node_update = Some(self.annotate_claim(select).await);
+            }
+            Step::DeselectNode(node) => {
+                let deselect =
+                    |annotations: &mut Map<_, _>| annotations.remove(SELECTED_NODE).is_some_and(|it| it == node);
+                self.observed.node_update = Some(self.annotate_claim(deselect).await);
+            }
+            Step::Finish(ending) => return Ok(Some(self.finish(ending))),
+        }
+        Ok(None)
+    }
+
+    async fn prepare(&self, order: &Order) -> Result<Intent, Failure> {
+        if self.observed.synced_nodes.is_none() {
+            self.reporter.announce();
+        }
+        let prepared = self.creator.preparer.prepare(order).await;
+        if let Err(Failure::NoTopology(_) | Failure::NoCsiNode { .. }) = prepared {
+            self.creator.awaiting_nodes.lock().insert(self.key.clone());
+        }
+        let Prepared { intent, source } = prepared?;
+        if let Some((source, meta)) = intent.source.as_ref().zip(source) {
+            let held = protection::hold(&self.context.term.api, source.kind, &meta).await;
+            held.with_context(|| {
+                format!("cannot use the {} {} as the source", source.kind.object().name, source.object)
+            })?;
+        }
+        Ok(intent)
+    }
+
+    async fn write_pv(&mut self, form: PvForm, mut volume: PersistentVolume) -> Result<(), ApiError> {
+        if form == PvForm::Usual && self.context.may_patch_volumes() {
+            volume.metadata.finalizers.push(FINALIZER.into());
+        }
+        let reply =
+            self.context.volumes.create(&self.context.term.api, "", &core::PersistentVolume::from(volume)).await?;
+        if form != PvForm::Usual {
+            self.written_uid = reply.meta()?.uid;
+        }
+        Ok(())
+    }
+
+    /// Updates the claim if it is still the same one, still unbound, and `change` says so.
+    async fn annotate_claim(&self, change: impl Fn(&mut Map<String, Value>) -> bool) -> Result<(), String> {
+        let (key, uid) = split_work_key(self.key);
+        let edit = |raw: &mut Value| {
+            let is_same = raw["metadata"]["uid"] == uid && raw["spec"]["volumeName"].is_null();
+            is_same && raw.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut).is_some_and(&change)
+        };
+        let update = self.context.term.api.edit(PersistentVolumeClaim::KIND, &key, Subresource::None, edit);
+        self.context.claims.send(&key, update).await.map(drop).map_err(|error| {
+            tracing::warn!(err = %error, "Cannot change the claim's selected node");
+            error.to_string()
+        })
+    }
+
+    fn finish(&self, Ending { outcome, clears, reports }: Ending) -> Outcome {
+        for report in &reports {
+            self.reporter.report(report, &self.written_uid);
+            // A volume that cannot be reached must not hold its source, and with it a namespace, for ever.
+            if let Report::Stuck(intent, _) = report {
+                self.context.journal.set_stuck(&intent.name, true);
+                self.creator.releasers.consider_source_of(intent);
+            }
+        }
+        if let Some(intent) = clears {
+            self.context.journal.clear(&intent, self.observed.entry.as_ref());
+            self.creator.releasers.consider_source_of(&intent);
+        }
+        outcome
+    }
+}

@@ -1,0 +1,259 @@
+//! Decides whether to call `CreateVolume`, and with which request.
+
+use std::{sync::Arc, time::Duration};
+
+use outrigger_common::{
+    cluster::queue::Outcome,
+    storage::{PersistentVolumeClaim, ReclaimPolicy},
+};
+
+use super::{
+    conclude::conclude,
+    failure::{LAST_TRIES, after_call_error, after_failure, give_up},
+    node_election::compete,
+    observed::Observed,
+    state::{Attempt, History, State},
+    step::{Ending, Order, Report, Step},
+    trust::{self, Objection, Vetted},
+};
+use crate::{
+    intent::Intent,
+    journal::{self, Entry, Found, Recorded},
+    records::{class_name, scheduled_node, selected_node},
+};
+
+/// How long a claim that waits for no known change is left alone.
+const RESYNC: Duration = Duration::from_mins(15);
+
+/// The next step for one claim and its volume.
+pub fn next(observed: &Observed, state: &mut State) -> Step {
+    let step = decide(observed, state);
+    if let Step::Finish(ending) = &step {
+        let is_over = observed.entry.is_none() && observed.recorded.is_none() && observed.waiting_claim().is_none();
+        if ending.clears.is_some() || (is_over && state.created.is_none()) {
+            *state = State::default();
+        }
+    }
+    step
+}
+
+fn decide(observed: &Observed, state: &mut State) -> Step {
+    match &observed.reply {
+        Some(Ok(created)) if state.created.is_none() => {
+            state.history.note(None);
+            state.created = Some(created.clone());
+        }
+        Some(Err(error)) => return after_call_error(observed, state, error),
+        None if observed.entry.as_ref().is_some_and(|found| found.is_foreign) => state.history.adopt(),
+        Some(Ok(_)) | None => {}
+    }
+    if let Some(created) = state.created.clone() {
+        return conclude(observed, state, &created);
+    }
+    if let Some(failure) = &observed.failure {
+        return after_failure(observed, state, failure);
+    }
+    match (&observed.entry, observed.waiting_claim()) {
+        (Some(found), _) => resume(observed, state, found),
+        (None, Some(claim)) => build_afresh(observed, state, claim),
+        // The claim was found gone after its entry was recorded, and before any call.
+        (None, None) => match observed.prepared.as_ref().filter(|_| observed.recorded.is_some()) {
+            Some(intent) => Ending::new(Outcome::Idle).clearing(intent).into(),
+            None => Ending::new(Outcome::Idle).into(),
+        },
+    }
+}
+
+/// Takes up a journal entry: our own after a failed call, or one that another process left.
+fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
+    let (intent, history, settings) = (&found.entry.intent, state.history, observed.settings);
+    // Whatever made the entry needless, a claim that still waits gets a reconcile without it.
+    let outcome = if observed.waiting_claim().is_some() { Outcome::Wait(Duration::ZERO) } else { Outcome::Idle };
+    let cleared = Ending::new(outcome).clearing(intent);
+
+    let is_recorded = match &observed.existing_pv {
+        Some(volume) => volume.as_ref().is_some_and(|volume| settings.scope.is_here(volume)),
+        None => observed.cache.volume.as_ref().is_some_and(|volume| volume.id.is_some()),
+    };
+    if is_recorded {
+        return cleared.into();
+    }
+
+    // Another process may have written a PV that the cache lacks, and its entry is checked against the live claim.
+    if !found.is_trusted && history.is_open {
+        if observed.existing_pv.is_none() {
+            return Step::ReadPv(intent.name.clone());
+        }
+        if observed.live.is_none() {
+            return Step::ReadClaimAndClass(intent.class.clone());
+        }
+    }
+    let vetted = match vet(observed, found) {
+        Err(Objection::Overruled(reason)) => {
+            let message = format!("its journal entry is dropped, because {reason}");
+            return cleared.reporting(Report::Unfinished(intent.clone(), message)).into();
+        }
+        vetted => vetted,
+    };
+
+    let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
+    match observed.waiting_claim() {
+        Some(claim) if !history.is_open || is_class_replaced => return build_afresh(observed, state, claim),
+        None if !history.was_open => return cleared.into(),
+        None if !history.is_open && history.last_tries >= LAST_TRIES => {
+            return cleared.reporting(give_up(intent)).into();
+        }
+        Some(_) | None => {}
+    }
+    match vetted {
+        Ok(vetted) => repeat(observed, found, vetted),
+        Err(objection) => Ending::new(Outcome::Wait(settings.backoff.after(u32::MAX)))
+            .reporting(Report::Failed(objection.to_string()))
+            .into(),
+    }
+}
+
+fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
+    let (intent, settings) = (&found.entry.intent, observed.settings);
+    if found.is_trusted {
+        return Ok(Vetted { overrides: intent.overrides(), is_vouched_for: true });
+    }
+    if observed.source_matches == Some(false) {
+        return Err(Objection::Overruled("its claim's source has another ID"));
+    }
+    let (claim, class) = (observed.unbound_claim().map(|it| &**it), observed.class().map(|it| &**it));
+    trust::vet(intent, claim, class, &settings.naming, settings.scope.plugin)
+}
+
+/// Sends the very same request again.
+fn repeat(observed: &Observed, found: &Found, Vetted { mut overrides, is_vouched_for }: Vetted) -> Step {
+    let intent = &found.entry.intent;
+    if let Some(claim) = observed.unbound_claim()
+        && !found.is_trusted
+        && intent.source.is_some()
+        && observed.source_matches.is_none()
+    {
+        return Step::CheckSource(claim.clone(), intent.clone());
+    }
+    if let Some(reference) = &intent.secrets.provisioner {
+        let problem = match &observed.secret {
+            None => return Step::ReadSecret(reference.clone()),
+            Some(Err(problem)) => Some(problem.clone()),
+            Some(Ok(uid)) if is_vouched_for || found.entry.proof == Some(journal::proof(intent, uid)) => None,
+            Some(Ok(_)) => Some(format!(
+                "no StorageClass names the Secret {reference}, and the entry does not prove that its writer could read it"
+            )),
+        };
+        if let Some(problem) = problem {
+            let stuck = Report::Stuck(intent.clone(), format!("it may exist, and cannot be reached: {problem}"));
+            return Ending::new(Outcome::Retry).reporting(stuck).reporting(Report::Failed(problem)).into();
+        }
+    }
+    if found.entry.retains {
+        overrides.policy = ReclaimPolicy::Retain;
+    }
+    match observed.recorded {
+        None => Step::Record { entry: found.entry.clone(), is_trusted: found.is_trusted, warning: None },
+        Some(Recorded::Superseded) => Ending::new(Outcome::Retry).into(),
+        Some(Recorded::Durably | Recorded::InMemory) => {
+            Step::CreateVolume(Attempt { intent: intent.clone(), overrides })
+        }
+    }
+}
+
+/// Builds the request from the claim and the StorageClass as they are now.
+fn build_afresh(observed: &Observed, state: &mut State, claim: &Arc<PersistentVolumeClaim>) -> Step {
+    let Some(intent) = &observed.prepared else { return before_preparing(observed, state, claim) };
+    let proof = match (&intent.secrets.provisioner, &observed.secret) {
+        (None, _) => None,
+        (Some(reference), None) => return Step::ReadSecret(reference.clone()),
+        (Some(_), Some(Err(problem))) => return failed(problem.clone()),
+        (Some(_), Some(Ok(uid))) => Some(uid.as_str()),
+    };
+    let (entry, warning) = replacement(observed.entry.as_ref(), state.history, intent, proof);
+    match observed.recorded {
+        None => return Step::Record { entry, is_trusted: true, warning },
+        Some(Recorded::Superseded) => return Ending::new(Outcome::Retry).into(),
+        Some(Recorded::Durably | Recorded::InMemory) => {}
+    }
+    // A stale claim may have had a volume that was retained, and this call would bring it back under the policy
+    // `Delete`. After any later call, the same reads come before the PV is written.
+    if state.history.is_blank() && observed.live.is_none() {
+        return Step::ReadClaimAndClass(intent.class.clone());
+    }
+    let is_same_class = observed.class().is_some_and(|class| class.metadata.uid == intent.class_uid);
+    let is_same_node = observed.cache.claim.as_ref().is_none_or(|cached| selected_node(cached) == selected_node(claim));
+    if !is_same_class || !is_same_node {
+        return Ending::new(Outcome::Retry).into();
+    }
+    let mut overrides = entry.intent.overrides();
+    if entry.retains {
+        overrides.policy = ReclaimPolicy::Retain;
+    }
+    Step::CreateVolume(Attempt { intent: entry.intent, overrides })
+}
+
+fn before_preparing(observed: &Observed, state: &mut State, claim: &Arc<PersistentVolumeClaim>) -> Step {
+    let settings = observed.settings;
+    let Some(class) = observed.class() else {
+        let reason = format!("the StorageClass {:?} does not exist", class_name(claim));
+        return Ending::new(Outcome::Wait(RESYNC)).reporting(Report::Skipped(reason)).into();
+    };
+    if !settings.scope.is_our_name(&class.provisioner) {
+        let reason = format!("the StorageClass is for the provisioner {:?}", class.provisioner);
+        return Ending::new(Outcome::Idle).reporting(Report::Skipped(reason)).into();
+    }
+    if scheduled_node(claim).is_none() && class.waits_for_consumer() {
+        return Ending::new(Outcome::Idle).into();
+    }
+    // A changed flag must not give an unfinished volume a second name.
+    let name = match (&observed.entry, settings.naming.name(&claim.metadata.uid)) {
+        (Some(found), _) => found.entry.intent.name.clone(),
+        (None, Ok(name)) => name,
+        (None, Err(error)) => return failed(error.to_string()),
+    };
+    match &observed.cache.volume {
+        Some(volume) if volume.is_for(&claim.metadata.uid) => return Ending::new(Outcome::Wait(RESYNC)).into(),
+        Some(_) => return failed(format!("the PV {name} exists already, and is not this claim's")),
+        None => {}
+    }
+    let (node, has_begun) = (selected_node(claim).map(String::from), !state.history.is_blank());
+    let order = Order { claim: claim.clone(), class: class.clone(), name, node, has_begun };
+    if let (Some(local), Some(election), None) = (&settings.scope.local, settings.node_election, scheduled_node(claim))
+    {
+        return compete(observed, state, order, local, election, RESYNC);
+    }
+    match state.infeasible.remaining(&class.metadata.uid, observed.now) {
+        Some(left) => Ending::new(Outcome::Wait(left)).into(),
+        None => Step::Prepare(order),
+    }
+}
+
+/// The entry for a fresh intent, and a warning if the one that it replaces may have made another volume.
+fn replacement(
+    old: Option<&Found>,
+    history: History,
+    intent: &Arc<Intent>,
+    secret_uid: Option<&str>,
+) -> (Entry, Option<Report>) {
+    let old = old.map(|found| &found.entry);
+    // An unchanged entry needs no write.
+    let intent = old.map(|old| &old.intent).filter(|old| old.is_equivalent(intent)).unwrap_or(intent);
+    let proof = secret_uid.map(|uid| journal::proof(intent, uid));
+    let mut entry = Entry { intent: intent.clone(), proof, ..Entry::default() };
+    let Some(old) = old.filter(|_| history.was_open) else { return (entry, None) };
+
+    // The driver may answer the new request with the volume that the old one made.
+    entry.retains =
+        old.retains || (old.intent.policy == ReclaimPolicy::Retain && intent.policy != ReclaimPolicy::Retain);
+    let warning = (old.intent.class_uid != intent.class_uid && !old.intent.has_same_request(intent)).then(|| {
+        let message = "its StorageClass was replaced while a call was open; the old request may have made a volume of \
+                       this name that no PV will record";
+        Report::Unfinished(old.intent.clone(), message.into())
+    });
+    (entry, warning)
+}
+
+fn failed(cause: String) -> Step {
+    Ending::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
+}

@@ -1,0 +1,106 @@
+//! What is remembered of one claim's volume from one reconcile to the next.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::queue::SlowRetry,
+    driver::{CallError, Code, Finality},
+    storage::PersistentVolume,
+};
+use outrigger_proto::csi::CreateVolumeResponse;
+use tokio::time::Instant;
+
+use crate::intent::{Intent, ProvisionerIdentity, PvOverrides, Rejection};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    pub history: History,
+    /// A volume that the driver has returned, and whose PV is not written yet.
+    pub created: Option<Arc<Created>>,
+    /// After `InvalidArgument`, the driver is spared until some time has passed or the StorageClass is replaced.
+    pub infeasible: SlowRetry,
+    /// The selected node that was found unusable, and since when.
+    pub unusable_node: Option<(String, Instant)>,
+    /// With `--node-deployment`, when this node next tries to take the claim.
+    pub election_turn: Option<Instant>,
+    pub election_turns_taken: u32,
+    /// The last reported reason why the PV cannot be written.
+    pub save_error: Option<String>,
+}
+
+/// The calls of `CreateVolume` for the journal entry, as far as this process knows them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    pub calls: u32,
+    /// The last call may still be running, or has made a volume that no PV records.
+    pub is_open: bool,
+    /// Some call has been open.
+    pub was_open: bool,
+    /// Some call had a final error.
+    pub had_final_error: bool,
+    /// Another process may have called the driver or written a PV, or a write of ours may have succeeded unseen.
+    pub is_incomplete: bool,
+    /// The calls that followed a final error after the claim had gone.
+    pub last_tries: u32,
+}
+
+impl History {
+    /// An entry that another process wrote counts as open.
+    pub fn adopt(&mut self) {
+        (self.is_open, self.was_open, self.is_incomplete) = (true, true, true);
+    }
+
+    /// Notes how a call ended. `None` is a success.
+    pub fn note(&mut self, error: Option<&CallError>) {
+        self.calls = self.calls.saturating_add(1);
+        self.is_open = error.is_none_or(|error| finality(error) == Finality::Open);
+        self.was_open |= self.is_open;
+        self.had_final_error |= !self.is_open;
+    }
+
+    /// Whether nobody has called the driver for this entry yet.
+    pub fn is_blank(self) -> bool {
+        self.calls == 0 && !self.is_incomplete
+    }
+
+    pub fn is_single_call(self) -> bool {
+        self.calls == 1 && !self.is_incomplete
+    }
+}
+
+pub fn finality(error: &CallError) -> Finality {
+    error.finality(&[], &[Code::INVALID_ARGUMENT])
+}
+
+/// A call of `CreateVolume`, and what else its PV will need.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attempt {
+    pub intent: Arc<Intent>,
+    pub overrides: PvOverrides,
+}
+
+/// A volume that the driver has returned.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Created {
+    pub intent: Arc<Intent>,
+    pub handle: String,
+    /// The PV that its claim would get.
+    pub volume: PersistentVolume,
+    pub rejection: Option<Rejection>,
+}
+
+impl Attempt {
+    /// A reply without a volume ID leaves the call open, because the driver may have made something.
+    pub fn read_reply(
+        self,
+        reply: CreateVolumeResponse,
+        provisioner: &ProvisionerIdentity,
+    ) -> Result<Created, CallError> {
+        let Some(reply) = reply.volume.filter(|volume| !volume.volume_id.is_empty()) else {
+            return Err(CallError::unanswered(Code::INTERNAL, "the driver's reply to CreateVolume has no volume ID"));
+        };
+        let handle = reply.volume_id.clone();
+        let (volume, rejection) = self.intent.volume(reply, self.overrides, provisioner);
+        Ok(Created { intent: self.intent, handle, volume, rejection })
+    }
+}

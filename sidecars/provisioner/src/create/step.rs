@@ -1,0 +1,111 @@
+//! What a reconcile of a claim can do next.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{queue::Outcome, secrets::SecretRef},
+    storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
+};
+
+use super::{
+    observed::PvForm,
+    state::{Attempt, Created},
+};
+use crate::{intent::Intent, journal::Entry, records::VolumeId};
+
+/// Each step but `Finish` fills one field of [`Observed`](super::observed::Observed), or else its `failure`.
+#[derive(Debug)]
+pub enum Step {
+    /// Reads the claim, and syncs the store of the named StorageClass.
+    ReadClaimAndClass(String),
+    /// Reads the PV of this name.
+    ReadPv(String),
+    /// Syncs the PVs, and finds those that name one of the volumes but do not have the name.
+    FindAliases {
+        ids: Vec<VolumeId>,
+        name: String,
+    },
+    SyncNodes,
+    /// Checks that the claim is entitled to the source in another process's intent.
+    CheckSource(Arc<PersistentVolumeClaim>, Arc<Intent>),
+    /// Asks the driver whether this node has room.
+    AskCapacity(Order),
+    /// Builds the intent from the claim and the objects that it names, and protects its source.
+    Prepare(Order),
+    ReadSecret(SecretRef),
+    /// Stores the journal entry, and gives the warning that goes with replacing the old one.
+    Record {
+        entry: Entry,
+        is_trusted: bool,
+        warning: Option<Report>,
+    },
+    CreateVolume(Attempt),
+    WritePv(PvForm, Box<PersistentVolume>),
+    /// Deletes a volume that cannot serve its claim, as upstream does.
+    DeleteVolume(Arc<Created>),
+    /// Makes this node the claim's selected node, unless another has won.
+    SelectNode(String),
+    /// Removes this selected node, so that the scheduler chooses again.
+    DeselectNode(String),
+    Finish(Ending),
+}
+
+/// What an intent is built from.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub claim: Arc<PersistentVolumeClaim>,
+    pub class: Arc<StorageClass>,
+    pub name: String,
+    /// The node whose topology counts.
+    pub node: Option<String>,
+    /// Whether the driver may have been asked for this volume before.
+    pub has_begun: bool,
+}
+
+/// How a reconcile ends.
+#[derive(Debug)]
+pub struct Ending {
+    pub outcome: Outcome,
+    /// The intent whose journal entry is to be cleared.
+    pub clears: Option<Arc<Intent>>,
+    pub reports: Vec<Report>,
+}
+
+impl Ending {
+    pub fn new(outcome: Outcome) -> Self {
+        Self { outcome, clears: None, reports: Vec::new() }
+    }
+
+    pub fn clearing(self, intent: &Arc<Intent>) -> Self {
+        Self { clears: Some(intent.clone()), ..self }
+    }
+
+    pub fn reporting(mut self, report: Report) -> Self {
+        self.reports.push(report);
+        self
+    }
+}
+
+impl From<Ending> for Step {
+    fn from(ending: Ending) -> Self {
+        Self::Finish(ending)
+    }
+}
+
+/// What people are told, in the log, in Events and in metrics.
+#[derive(Clone, Debug)]
+pub enum Report {
+    Provisioned(Arc<Created>),
+    Failed(String),
+    /// The volume exists, but its PV cannot be written yet.
+    NotSaved(String),
+    /// The claim cannot be served yet, and upstream records no Event for that.
+    Skipped(String),
+    LeftToPopulator(String),
+    /// A volume needs a person.
+    Unfinished(Arc<Intent>, String),
+    /// The same, and its entry stays, because its Secret is out of reach.
+    Stuck(Arc<Intent>, String),
+    /// An orphan PV of this name has been written.
+    Orphaned(Arc<Created>, String),
+}

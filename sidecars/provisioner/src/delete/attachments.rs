@@ -1,0 +1,34 @@
+//! What is kept of VolumeAttachments, whatever their attacher.
+
+use outrigger_common::{
+    cluster::Key,
+    storage::{PersistentVolume, VolumeAttachment},
+};
+
+use crate::{records::VolumeId, scope::Scope};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attachment {
+    /// The name of its PV or, for a pod's inline volume, the [`VolumeId::index_key`].
+    pub volume: Key,
+    pub node: Key,
+    pub is_deleting: bool,
+}
+
+impl Attachment {
+    pub fn of(VolumeAttachment { metadata, spec, .. }: VolumeAttachment, scope: &Scope) -> Option<Self> {
+        let volume = match (spec.source.persistent_volume_name, spec.source.inline_volume_spec) {
+            (Some(name), _) => name.as_str().into(),
+            (None, Some(inline)) if scope.is_our_name(&spec.attacher) => {
+                VolumeId::of(scope.plugin, PersistentVolume { spec: *inline, ..PersistentVolume::default() })?
+                    .index_key()
+            }
+            (None, _) => return None,
+        };
+        Some(Self { volume, node: spec.node_name.as_str().into(), is_deleting: metadata.is_deleting() })
+    }
+
+    pub fn index_keys(&self) -> Vec<Key> {
+        vec![self.volume.clone()]
+    }
+}

@@ -1,0 +1,325 @@
+//! Carries out the steps that [`next`] decides on.
+
+use std::{
+    sync::{
+        Arc, Once,
+        atomic::{AtomicI32, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use jiff::Timestamp;
+use metrics::{counter, gauge, histogram};
+use outrigger_common::{
+    cluster::{
+        Key, Object,
+        api::{Patch, Subresource},
+        events::ObjectReference,
+        finalizers,
+        queue::{Outcome, PerKey, Queue},
+        secrets::Secret,
+        store::{Change, Store},
+    },
+    driver::ControllerRpc,
+    migration::{self, Resolved},
+    storage::{PersistentVolume, PersistentVolumeClaim, ReclaimPolicy},
+    text,
+};
+use outrigger_proto::csi::DeleteVolumeRequest;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{
+    attachments::Attachment,
+    next::{Alias, Done, Observed, Report, State, Step, is_same_request, next},
+    secret,
+};
+use crate::{
+    context::Context,
+    options::Options,
+    orphan::{DELETABLE, Orphan},
+    records::{FINALIZER, PvAction, VolumeId, VolumeRecord},
+};
+
+pub struct Deleter {
+    pub queue: Arc<Queue>,
+    context: Arc<Context>,
+    delete_orphans_after: Option<Duration>,
+    attachments: Arc<Store<Attachment>>,
+    /// Only deletes need the VolumeAttachments, and their list would slow the first claims.
+    watch_attachments: Once,
+    states: PerKey<State>,
+    /// This term's share of the gauge.
+    orphans: AtomicI32,
+}
+
+/// What a step has found out or done.
+type Update = Box<dyn FnOnce(&mut Observed) + Send>;
+
+impl Deleter {
+    pub fn new(context: &Arc<Context>, options: &Options) -> Self {
+        let scope = context.scope.clone();
+        let attachments = Store::new(move |attachment| Attachment::of(attachment, &scope))
+            .indexed(Attachment::index_keys)
+            .if_forbidden("no volume is deleted, because it may be attached");
+        gauge!("csi_sidecar_orphan_volumes").increment(0);
+        Self {
+            queue: Queue::new("volumes", "delete", options.workers, options.common.backoff),
+            context: context.clone(),
+            delete_orphans_after: options.delete_orphans_after,
+            attachments: attachments.into(),
+            watch_attachments: Once::new(),
+            states: PerKey::default(),
+            orphans: AtomicI32::new(0),
+        }
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let term = &self.context.term;
+        term.work(&self.queue, self, Self::reconcile);
+        term.retry_on_recovery(&self.attachments, &self.queue);
+        term.retry_on_recovery(&self.context.volumes, &self.queue);
+    }
+
+    pub fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
+        let [old_action, new_action] = [old, new].map(|record| record.as_ref()?.action.as_deref());
+        match (old_action, new_action) {
+            (None, None) => {}
+            (Some(PvAction::Delete(old)), Some(PvAction::Delete(new))) if is_same_request(old, new) => {
+                self.queue.enqueue(key);
+            }
+            _ => self.queue.enqueue_now(key),
+        }
+        for id in [old, new].into_iter().filter_map(|record| record.as_ref()?.id) {
+            self.enqueue_dependents(&id.index_key(), key);
+        }
+        let [was_orphan, is_orphan] = [old, new].map(|it| i32::from(it.as_ref().is_some_and(VolumeRecord::is_orphan)));
+        if was_orphan != is_orphan {
+            self.orphans.fetch_add(is_orphan - was_orphan, Ordering::Relaxed);
+            gauge!("csi_sidecar_orphan_volumes").increment(is_orphan - was_orphan);
+        }
+    }
+
+    fn attachment_changed(&self, change: &Change<Attachment>) {
+        let Some(Attachment { volume, .. }) = &change.old else { return };
+        if self.attachments.has_any(volume) {
+            return;
+        }
+        let record = self.context.volumes.get(volume.as_str());
+        if record.as_ref().is_some_and(VolumeRecord::is_to_be_deleted) {
+            self.queue.enqueue(volume);
+        }
+        let index_key = record.and_then(|record| record.id).map_or_else(|| volume.clone(), VolumeId::index_key);
+        self.enqueue_dependents(&index_key, volume);
+    }
+
+    /// Enqueues the released and orphan PVs of one volume, after a change to its PV `changed`.
+    fn enqueue_dependents(&self, index_key: &Key, changed: &Key) {
+        for name in self.context.volumes.lookup(index_key).iter().filter(|name| *name != changed) {
+            self.queue.enqueue(name);
+        }
+    }
+
+    async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
+        let (context, mut state, started) = (&self.context, self.states.get(&key), Instant::now());
+        let record = context.volumes.get(key.as_str());
+        let id = record.as_ref().and_then(|record| record.id);
+        let mut observed = Observed {
+            now: Timestamp::now(),
+            delete_orphans_after: self.delete_orphans_after,
+            may_patch: context.may_patch_volumes(),
+            driver_attaches: context.capabilities.can(ControllerRpc::PublishUnpublishVolume),
+            has_cached_alias: record
+                .as_ref()
+                .is_some_and(|it| it.is_orphan() && !aliases(&context.volumes, &key, id).is_empty()),
+            action: record.and_then(|record| record.action),
+            ..Observed::default()
+        };
+        let mut secret = Secret::default();
+        let outcome = loop {
+            let update = match next(&observed, &mut state) {
+                Step::Finish(outcome, report) => {
+                    if let Some(report) = report {
+                        self.report(&observed, report, started);
+                    }
+                    break outcome;
+                }
+                // A shutdown waits for a call to the driver and for what follows it, but not for the reads before one.
+                step @ (Step::ReadSecret(_) | Step::FindHolders { .. } | Step::ReadPv | Step::ReadClaim(_)) => {
+                    let read = context.term.unless_closing(Box::pin(self.carry_out(step, &key, id, &mut secret)));
+                    let Some(update) = read.await else { break Outcome::Idle };
+                    update
+                }
+                step => Box::pin(self.carry_out(step, &key, id, &mut secret)).await,
+            };
+            match update {
+                Ok(update) => update(&mut observed),
+                Err(error) => observed.failure = Some(text::with_causes(&*error)),
+            }
+        };
+        self.states.set(&key, state);
+        outcome
+    }
+
+    async fn carry_out(
+        self: &Arc<Self>,
+        step: Step<'_>,
+        key: &Key,
+        id: Option<VolumeId>,
+        secret: &mut Secret,
+    ) -> anyhow::Result<Update> {
+        let (context, api) = (&*self.context, &self.context.term.api);
+        let done = match step {
+            Step::ReadSecret(volume) => {
+                *secret = self.read_secret(volume).await?;
+                return Ok(Box::new(|observed| observed.has_read_secret = true));
+            }
+            Step::FindHolders { attachments } => return self.find_holders(key, id, attachments).await,
+            Step::ReadPv => {
+                let volume = context.volumes.fetch(api, key).await.context("cannot read the PV")?;
+                let action = volume.and_then(|volume| context.scope.volume(volume)?.action);
+                return Ok(Box::new(|observed| observed.live_action = Some(action)));
+            }
+            Step::ReadClaim(claim) => {
+                let exists = api.get_raw(PersistentVolumeClaim::KIND, claim).await?.is_some();
+                return Ok(Box::new(move |observed| observed.claim_exists = Some(exists)));
+            }
+            Step::DeleteVolume(volume) => {
+                let Resolved { csi, origin, .. } = migration::resolve(volume.clone())?;
+                let secrets = std::mem::take(secret).into_request_field();
+                let request = DeleteVolumeRequest { volume_id: csi.volume_handle, secrets };
+                context.driver.call(origin, request).await.context("DeleteVolume failed")?;
+                context.refresh_capacity("", volume.spec.affinity());
+                Done::DeletedVolume
+            }
+            Step::DeletePv(PersistentVolume { metadata: meta, .. }) => {
+                if meta.has_finalizer(FINALIZER) {
+                    api.delete(PersistentVolume::KIND, key, &meta.uid, None).await?;
+                } else {
+                    context.volumes.delete(api, key, &meta.uid, None).await?;
+                }
+                Done::DeletedPv
+            }
+            Step::AddFinalizer { uid, finalizers } => {
+                self.patch(key, &finalizers::add(PersistentVolume::KIND, uid, finalizers, FINALIZER)).await?
+            }
+            Step::RemoveFinalizer { uid } => {
+                self.patch(key, &Patch::Strategic(finalizers::remove_strategic(uid, FINALIZER))).await?
+            }
+            Step::RemoveFinalizerIfRetained => {
+                let remove = |record: &VolumeRecord| match record.action.as_deref()? {
+                    PvAction::RemoveFinalizer { uid } => Some(finalizers::remove_strategic(uid, FINALIZER)),
+                    _ => None,
+                };
+                context.volumes.patch_with_retry(api, key, Subresource::None, remove).await?;
+                Done::Patched
+            }
+            Step::ExpireOrphan(orphan) => {
+                let mut patch = finalizers::add_strategic(&orphan.uid, &orphan.finalizers, FINALIZER);
+                patch["spec"] = json!({"persistentVolumeReclaimPolicy": ReclaimPolicy::Delete});
+                self.patch_orphan(key, orphan, &patch).await?
+            }
+            Step::SpareOrphan(orphan) => {
+                self.patch_orphan(key, orphan, &json!({"metadata": {"annotations": {DELETABLE: null}}})).await?
+            }
+            Step::Finish(..) => return Ok(Box::new(|_| {})),
+        };
+        Ok(Box::new(move |observed| observed.done = Some(done)))
+    }
+
+    async fn read_secret(&self, volume: &PersistentVolume) -> anyhow::Result<Secret> {
+        let context = &self.context;
+        context.require(ControllerRpc::CreateDeleteVolume)?;
+        let class = context.classes.get(secret::class_name(volume));
+        let reference = secret::reference(volume, class.as_deref(), context.scope.plugin)?;
+        // A namespace's Secrets go with its claims, and the driver may not need one to delete.
+        Ok(Secret::read(&context.term.api, reference.as_ref()).await.unwrap_or_else(|error| {
+            tracing::warn!(err = %error, "Deleting the volume without its secret");
+            Secret::default()
+        }))
+    }
+
+    async fn find_holders(self: &Arc<Self>, key: &Key, id: Option<VolumeId>, attached: bool) -> anyhow::Result<Update> {
+        let volumes = &self.context.volumes;
+        let find_aliases = volumes.sync(|volumes| aliases(volumes, key, id));
+        if !attached {
+            let aliases = find_aliases.await?;
+            return Ok(Box::new(|observed| observed.aliases = Some(aliases)));
+        }
+        self.watch_attachments.call_once(|| self.context.term.watch(&self.attachments, self, Self::attachment_changed));
+        let (aliases, mut attachments) =
+            tokio::try_join!(find_aliases, self.attachments.sync(|it| attached_as(it, key, id, &[])))?;
+        if !aliases.is_empty() {
+            attachments = self.attachments.sync(|it| attached_as(it, key, id, &aliases)).await?;
+        }
+        Ok(Box::new(|observed| (observed.aliases, observed.attachments) = (Some(aliases), Some(attachments))))
+    }
+
+    async fn patch(&self, key: &Key, patch: &Patch) -> anyhow::Result<Done> {
+        self.context.volumes.patch(&self.context.term.api, key, Subresource::None, patch).await?;
+        Ok(Done::Patched)
+    }
+
+    /// Sends `patch` only while the PV is still the orphan that was seen.
+    async fn patch_orphan(&self, key: &Key, orphan: &Orphan, patch: &Value) -> anyhow::Result<Done> {
+        let is_same =
+            |record: &VolumeRecord| matches!(record.action.as_deref(), Some(PvAction::Keep(it)) if it == orphan);
+        let change = |record: &VolumeRecord| is_same(record).then(|| patch.clone());
+        let is_patched = self.context.volumes.patch_with_retry(&self.context.term.api, key, Subresource::None, change);
+        anyhow::ensure!(is_patched.await?, "the orphan has changed");
+        Ok(Done::Patched)
+    }
+
+    fn report(&self, observed: &Observed, report: Report, started: Instant) {
+        let events = &self.context.term.events;
+        let volume = match observed.action.as_deref() {
+            Some(PvAction::Delete(volume)) => Some(&**volume),
+            _ => None,
+        };
+        let class = [("class", volume.map(|volume| volume.spec.storage_class_name.clone()).unwrap_or_default())];
+        match (report, volume.map(ObjectReference::of)) {
+            (Report::Deleted, _) => {
+                tracing::debug!("Deleted the volume");
+                counter!("controller_persistentvolume_delete_total", &class).increment(1);
+                histogram!("controller_persistentvolume_delete_duration_seconds", &class).record(started.elapsed());
+            }
+            (Report::NotDeleted(cause), Some(object)) => {
+                tracing::warn!(err = cause, "Cannot delete the volume");
+                events.warning(&object, "VolumeFailedDelete", &cause);
+                counter!("controller_persistentvolume_delete_failed_total", &class).increment(1);
+            }
+            (Report::Detaching(cause), Some(object)) => {
+                events.normal(&object, "VolumeDelete", &format!("{cause}, and is deleted once it has been detached"));
+            }
+            (Report::WriteFailed(cause) | Report::NotDeleted(cause) | Report::Detaching(cause), _) => {
+                tracing::warn!(err = cause, "Cannot update the PV");
+            }
+            (Report::OrphanExpired, _) => {
+                tracing::info!("Gave an orphan PV the policy Delete, by --delete-orphans-after")
+            }
+        }
+    }
+}
+
+/// A replica that no longer leads reports no orphans.
+impl Drop for Deleter {
+    fn drop(&mut self) {
+        gauge!("csi_sidecar_orphan_volumes").decrement(*self.orphans.get_mut());
+    }
+}
+
+/// The PVs other than `key` that name the volume `id`.
+fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<VolumeId>) -> Vec<Alias> {
+    volumes.collect(|name, other| {
+        let is_alias = id.is_some() && other.id == id && name != key;
+        is_alias.then(|| Alias { name: name.clone(), is_to_be_deleted: other.is_to_be_deleted() })
+    })
+}
+
+/// The attachments of a volume: through the PV `key`, through one of its `aliases`, or inline.
+fn attached_as(attachments: &Store<Attachment>, key: &Key, id: Option<VolumeId>, aliases: &[Alias]) -> Vec<Attachment> {
+    let index_keys =
+        aliases.iter().map(|alias| alias.name.clone()).chain([key.clone()]).chain(id.map(VolumeId::index_key));
+    index_keys.flat_map(|it| attachments.lookup(&it)).filter_map(|name| attachments.get(name.as_str())).collect()
+}

@@ -1,0 +1,276 @@
+//! Keeps the journal's Leases up to date, and never holds up provisioning for long.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::coordination::v1 as coordination,
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+};
+use metrics::gauge;
+use outrigger_common::{
+    cluster::{
+        Key, Lease, Object,
+        api::{Api, ApiError, Selector, Subresource},
+        store::{Change, Status, Store, Versioned},
+    },
+    storage::PersistentVolume,
+    text,
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+
+use super::{
+    format::{Entry, ID_LABEL, Shard},
+    state::{Diff, Found, JournalState, Recorded, Write},
+};
+use crate::{digest::digest, intent::Intent};
+
+const UNPROTECTED: &str = "the journal is off, so a crash can leak the volumes that are being created";
+/// Lets a burst gather between two commits. The first entry after a pause does not wait.
+const COMMIT_SPACING: Duration = Duration::from_millis(200);
+/// How long a change that nobody waits for may stay unwritten.
+const LAZY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the journal may hold up provisioning.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A metric's series never go away, so only this many volumes are ever named in one.
+const MAX_NAMED: usize = 256;
+
+pub struct Journal {
+    pub leases: Arc<Store<Arc<Shard>>>,
+    api: Api,
+    id: String,
+    is_enabled: bool,
+    state: Mutex<JournalState>,
+    urgent: Notify,
+    /// Whether writes are failing. It also signals each change of the state.
+    failing: watch::Sender<bool>,
+    stuck: Mutex<HashSet<String>>,
+    /// The volumes that have a series in the gauge.
+    named: Mutex<HashSet<String>>,
+}
+
+impl Journal {
+    pub fn new(api: &Api, namespace: &str, driver: &str, node: Option<&str>, is_enabled: bool) -> Self {
+        let id = digest(format!("{driver}/{}", node.unwrap_or_default()).as_bytes());
+        let readable =
+            text::sanitize(&[driver, "journal"].into_iter().chain(node).collect::<Vec<_>>().join("-")).to_lowercase();
+        let stem = format!("{}-{}", text::prefix(readable.trim_start_matches('-'), 200), text::prefix(&id, 8));
+        let selector =
+            Selector { namespace: namespace.into(), labels: Some(format!("{ID_LABEL}={id}")), ..Selector::default() };
+        let leases = Store::new(|lease: Lease| Some(Arc::new(Shard::from(lease))));
+        Self {
+            leases: leases.selecting(selector).if_forbidden(UNPROTECTED).into(),
+            api: api.with_own_rate(None).if_forbidden(UNPROTECTED),
+            id,
+            is_enabled,
+            state: Mutex::new(JournalState::new(format!("{:016x}", fastrand::u64(..)), Key::new(namespace, &stem))),
+            urgent: Notify::new(),
+            failing: watch::Sender::new(false),
+            stuck: Mutex::default(),
+            named: Mutex::default(),
+        }
+    }
+
+    /// Returns once the stored entries are known, or known to be out of reach.
+    pub async fn load(&self) {
+        if !self.is_enabled {
+            return tracing::warn!("--journal=false: {UNPROTECTED}");
+        }
+        self.patiently(self.leases.ready_or_refused()).await;
+    }
+
+    pub fn find(&self, key: &Key) -> Option<Found> {
+        self.state.lock().find(key)
+    }
+
+    /// Stores the entry, unless it is stored already or the journal is failing. `before` is what the reconcile found.
+    pub async fn record(&self, entry: Entry, is_trusted: bool, before: Option<&Found>) -> Recorded {
+        let (key, may_store) = (entry.intent.key(), self.leases.status() == Status::Ready);
+        self.state.lock().put(entry, is_trusted, before.map(|found| &*found.entry.owner), may_store);
+        if let Some(recorded) = self.state.lock().recorded(&key) {
+            return recorded;
+        }
+        self.urgent.notify_one();
+        let mut changes = self.failing.subscribe();
+        let written = changes.wait_for(|failing| *failing || self.state.lock().recorded(&key).is_some());
+        if self.patiently(async { drop(written.await) }).await.is_none() {
+            self.fail(&"a write took too long");
+        }
+        self.state.lock().recorded(&key).unwrap_or(Recorded::InMemory)
+    }
+
+    /// Clears the entry soon. `before` is what the reconcile found.
+    pub fn clear(&self, intent: &Intent, before: Option<&Found>) {
+        self.state.lock().clear(&intent.key(), before.map(|found| &*found.entry.owner));
+        self.set_stuck(&intent.name, false);
+    }
+
+    /// The volume of an entry that matches, and that can still be settled.
+    pub fn find_volume(&self, matches: impl Fn(&Intent) -> bool) -> Option<String> {
+        let (state, stuck) = (self.state.lock(), self.stuck.lock());
+        state.unsettled().find(|intent| matches(intent) && !stuck.contains(&intent.name)).map(|it| it.name.clone())
+    }
+
+    /// Notes whether the volume's entry cannot be settled, for want of its Secret.
+    pub fn set_stuck(&self, volume: &str, is_stuck: bool) {
+        let (mut stuck, mut named) = (self.stuck.lock(), self.named.lock());
+        let changed = if is_stuck { stuck.insert(volume.into()) } else { stuck.remove(volume) };
+        if changed && (named.contains(volume) || (is_stuck && named.len() < MAX_NAMED)) {
+            named.insert(volume.into());
+            gauge!("csi_sidecar_journal_stuck_volume", "volume" => volume.to_owned()).set(u8::from(is_stuck));
+        }
+    }
+
+    pub fn observe(&self, Change { key, old, new }: &Change<Arc<Shard>>) -> Diff {
+        let is_known = |problem| old.as_ref().is_some_and(|old| old.problems.contains(problem));
+        for problem in new.iter().flat_map(|new| &new.problems).filter(|problem| !is_known(problem)) {
+            tracing::warn!(lease = %key, err = problem, "Leaving part of the journal as it is, because it cannot be read");
+        }
+        let diff = self.state.lock().observe(key, new.clone());
+        diff.removed.iter().for_each(|intent| self.set_stuck(&intent.name, false));
+        self.failing.send_modify(|_| {});
+        diff
+    }
+
+    /// Leaves no settled entry behind for a successor that may not know the journal.
+    pub async fn flush(self: Arc<Self>) {
+        self.urgent.notify_one();
+        let _ = self.failing.subscribe().wait_for(|failing| *failing || !self.state.lock().has_clearing_due()).await;
+    }
+
+    /// Commits all that has gathered, one write at a time.
+    pub async fn run(self: Arc<Self>) {
+        // Without it, a query could not tell "none" from a misspelt name.
+        gauge!("csi_sidecar_journal_stuck_volume", "volume" => "").set(0);
+        let mut has_said_full = false;
+        loop {
+            let is_readable = self.leases.status() == Status::Ready;
+            let pause = if is_readable { self.commit().await } else { None };
+            let is_full = self.state.lock().is_full;
+            if is_full && !has_said_full {
+                tracing::warn!("The journal is full; further unfinished volumes are remembered in memory only");
+                has_said_full = true;
+            }
+            let unsettled = self.state.lock().unsettled().count();
+            gauge!("csi_sidecar_journal_unsettled_entries").set(u32::try_from(unsettled).unwrap_or(u32::MAX));
+            gauge!("csi_sidecar_journal_active").set(u8::from(is_readable && !is_full && !*self.failing.borrow()));
+            if let Some(pause) = pause {
+                sleep(pause).await;
+            }
+            let _ = timeout(LAZY_INTERVAL, self.urgent.notified()).await;
+        }
+    }
+
+    /// Gives how long to pause, if anything was tried.
+    async fn commit(&self) -> Option<Duration> {
+        let writes = self.state.lock().writes();
+        // The drafts are made from these versions, and the watch may bring newer ones while we write.
+        let bases: Vec<_> = writes.iter().map(|write| self.leases.versioned(write.shard.as_str())).collect();
+        self.failing.send_modify(|_| {});
+        let mut pause = None;
+        for (write, base) in writes.iter().zip(bases) {
+            let mut outcome = self.write_or_refresh(write, base.clone()).await;
+            // A starting API server may turn down even a good token, so only a repeat counts.
+            let is_repeat =
+                outcome.as_ref().is_err_and(is_rejection) && self.api.is_serving(PersistentVolume::KIND).await;
+            if is_repeat {
+                outcome = self.write_or_refresh(write, base).await;
+            }
+            pause = Some(COMMIT_SPACING);
+            match outcome {
+                Ok(()) => {}
+                Err(error) if error.lacks_permission() => {
+                    self.failing.send_replace(true);
+                    return Some(PATIENCE);
+                }
+                Err(error) if is_repeat && is_rejection(&error) => {
+                    self.fail(&error);
+                    return Some(PATIENCE);
+                }
+                Err(error) => tracing::debug!(err = %error, "Cannot write the journal; trying again"),
+            }
+        }
+        pause
+    }
+
+    async fn write_or_refresh(&self, write: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<(), ApiError> {
+        match self.write(write, base).await {
+            Err(error)
+                if error.is_conflict() || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
+            {
+                self.urgent.notify_one();
+                self.leases.refresh(&self.api, &write.shard).await
+            }
+            outcome => outcome.inspect(|()| self.recover()),
+        }
+    }
+
+    async fn write(
+        &self,
+        Write { shard: key, annotations }: &Write,
+        base: Option<Versioned<Arc<Shard>>>,
+    ) -> Result<(), ApiError> {
+        if let (None, Some(base)) = (annotations, &base) {
+            let api = self.api.if_forbidden("empty journal Leases stay");
+            match self.leases.delete(&api, key, &base.record.meta.uid, Some(base.version)).await {
+                Err(error) if error.lacks_permission() => {}
+                outcome => return outcome,
+            }
+        }
+        let mut labels = base.as_ref().map(|base| base.record.meta.labels.clone()).unwrap_or_default();
+        labels.insert(ID_LABEL.into(), self.id.clone());
+        let metadata = ObjectMeta {
+            name: Some(key.name().into()),
+            labels: Some(labels),
+            annotations: annotations.clone(),
+            // Without the UID, an update would bring back a Lease that someone has deleted.
+            uid: base.as_ref().map(|base| base.record.meta.uid.clone()),
+            resource_version: base.as_ref().map(|base| base.version.to_string()),
+            ..ObjectMeta::default()
+        };
+        let spec = coordination::LeaseSpec { renew_time: Some(MicroTime(Timestamp::now())), ..Default::default() };
+        let lease = coordination::Lease { metadata, spec: Some(spec) };
+        if base.is_none() {
+            return self.leases.create(&self.api, key.namespace(), &lease).await.map(drop);
+        }
+        let update = async { self.api.update(Lease::KIND, key, Subresource::None, &lease).await.map(Some) };
+        self.leases.send(key, update).await.map(drop)
+    }
+
+    /// `None` once the patience is spent. It lasts while the API server is away, because no PV could be written then.
+    async fn patiently<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let patience = async {
+            let mut halves = 0;
+            while halves < 2 {
+                sleep(PATIENCE / 2).await;
+                halves = if self.api.is_serving(PersistentVolume::KIND).await { halves + 1 } else { 0 };
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = wait => Some(outcome),
+            () = patience => None,
+        }
+    }
+
+    fn fail(&self, cause: &dyn std::fmt::Display) {
+        if !self.failing.send_replace(true) {
+            tracing::warn!(err = %cause, "Cannot write the journal; unfinished volumes are remembered in memory only");
+        }
+    }
+
+    fn recover(&self) {
+        if self.failing.send_replace(false) {
+            tracing::info!("The journal can be written again");
+        }
+    }
+}
+
+/// Whether the API server turned the request itself down, and not for want of a permission.
+fn is_rejection(error: &ApiError) -> bool {
+    error.code().is_some_and(|code| code.is_client_error()) && !error.lacks_permission()
+}
