@@ -66,6 +66,6 @@ monitoring:
 preflight:
   enabled: false
 
-# Let only the controller's account write the provisioner's journal. It needs Kubernetes 1.30.
+# Let only the provisioner's account write its journal. It needs Kubernetes 1.30.
 journalPolicy:
   enabled: false

@@ -32,7 +32,7 @@ features:
   snapshots: false
   # Allow a source in another namespace, by ReferenceGrant.
   crossNamespaceSources: false
-  # Publish CSIStorageCapacity objects, owned by the controller's Deployment.
+  # Publish CSIStorageCapacity objects, owned by the controller's Deployment or, with nodeDeployment, by each node's pod.
   capacity: false
   # Honour VolumeAttributesClasses. Without it, a new claim that names one fails.
   attributesClasses: false
@@ -43,6 +43,13 @@ features:
 # volumes, and the limits over three times that for 50,000.
 provisioner:
   enabled: true
+  # Run beside the driver on each node, and not in the controller's pod: for storage that is local to its node.
+  nodeDeployment: false
+  # Keys of a claim's labels and annotations that CreateVolume gets. A key may end in `*`. The claim's author sets them.
+  claimLabels: []
+  claimAnnotations: []
+  # Delete an orphan's volume once its PV is this old, such as 720h. Empty: never.
+  deleteOrphansAfter: ""
   port: 8080
   args: []
   resources:
@@ -61,6 +68,8 @@ attacher:
 # Turn it off for a driver that can neither grow nor modify volumes.
 resizer:
   enabled: true
+  # As for the provisioner.
+  nodeDeployment: false
   port: 8082
   args: []
   resources:

@@ -1,10 +1,15 @@
 //! What the charts render.
 
-use std::{collections::BTreeSet, fs, path::Path, sync::OnceLock};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use anyhow::ensure;
 use outrigger_e2e::{
-    helm::{self, example},
+    helm::{self, RELEASE, example},
     process,
 };
 
@@ -18,13 +23,19 @@ scenarios! {
         values_override_the_charts_own_and_add_to_its_lists,
         a_vendors_chart_bundles_the_library,
         another_chart_can_hold_two_drivers,
+        each_account_gets_the_rules_of_the_sidecars_in_its_pod,
+        a_node_provisions_with_the_per_node_layouts_flags_and_roles,
+        the_per_node_journal_policy_admits_only_provisioners,
     ],
 }
 
-/// The permissions that the roles among `objects` grant, each as `verb resource.group`.
-fn grants(objects: &[Value]) -> BTreeSet<String> {
+const NODE_NAME: &str = "here";
+const POD_NAME: &str = "driver";
+
+/// The permissions that the roles of `component` among `objects` grant, each as `verb resource.group`.
+fn grants(objects: &[Value], component: &str) -> BTreeSet<String> {
     let words = |list: &Value| list.as_array().unwrap().iter().map(|word| text(word).to_owned()).collect::<Vec<_>>();
-    let roles = objects.iter().filter(|it| text(&it["metadata"]["name"]).ends_with("-controller"));
+    let roles = objects.iter().filter(|it| text(&it["metadata"]["name"]).ends_with(component));
     let mut grants = BTreeSet::new();
     for rule in roles.filter_map(|role| role["rules"].as_array()).flatten() {
         for resource in words(&rule["resources"]) {
@@ -42,7 +53,8 @@ pub fn check_rules_cover(w: &World) -> Result<()> {
     if GRANTS.get().is_none() {
         let mut values = example("everything")?;
         values["controller"]["clusterRules"] = json!([]);
-        let _ = GRANTS.set(grants(&w.render(&values)?));
+        let on_nodes = grants(&w.render(&example("per-node")?)?, "node");
+        let _ = GRANTS.set(&grants(&w.render(&values)?, "controller") | &on_nodes);
     }
     for request in w.plane.audit(&w.name)? {
         let [resource, part, group] =
@@ -90,6 +102,7 @@ async fn a_wrong_chart_value_is_named_in_the_error(w: &mut World) -> Result<()> 
     let sidecars = |values| json!({"outrigger": values});
     let class = |fields| json!({"storageClasses": [merged(json!({"name": "a"}), fields)]});
     let off = json!({"enabled": false});
+    let on_nodes = |more| merged(sidecars(json!({"provisioner": {"nodeDeployment": true}})), more);
     for (wrong, cause) in [
         (sidecars(json!({"driverName": null})), "outrigger.driverName is required"),
         (sidecars(json!({"driverName": "no spaces"})), "driverName"),
@@ -100,6 +113,16 @@ async fn a_wrong_chart_value_is_named_in_the_error(w: &mut World) -> Result<()> 
         (sidecars(json!({"attacher": {"args": ["timeout=1m"]}})), "args"),
         (sidecars(json!({"provisioner": off, "attacher": off, "resizer": off})), "controller.enabled=false"),
         (sidecars(json!({"provisioner": off, "features": {"capacity": true}})), "capacity needs the provisioner"),
+        (sidecars(json!({"provisioner": {"deleteOrphansAfter": "30d"}})), "deleteOrphansAfter"),
+        (sidecars(json!({"provisioner": {"claimLabels": ["a,b"]}})), "claimLabels"),
+        (sidecars(json!({"provisioner": {"claimAnnotations": ["*/team"]}})), "claimAnnotations"),
+        (sidecars(json!({"attacher": {"nodeDeployment": true}})), "nodeDeployment"),
+        (on_nodes(sidecars(json!({"features": {"topology": false}}))), "needs outrigger.features.topology"),
+        (on_nodes(sidecars(json!({"registrar": {"port": 8080}}))), "outrigger.registrar.port are both 8080"),
+        (on_nodes(sidecars(json!({"attacher": off, "resizer": off}))), "controller.enabled=false"),
+        (on_nodes(json!({"node": off})), "needs node.enabled"),
+        (on_nodes(json!({"node": {"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}})), "no maxSurge"),
+        (on_nodes(json!({"windows": {"enabled": true, "container": {"image": "i"}}})), "Linux only"),
         (json!({"driver": null}), "driver.image is required"),
         (json!({"controler": {}}), "controler"),
         (json!({"controller": {"replicas": -1}}), "replicas"),
@@ -121,7 +144,9 @@ async fn a_wrong_chart_value_is_named_in_the_error(w: &mut World) -> Result<()> 
 }
 
 async fn the_rbac_rules_follow_the_enabled_features(w: &mut World) -> Result<()> {
-    let granted = |values| anyhow::Ok(grants(&w.render(&merged(example("minimal")?, json!({"outrigger": values})))?));
+    let granted = |values| {
+        anyhow::Ok(grants(&w.render(&merged(example("minimal")?, json!({"outrigger": values})))?, "controller"))
+    };
     let resources = |grants: BTreeSet<String>| {
         let names: BTreeSet<_> = grants.iter().map(|grant| grant.split([' ', '.']).nth(1).unwrap()).collect();
         Vec::from_iter(names).join(" ")
@@ -193,7 +218,7 @@ async fn a_vendors_chart_bundles_the_library(w: &mut World) -> Result<()> {
     process::output(w.tool("helm")?.args(["dependency", "update"]).arg(&chart))?;
     let objects = helm::documents(&process::output(&mut w.helm("template", &chart, &json!({}))?)?)?;
     assert_eq!(pod_of(&objects, "controller")["containers"].as_array().unwrap().len(), 5);
-    assert!(grants(&objects).contains("get secrets."));
+    assert!(grants(&objects, "controller").contains("get secrets."));
     try_out(w, &objects)
 }
 
@@ -211,4 +236,136 @@ async fn another_chart_can_hold_two_drivers(w: &mut World) -> Result<()> {
     let names: BTreeSet<_> = objects.iter().map(|it| (text(&it["kind"]), text(&it["metadata"]["name"]))).collect();
     assert_eq!((names.len(), names.contains(&("Deployment", "disks-b-controller"))), (objects.len(), true));
     try_out(w, &objects)
+}
+
+async fn each_account_gets_the_rules_of_the_sidecars_in_its_pod(w: &mut World) -> Result<()> {
+    assert_eq!(grants(&w.render(&example("minimal")?)?, "node"), BTreeSet::new());
+    let sidecars = json!({"provisioner": {"nodeDeployment": true}, "features": {"capacity": true}});
+    let objects = w.render(&merged(example("minimal")?, json!({"outrigger": sidecars})))?;
+    try_out(w, &objects)?;
+    let [controller, node] = ["controller", "node"].map(|component| grants(&objects, component));
+    for (grant, expected) in [
+        ("create persistentvolumes.", [false, true]),
+        ("create csistoragecapacities.storage.k8s.io", [false, true]),
+        ("delete leases.coordination.k8s.io", [false, true]),
+        ("watch volumeattachments.storage.k8s.io", [true, true]),
+        ("patch volumeattachments.storage.k8s.io", [true, false]),
+        ("patch persistentvolumeclaims/status.", [true, false]),
+        ("list nodes.", [false, false]),
+    ] {
+        assert_eq!([controller.contains(grant), node.contains(grant)], expected, "{grant}");
+    }
+    let containers = |component| {
+        let pod = pod_of(&objects, component);
+        pod["containers"].as_array().unwrap().iter().map(|it| text(&it["name"])).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(containers("controller"), "driver csi-attacher csi-resizer livenessprobe");
+    assert_eq!(containers("node"), "driver csi-node-driver-registrar livenessprobe csi-provisioner");
+    Ok(())
+}
+
+/// What a release gives one of its workloads, for a control plane that has no kubelet.
+struct Workload {
+    pod: Value,
+    kubeconfig: PathBuf,
+}
+
+impl Workload {
+    /// Creates all that the chart renders for this scenario's driver, except for the workloads themselves.
+    async fn install(w: &World, values: Value, component: &str) -> Result<Self> {
+        let mut objects = w.render(&merged(values, json!({"outrigger": {"driverName": w.driver_name()}})))?;
+        let pod = pod_of(&objects, component);
+        objects.retain(|object| !object["spec"]["template"].is_object());
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        fs::write(w.folder.join("release.json"), list.to_string())?;
+        process::output(w.tool("kubectl")?.args(["create", "--filename=release.json"]))?;
+
+        let account = format!("{RELEASE}-{component}");
+        let token = process::output(w.tool("kubectl")?.args(["create", "token", &account]))?;
+        let kubeconfig = w.folder.join(format!("{account}.kubeconfig"));
+        fs::write(&kubeconfig, w.plane.kubeconfig(json!({"token": token.trim()})).to_string())?;
+        // One rule of the ClusterRole, and one of the Role.
+        for resource in ["persistentvolumes", "leases"] {
+            let mut ask = w.tool("kubectl")?;
+            ask.env("KUBECONFIG", &kubeconfig).args(["auth", "can-i", "create", resource]);
+            wait::find("the grant", async || Ok(process::output(&mut ask).ok())).await?;
+        }
+        Ok(Self { pod, kubeconfig })
+    }
+
+    /// Runs a sidecar with its container's arguments and environment, but on this scenario's socket and port.
+    async fn start(&self, w: &World, program: &str) -> Result<Sidecar> {
+        let container = self.pod["containers"].as_array().unwrap().iter().find(|it| it["name"] == program).unwrap();
+        let mut launch = w.program(program).path("--kubeconfig", &self.kubeconfig).env("POD_NAMESPACE", &w.name);
+        for argument in container["args"].as_array().unwrap().iter().map(text) {
+            if !argument.starts_with("--csi-address=") && !argument.starts_with("--http-endpoint=") {
+                launch = launch.flags(argument);
+            }
+        }
+        let fields =
+            json!({"spec.nodeName": w.own(NODE_NAME), "metadata.namespace": w.name, "metadata.name": POD_NAME});
+        for variable in container["env"].as_array().into_iter().flatten() {
+            let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
+            launch = launch.env(text(&variable["name"]), text(&fields[field]));
+        }
+        let sidecar = launch.start().await?;
+        for probe in ["startupProbe", "livenessProbe", "readinessProbe"] {
+            sidecar.until_status(text(&container[probe]["httpGet"]["path"]), 200).await?;
+        }
+        Ok(sidecar)
+    }
+}
+
+async fn install_per_node(w: &World) -> Result<Workload> {
+    let mut values = example("per-node")?;
+    values["storageClasses"][0]["name"] = json!(w.own("class"));
+    Workload::install(w, values, "node").await
+}
+
+async fn a_node_provisions_with_the_per_node_layouts_flags_and_roles(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.driver.storage().node_topology = [(key.clone(), "local".into())].into();
+    w.node(NODE_NAME, &key, "local").await?;
+    let pod = w.pod(POD_NAME, json!({"emptyDir": {}}), &[], json!({})).await?;
+    let node = install_per_node(w).await?;
+    let provisioner = node.start(w, "csi-provisioner").await?;
+    let capacity = w.api.until_listed("CSIStorageCapacity", "the node's capacity", |all| all.len() == 1).await?;
+    assert_eq!(capacity[0]["metadata"]["ownerReferences"][0]["uid"], pod.uid().await?);
+
+    let claim = w.claim("data", on_node(w, NODE_NAME)).await?;
+    let volume = w.bound(&claim).await?;
+    // The journal's policy let the provisioner through.
+    assert!(requests(w, "create", "leases") > 0);
+    assert_eq!(provisioner.metric("csi_sidecar_journal_active", &[]), Some(1.));
+    claim.delete().await?;
+    volume.until_gone().await?;
+    assert_eq!(w.driver.count::<Delete>(), 1);
+    Ok(())
+}
+
+async fn the_per_node_journal_policy_admits_only_provisioners(w: &mut World) -> Result<()> {
+    let node = install_per_node(w).await?.kubeconfig;
+    // Both of these may write Leases, and only the provisioner may create PVs.
+    let (other_provisioner, attacher) = (w.kubeconfig(Provisioner).await?, w.kubeconfig(Attacher).await?);
+    let is_admitted = |kubeconfig: &Path, metadata: &Value| {
+        let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
+        fs::write(w.folder.join("lease.json"), lease.to_string())?;
+        let mut kubectl = w.tool("kubectl")?;
+        kubectl.env("KUBECONFIG", kubeconfig).args(["create", "--dry-run=server", "--filename=lease.json"]);
+        match process::output(&mut kubectl) {
+            Err(error) if error.to_string().contains("may write this journal") => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    };
+    let ours = json!({"name": format!("{}-journal-{NODE_NAME}-0123abcd-0", w.driver_name().replace('.', "-"))});
+    wait::find("the policy", async || Ok((!is_admitted(&attacher, &ours)?).then_some(()))).await?;
+    for (metadata, expected) in [
+        (ours, [true, false, false]),
+        (json!({"name": "another", "labels": {"journal.outrigger/id": "any"}}), [true, true, false]),
+        (json!({"name": "unrelated"}), [true, true, true]),
+    ] {
+        let admitted = [&node, &other_provisioner, &attacher].map(|writer| is_admitted(writer, &metadata).unwrap());
+        assert_eq!(admitted, expected, "{metadata}");
+    }
+    Ok(())
 }

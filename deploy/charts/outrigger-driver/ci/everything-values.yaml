@@ -9,9 +9,14 @@ outrigger:
     attributesClasses: true
     offlineExpansion: true
   provisioner:
+    claimLabels: [team, billing.example.com/*]
+    claimAnnotations: [example.com/backup]
+    deleteOrphansAfter: 720h
     args: [--default-fstype=ext4, --extra-create-metadata]
   attacher:
     args: [--timeout=2m]
+  resizer:
+    args: [--resize-timeout=2m, --modify-timeout=5m]
 driver:
   image: example/cloud-driver:1.0
 imagePullSecrets:

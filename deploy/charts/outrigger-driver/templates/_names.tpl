@@ -14,6 +14,14 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* Not empty if the sidecar `name` is on, and so is the pod that it is in. It takes root and name. */}}
+{{- define "driver.runs" -}}
+{{- $values := .root.Values -}}
+{{- $settings := get $values.outrigger .name -}}
+{{- $workload := $settings.nodeDeployment | default false | ternary $values.node $values.controller -}}
+{{- if and $settings.enabled $workload.enabled }}true{{ end -}}
+{{- end }}
+
 {{/* The metadata of a namespaced object. It takes root and component; and labels and annotations. */}}
 {{- define "driver.metadata" -}}
 name: {{ include "driver.name" .root }}-{{ .component }}

@@ -1,12 +1,21 @@
 {{- /* Mistakes that involve two values, which the schema cannot put into words. */ -}}
 {{- $values := .Values -}}
 {{- $sidecars := $values.outrigger -}}
-{{- $provisions := and $values.controller.enabled $sidecars.provisioner.enabled -}}
+{{- $provisions := include "driver.runs" (dict "root" . "name" "provisioner") -}}
+{{- $resizes := include "driver.runs" (dict "root" . "name" "resizer") -}}
+{{- $inController := include "outrigger.controllerNames" (dict "root" . "onNode" false) | fromJsonArray -}}
+{{- $onNodes := include "outrigger.controllerNames" (dict "root" . "onNode" true) | fromJsonArray -}}
 {{- if and $values.windows.enabled (not $values.windows.container.image) -}}
 {{- fail "windows.container.image is required with windows.enabled: the driver's image for Windows" -}}
 {{- end -}}
-{{- if and $values.controller.enabled (not (or $sidecars.provisioner.enabled $sidecars.attacher.enabled $sidecars.resizer.enabled)) -}}
-{{- fail "the provisioner, the attacher and the resizer are all off: set controller.enabled=false instead" -}}
+{{- if and $values.controller.enabled (not $inController) -}}
+{{- fail "the provisioner, the attacher and the resizer are all off or on the nodes: set controller.enabled=false instead" -}}
+{{- end -}}
+{{- range $onNodes -}}
+{{- if not $values.node.enabled }}{{ fail (printf "outrigger.%s.nodeDeployment needs node.enabled" .) }}{{ end -}}
+{{- if not (has (dig "rollingUpdate" "maxSurge" 0 $values.node.updateStrategy | toString) (list "0" "0%")) -}}
+{{- fail (printf "outrigger.%s.nodeDeployment allows no maxSurge in node.updateStrategy: two pods on a node would both work on its volumes" .) -}}
+{{- end -}}
 {{- end -}}
 {{- if and $sidecars.features.capacity (not $provisions) -}}
 {{- fail "outrigger.features.capacity needs the provisioner: without it the scheduler would find room nowhere" -}}
@@ -26,12 +35,12 @@
 {{- if has .name $names }}{{ fail (printf "storageClasses has %q twice" .name) }}{{ end -}}
 {{- $names = append $names .name -}}
 {{- if .default }}{{ $defaults = append $defaults .name }}{{ end -}}
-{{- if and .allowVolumeExpansion (not (and $values.controller.enabled $sidecars.resizer.enabled)) -}}
+{{- if and .allowVolumeExpansion (not $resizes) -}}
 {{- fail (printf "the storage class %q allows expansion, which needs outrigger.resizer.enabled" .name) -}}
 {{- end -}}
 {{- range $key, $_ := .parameters -}}
-{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.controller.clusterRules) -}}
-{{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, or grant that Secret in controller.clusterRules" $class.name $key) -}}
+{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.controller.clusterRules) (not (and $onNodes $values.node.clusterRules)) -}}
+{{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, or grant that Secret in %s.clusterRules" $class.name $key (empty $onNodes | ternary "controller" "node")) -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -40,7 +40,7 @@ spec:
 ---
 {{ include "driver.account" (dict "root" $ "component" "controller" "annotations" .serviceAccountAnnotations) }}
 {{ include "outrigger.rbac" $owner }}
-{{- if $.Values.journalPolicy.enabled }}
+{{- if and $.Values.journalPolicy.enabled (not $.Values.outrigger.provisioner.nodeDeployment) }}
 ---
 {{ include "outrigger.journalPolicy" $owner }}
 {{- end }}

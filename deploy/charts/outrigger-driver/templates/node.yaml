@@ -48,7 +48,18 @@ spec:
   {{- include "driver.pods" (dict "root" $ "component" $component "settings" $settings "endpoint" $endpoint "defaults" (printf "driver.%sDefaults" $component)) | nindent 2 }}
 {{- end }}
 {{- end }}
-{{- if or .Values.node.enabled .Values.windows.enabled }}
+{{- $account := dict "root" . "component" "node" "annotations" .Values.node.serviceAccountAnnotations }}
+{{- if include "outrigger.controllerNames" (dict "root" . "onNode" true) | fromJsonArray }}
+{{- $name := printf "%s-node" (include "driver.name" .) }}
+{{- $owner := dict "root" . "name" $name "serviceAccount" $name "labels" (include "driver.labels" . | fromYaml) "extraClusterRules" .Values.node.clusterRules }}
 ---
-{{ include "driver.account" (dict "root" . "component" "node" "annotations" .Values.node.serviceAccountAnnotations "rules" .Values.node.clusterRules) }}
+{{ include "driver.account" $account }}
+{{ include "outrigger.nodeRbac" $owner }}
+{{- if and .Values.journalPolicy.enabled .Values.outrigger.provisioner.nodeDeployment }}
+---
+{{ include "outrigger.journalPolicy" $owner }}
+{{- end }}
+{{- else if or .Values.node.enabled .Values.windows.enabled }}
+---
+{{ include "driver.account" (set $account "rules" .Values.node.clusterRules) }}
 {{- end }}

@@ -1,12 +1,13 @@
 {{- $sidecars := .Values.outrigger }}
-{{- $hasController := .Values.controller.enabled }}
+{{- $attaches := include "driver.runs" (dict "root" . "name" "attacher") | eq "true" }}
+{{- $resizes := include "driver.runs" (dict "root" . "name" "resizer") | eq "true" }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: {{ include "outrigger.driverName" . | quote }}
   labels: {{- include "driver.labels" . | nindent 4 }}
 {{- $spec := dict
-  "attachRequired" (and $hasController $sidecars.attacher.enabled)
+  "attachRequired" $attaches
   "storageCapacity" $sidecars.features.capacity
   "podInfoOnMount" .Values.csiDriver.ephemeral
   "volumeLifecycleModes" (.Values.csiDriver.ephemeral | ternary (list "Persistent" "Ephemeral") (list "Persistent")) }}
@@ -22,7 +23,7 @@ metadata:
   {{- with .annotations | default dict | merge (.default | default false | ternary (dict "storageclass.kubernetes.io/is-default-class" "true") dict) }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
-{{- $class := dict "provisioner" $sidecars.driverName "allowVolumeExpansion" (and $hasController $sidecars.resizer.enabled) }}
+{{- $class := dict "provisioner" $sidecars.driverName "allowVolumeExpansion" $resizes }}
 {{- include "driver.overlay" (dict "base" $class "over" (omit . "name" "default" "annotations")) }}
 {{ toYaml $class }}
 {{- end }}

@@ -1,31 +1,76 @@
 {{/* The sidecars of the controller's pod. The driver listens on /csi/csi.sock, in the volume socket-dir. */}}
 {{- define "outrigger.controllerContainers" -}}
-{{- $values := .Values.outrigger -}}
-{{- $features := $values.features -}}
-{{- include "outrigger.checkPorts" (dict "root" . "names" (list "provisioner" "attacher" "resizer" "livenessProbe")) -}}
-{{- /* The provisioner keeps its attributes gate on, so that a claim with a class fails rather than go without. */ -}}
-{{- $gates := printf "--feature-gates=Topology=%t,CrossNamespaceVolumeDataSource=%t" $features.topology $features.crossNamespaceSources -}}
-{{- $args := dict
-  "provisioner" (concat
-    (list $gates)
-    ($features.snapshots | ternary list (list "--snapshot-orphan-sweep-interval=0"))
-    ($features.capacity | ternary (list "--enable-capacity" "--capacity-ownerref-level=2") list))
-  "attacher" list
-  "resizer" (list (printf "--feature-gates=VolumeAttributesClass=%t" $features.attributesClasses) (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion))
--}}
-{{- range $name := list "provisioner" "attacher" "resizer" }}
-{{- $settings := get $values $name }}
-{{- if $settings.enabled }}
-{{- $env := and (eq $name "provisioner") $features.capacity | ternary (dict "NAMESPACE" "metadata.namespace" "POD_NAME" "metadata.name") dict }}
-{{ include "outrigger.sidecar" (dict
-  "root" $ "program" (printf "csi-%s" $name) "portName" $name "settings" $settings "env" $env
-  "args" (prepend (get $args $name) "--leader-election") "liveness" "/healthz/leader-election" "readiness" "/readyz") }}
-{{- end }}
-{{- end }}
+{{- $place := dict "root" . "onNode" false -}}
+{{- include "outrigger.checkPorts" (dict "root" . "names" (append (include "outrigger.controllerNames" $place | fromJsonArray) "livenessProbe")) -}}
+{{- include "outrigger.controllers" $place }}
 {{- include "outrigger.livenessSidecar" (dict "root" .) }}
 {{- end }}
 
 {{- define "outrigger.controllerVolumes" -}}
 - name: socket-dir
   emptyDir: {}
+{{- end }}
+
+{{/* The rest of this file is internal. */}}
+
+{{/* Which controllers run in the controller's pod or, with onNode, in a node's. It takes root and onNode, and gives JSON. */}}
+{{- define "outrigger.controllerNames" -}}
+{{- $names := list -}}
+{{- range $name := list "provisioner" "attacher" "resizer" -}}
+{{- $settings := get $.root.Values.outrigger $name -}}
+{{- if and $settings.enabled (eq ($settings.nodeDeployment | default false) $.onNode) -}}
+{{- $names = append $names $name -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $names -}}
+{{- end }}
+
+{{/* Their containers. It takes root and onNode. */}}
+{{- define "outrigger.controllers" -}}
+{{- $values := .root.Values.outrigger -}}
+{{- $features := $values.features -}}
+{{- range $name := include "outrigger.controllerNames" . | fromJsonArray }}
+{{- if and $.onNode (not $features.topology) }}
+{{- fail (printf "outrigger.%s.nodeDeployment needs outrigger.features.topology: a node knows its PVs by their node affinity" $name) }}
+{{- end }}
+{{- $args := list ($.onNode | ternary "--node-deployment" "--leader-election") }}
+{{- $env := $.onNode | ternary (dict "NODE_NAME" "spec.nodeName") dict }}
+{{- if eq $name "provisioner" }}
+{{- $args = concat $args (include "outrigger.provisionerArgs" $ | fromYamlArray) }}
+{{- if $features.capacity }}{{ $env = merge $env (dict "NAMESPACE" "metadata.namespace" "POD_NAME" "metadata.name") }}{{ end }}
+{{- else if eq $name "resizer" }}
+{{- $args = append $args (printf "--feature-gates=VolumeAttributesClass=%t" $features.attributesClasses) }}
+{{- $args = append $args (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion) }}
+{{- end }}
+{{ include "outrigger.sidecar" (dict
+  "root" $.root "onNode" $.onNode "program" (printf "csi-%s" $name) "portName" $name "settings" (get $values $name)
+  "env" $env "args" $args "liveness" ($.onNode | ternary "/healthz" "/healthz/leader-election") "readiness" "/readyz") }}
+{{- end }}
+{{- end }}
+
+{{- define "outrigger.provisionerArgs" -}}
+{{- $features := .root.Values.outrigger.features -}}
+{{- $settings := .root.Values.outrigger.provisioner -}}
+{{- /* The provisioner keeps its attributes gate on, so that a claim with a class fails rather than go without. */ -}}
+- --feature-gates=Topology={{ $features.topology }},CrossNamespaceVolumeDataSource={{ $features.crossNamespaceSources }}
+{{- if not $features.snapshots }}
+- --snapshot-orphan-sweep-interval=0
+{{- end }}
+{{- if $features.capacity }}
+- --enable-capacity
+{{- /* A node's CSIStorageCapacity objects belong to its pod, so that they go when the node does. */}}
+- --capacity-ownerref-level={{ .onNode | ternary 0 2 }}
+{{- end }}
+{{- if .onNode }}
+- --strict-topology
+{{- end }}
+{{- with $settings.claimLabels }}
+- --claim-labels={{ join "," . }}
+{{- end }}
+{{- with $settings.claimAnnotations }}
+- --claim-annotations={{ join "," . }}
+{{- end }}
+{{- with $settings.deleteOrphansAfter }}
+- --delete-orphans-after={{ . }}
+{{- end }}
 {{- end }}

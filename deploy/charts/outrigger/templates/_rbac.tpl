@@ -1,14 +1,47 @@
-{{/* What the controller's account needs in the whole cluster. The node sidecars need nothing. */}}
+{{/* What the controller's account needs in the whole cluster. */}}
 {{- define "outrigger.clusterRules" -}}
-{{- $values := .Values.outrigger -}}
+{{- include "outrigger.rulesOfClusterRole" (dict "root" . "onNode" false) }}
+{{- end }}
+
+{{/* What it needs in its own namespace. */}}
+{{- define "outrigger.namespaceRules" -}}
+{{- include "outrigger.rulesOfRole" (dict "root" . "onNode" false) }}
+{{- end }}
+
+{{/* Both roles and their bindings. It takes root, name and serviceAccount; and labels and extraClusterRules. */}}
+{{- define "outrigger.rbac" -}}
+{{- include "outrigger.roles" (set (omit . "onNode") "onNode" false) }}
+{{- end }}
+
+{{/* The same three for the node's account, which needs nothing unless a sidecar has nodeDeployment. */}}
+{{- define "outrigger.nodeClusterRules" -}}
+{{- include "outrigger.rulesOfClusterRole" (dict "root" . "onNode" true) }}
+{{- end }}
+
+{{- define "outrigger.nodeNamespaceRules" -}}
+{{- include "outrigger.rulesOfRole" (dict "root" . "onNode" true) }}
+{{- end }}
+
+{{- define "outrigger.nodeRbac" -}}
+{{- include "outrigger.roles" (set (omit . "onNode") "onNode" true) }}
+{{- end }}
+
+{{/* The rest of this file is internal. Each template takes root and onNode. */}}
+
+{{- define "outrigger.rulesOfClusterRole" -}}
+{{- $values := .root.Values.outrigger -}}
 {{- $features := $values.features -}}
-{{- if $values.provisioner.enabled }}
+{{- $names := include "outrigger.controllerNames" . | fromJsonArray -}}
+{{- if has "provisioner" $names }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
-- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
-{{- if or $features.topology $features.capacity }}
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-- {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch]}
+{{- if $values.attacher.enabled }}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch]}
+{{- end }}
+{{- if and (not .onNode) (or $features.topology $features.capacity) }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch]}
 {{- end }}
 {{- if $features.snapshots }}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
@@ -21,13 +54,13 @@
 - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get]}
 {{- end }}
 {{- end }}
-{{- if $values.attacher.enabled }}
+{{- if has "attacher" $names }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, patch]}
-- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
-- {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch]}
 {{- end }}
-{{- if $values.resizer.enabled }}
+{{- if has "resizer" $names }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
@@ -35,30 +68,33 @@
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
 {{- if $features.attributesClasses }}
-- {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get, list, watch]}
 {{- end }}
 {{- end }}
-{{- if or $values.provisioner.enabled $values.resizer.enabled }}
+{{- if or (has "provisioner" $names) (has "resizer" $names) }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 {{- end }}
-{{- if $features.secrets }}
+{{- if and $features.secrets $names }}
 - {apiGroups: [""], resources: [secrets], verbs: [get]}
 {{- end }}
 {{- end }}
 
-{{/* What it needs in its own namespace. */}}
-{{- define "outrigger.namespaceRules" -}}
-{{- $values := .Values.outrigger -}}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update{{ if $values.provisioner.enabled }}, delete{{ end }}]}
-{{- if and $values.provisioner.enabled $values.features.capacity }}
+{{/* Leases are for the election, which nodes do not hold, and for the provisioner's journal. */}}
+{{- define "outrigger.rulesOfRole" -}}
+{{- $provisions := include "outrigger.controllerNames" . | fromJsonArray | has "provisioner" -}}
+{{- if or $provisions (not .onNode) -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update{{ if $provisions }}, delete{{ end }}]}
+{{- end }}
+{{- if and $provisions .root.Values.outrigger.features.capacity }}
 - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [pods], verbs: [get]}
+{{- if not .onNode }}
 - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
 {{- end }}
 {{- end }}
+{{- end }}
 
-{{/* Both roles and their bindings. It takes root, name and serviceAccount; and labels and extraClusterRules. */}}
-{{- define "outrigger.rbac" -}}
+{{- define "outrigger.roles" -}}
 {{- $namespace := .root.Release.Namespace -}}
 {{- range $kind := list "ClusterRole" "Role" }}
 {{- $isWide := eq $kind "ClusterRole" }}
@@ -69,7 +105,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
-  {{- include ($isWide | ternary "outrigger.clusterRules" "outrigger.namespaceRules") $.root | trim | nindent 2 }}
+  {{- include (printf "outrigger.rulesOf%s" $kind) $ | trim | nindent 2 }}
   {{- if and $isWide $.extraClusterRules }}
   {{- toYaml $.extraClusterRules | nindent 2 }}
   {{- end }}
