@@ -129,3 +129,38 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a, volume: v}
             exp_annotations: {summary: "The volume v may exist, and the provisioner cannot reach it."}
+
+  - name: a topology conflict fires for its key until it ends
+    interval: 1m
+    input_series:
+      - {series: 'csi_sidecar_topology_conflict{job="j", instance="a", key="zone"}', values: 1+0x19 0+0x10}
+      - {series: 'csi_sidecar_topology_conflict{job="j", instance="a", key="rack"}', values: 0+0x30}
+    alert_rule_test:
+      - {alertname: OutriggerTopologyConflict, eval_time: 4m}
+      - alertname: OutriggerTopologyConflict
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: a, key: zone}
+            exp_annotations: {summary: The driver at a reports a value for zone that the kubelet would refuse at its next registration.}
+      - {alertname: OutriggerTopologyConflict, eval_time: 25m}
+
+  - name: orphans fire after an hour and until they are gone, but not on a former leader
+    interval: 1m
+    input_series:
+      - {series: 'leader_election_master_status{job="j", instance="old"}', values: 0+0x90}
+      - {series: 'csi_sidecar_orphan_volumes{job="j", instance="old"}', values: 5+0x90}
+      - {series: 'leader_election_master_status{job="j", instance="a"}', values: 1+0x90}
+      - {series: 'csi_sidecar_orphan_volumes{job="j", instance="a"}', values: 2+0x79 0+0x10}
+      # These two run on nodes, without an election.
+      - {series: 'csi_sidecar_orphan_volumes{job="j", instance="b"}', values: 3+0x79 0+0x10}
+      - {series: 'csi_sidecar_orphan_volumes{job="j", instance="c"}', values: 0+0x90}
+    alert_rule_test:
+      - {alertname: OutriggerOrphanVolumes, eval_time: 50m}
+      - alertname: OutriggerOrphanVolumes
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: a}
+            exp_annotations: {summary: 2 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
+          - exp_labels: {severity: warning, job: j, instance: b}
+            exp_annotations: {summary: 3 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
+      - {alertname: OutriggerOrphanVolumes, eval_time: 85m}

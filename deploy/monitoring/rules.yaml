@@ -68,6 +68,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The kubelet has not registered the driver at {{ $labels.instance }}, so that node cannot mount its volumes."
+      - alert: OutriggerTopologyConflict
+        expr: csi_sidecar_topology_conflict{job!=""} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The driver at {{ $labels.instance }} reports a value for {{ $labels.key }} that the kubelet would refuse at its next registration."
       # A replica that has stopped leading keeps its last values, so the remaining alerts leave standbys out.
       - alert: OutriggerPermissionMissing
         expr: csi_sidecar_permission_missing{job!=""} == 1 unless on (job, instance) leader_election_master_status{job!=""} == 0
@@ -93,3 +99,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The volume {{ $labels.volume }} may exist, and the provisioner cannot reach it."
+      - alert: OutriggerOrphanVolumes
+        expr: csi_sidecar_orphan_volumes{job!=""} > 0 unless on (job, instance) leader_election_master_status{job!=""} == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true."

@@ -129,7 +129,10 @@ async fn every_query_names_what_exists(w: &World, prometheus: &Prometheus, rules
     let queries = [within(&rules["spec"]["groups"], "rules"), within(&dashboard["panels"], "targets")];
     for query in queries.iter().inspect(|queries| assert!(!queries.is_empty())).flatten() {
         wait::find(&format!("the names in {query}"), async || {
-            Ok(prometheus.unknown_names(query)?.is_empty().then_some(()))
+            let mut unknown = prometheus.unknown_names(query)?;
+            // This one has no series while the node is healthy.
+            unknown.remove("csi_sidecar_topology_conflict");
+            Ok(unknown.is_empty().then_some(()))
         })
         .await?;
     }
