@@ -7,7 +7,7 @@ use crate::prelude::*;
 
 scenarios! {
     same: [upstreams_metrics_keep_their_names_and_labels, the_metrics_path_can_be_moved],
-    differs: [our_own_metrics_show_waiting_and_finished_work, a_secret_shows_nowhere, json_logs_name_the_object_and_keep_text_as_text],
+    differs: [each_controller_has_client_gos_rest_client_metrics, the_host_label_leaves_out_the_credentials_of_the_servers_url, our_own_metrics_show_waiting_and_finished_work, a_secret_shows_nowhere, json_logs_name_the_object_and_keep_text_as_text],
 }
 
 async fn upstreams_metrics_keep_their_names_and_labels(w: &mut World) -> Result<()> {
@@ -44,6 +44,55 @@ async fn upstreams_metrics_keep_their_names_and_labels(w: &mut World) -> Result<
             assert!(metrics.lines().any(|line| line.starts_with(&start)), "no {start}");
         }
     }
+    Ok(())
+}
+
+async fn each_controller_has_client_gos_rest_client_metrics(w: &mut World) -> Result<()> {
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    let config: Value = serde_json::from_slice(&std::fs::read(&proxy.kubeconfig)?)?;
+    let host = format!("host=\"{}\"", text(&config["clusters"][0]["cluster"]["server"]).replace("https://", ""));
+    proxy.judge_once(&["POST /api/v1/persistentvolumes"], Verdict::Refuse(429));
+    w.class(json!({})).await?;
+    w.bound(&w.claim("data", json!({})).await?).await?;
+    provisioner
+        .until_metric("rest_client_requests_total", &[&format!(r#"{{code="429",{host},method="POST"}}"#)], 1)
+        .await?;
+    provisioner
+        .until_metric("rest_client_request_retries_total", &[&format!(r#"{{code="201",{host},verb="POST"}}"#)], 1)
+        .await?;
+    // The 429 asked for a pause of two seconds, which counts as a wait and as part of the request.
+    let posts = format!(r#"{{{host},verb="POST"}}"#);
+    for family in ["rest_client_request_duration_seconds_sum", "rest_client_rate_limiter_duration_seconds_sum"] {
+        wait::until(family, || provisioner.metric(family, &[&posts]) > Some(1.)).await?;
+    }
+
+    for sidecar in [provisioner, w.start(Attacher, "").await?, w.start(Resizer, "").await?] {
+        for (family, last_bucket) in [
+            ("request_duration_seconds", 60),
+            ("rate_limiter_duration_seconds", 60),
+            ("request_size_bytes", 16 << 20),
+            ("response_size_bytes", 16 << 20),
+        ] {
+            let (name, labels) = (format!("rest_client_{family}_bucket"), format!(r#"verb="GET",le="{last_bucket}""#));
+            wait::until(&name, || sidecar.metric(&name, &[&labels]) > Some(0.)).await?;
+        }
+        assert!(sidecar.metric("rest_client_response_size_bytes_sum", &[]) > Some(0.));
+    }
+    Ok(())
+}
+
+async fn the_host_label_leaves_out_the_credentials_of_the_servers_url(w: &mut World) -> Result<()> {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(w.kubeconfig(Attacher).await?)?)?;
+    let server = &mut config["clusters"][0]["cluster"]["server"];
+    let host = text(server).replace("https://", "");
+    *server = json!(format!("https://someone:hunter2@{host}"));
+    let kubeconfig = w.folder.join("with-password.kubeconfig");
+    std::fs::write(&kubeconfig, config.to_string())?;
+    let attacher = w.launch(Attacher).await?.path("--kubeconfig", &kubeconfig).start().await?;
+    let label = format!("host=\"{host}\"");
+    wait::until("a request", || attacher.metric("rest_client_requests_total", &[&label]).is_some()).await?;
+    let metrics = attacher.get("/metrics")?.1;
+    assert!(!metrics.contains("hunter2") && !metrics.contains("someone"), "{metrics}");
     Ok(())
 }
 

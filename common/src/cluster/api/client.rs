@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     connect::{Channel, Credentials, Transport},
     error::ApiError,
+    meter::Meter,
     permissions::{PermissionState, Permissions, Rule},
     rate_limiter::{Permit, Priority, Rate, RateLimiter},
     request::Request,
@@ -30,6 +31,8 @@ const STARTUP_LIMIT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Api {
     transport: Arc<Transport>,
+    /// For the metrics.
+    host: Arc<str>,
     channel: Channel,
     limiter: Arc<RateLimiter>,
     priority: Priority,
@@ -50,6 +53,7 @@ pub(super) struct Reply<'a> {
     pub body: Body,
     /// When the request left, after any wait for the rate limit.
     pub sent: Instant,
+    pub meter: Meter,
     _permit: Option<Permit<'a>>,
 }
 
@@ -62,6 +66,7 @@ impl Api {
 
     pub(super) fn new(transport: Transport, rate: Option<Rate>) -> Self {
         Self {
+            host: transport.host().into(),
             transport: transport.into(),
             channel: Channel::Requests,
             limiter: Arc::new(RateLimiter::new(rate)),
@@ -98,7 +103,9 @@ impl Api {
     /// Sends `request`, and reads its whole reply.
     pub(super) async fn fetch(&self, request: &Request) -> Result<Vec<u8>, ApiError> {
         let mut reply = self.open(request).await?;
-        with_deadline(read_all(&mut reply.body)).await
+        let body = with_deadline(read_all(&mut reply.body)).await?;
+        reply.meter.record_response(body.len());
+        Ok(body)
     }
 
     /// Sends `request` until it succeeds, or fails in a way that another attempt would not mend.
@@ -106,18 +113,20 @@ impl Api {
         // As in client-go, a watch is outside the rate limit. So its 429, for one kind's cache, holds up nothing else.
         let is_watch = request.rule.verb == "watch";
         let (mut attempts, mut refusals) = (0, Refusals::default());
+        let mut meter = Meter::start(&self.host, request);
         loop {
-            let permit = if is_watch { None } else { Some(self.admit().await) };
+            let permit = if is_watch { None } else { Some(self.admit(&meter).await) };
             let sent = Instant::now();
-            let response = self.send(if is_watch { Channel::Watches } else { self.channel }, request).await?;
+            let response =
+                self.send(if is_watch { Channel::Watches } else { self.channel }, request, &mut meter).await?;
             let pause = requested_pause(&response);
             match pause {
                 Some(pause) if !is_watch => self.limiter.slow_down(self.priority, pause),
                 Some(_) => {}
                 None => self.limiter.speed_up(),
             }
-            let error = match self.check(request, response).await {
-                Ok(body) => return Ok(Reply { body, sent, _permit: permit }),
+            let error = match self.check(request, response, &meter).await {
+                Ok(body) => return Ok(Reply { body, sent, meter, _permit: permit }),
                 Err(error) => error,
             };
             drop(permit);
@@ -131,18 +140,20 @@ impl Api {
         }
     }
 
-    async fn admit(&self) -> Permit<'_> {
+    async fn admit(&self, meter: &Meter) -> Permit<'_> {
         let arrived = Instant::now();
         let permit = self.limiter.admit(self.priority).await;
         histogram!("csi_sidecar_api_throttled_seconds").record(arrived.elapsed());
+        meter.record_rate_limit(arrived.elapsed());
         permit
     }
 
-    async fn send(&self, channel: Channel, request: &Request) -> Result<Response<Body>, ApiError> {
+    async fn send(&self, channel: Channel, request: &Request, meter: &mut Meter) -> Result<Response<Body>, ApiError> {
         let response = with_deadline(async {
             self.transport.send(channel, &request.http).await.map_err(|error| ApiError::unreachable(&*error))
         })
         .await;
+        meter.record_attempt(response.as_ref().ok().map(Response::status));
         let Rule { verb, resource, .. } = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
         tracing::trace!(verb, path = %request.http.uri(), code, "API request");
@@ -152,13 +163,14 @@ impl Api {
     }
 
     /// Turns a failed reply into its error, and notes what the reply shows of the role.
-    async fn check(&self, request: &Request, response: Response<Body>) -> Result<Body, ApiError> {
+    async fn check(&self, request: &Request, response: Response<Body>, meter: &Meter) -> Result<Body, ApiError> {
         let (status, mut body) = (response.status(), response.into_body());
         if status.is_success() {
             self.permissions.allowed(&request.rule);
             return Ok(body);
         }
         let text = with_deadline(read_all(&mut body)).await?;
+        meter.record_response(text.len());
         let error = ApiError::from_reply(status, &text, &request.rule, &request.name);
         if error.is_not_found() || error.is_conflict() {
             self.permissions.allowed(&request.rule);
@@ -196,7 +208,8 @@ impl Api {
 
     /// Whether one attempt, outside the rate limit, succeeds soon. A gateway that does not know the path counts too.
     pub(super) async fn answers(&self, request: &Request) -> bool {
-        match timeout(READINESS_TIMEOUT, Box::pin(self.send(self.channel, request))).await {
+        let mut meter = Meter::start(&self.host, request);
+        match timeout(READINESS_TIMEOUT, Box::pin(self.send(self.channel, request, &mut meter))).await {
             Ok(Ok(response)) => response.status().is_success() || response.status() == StatusCode::NOT_FOUND,
             Ok(Err(_)) | Err(_) => false,
         }

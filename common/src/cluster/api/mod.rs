@@ -5,6 +5,7 @@ mod connect;
 mod discovery;
 mod error;
 pub mod json_patch;
+mod meter;
 #[cfg(any(test, feature = "testing"))]
 pub mod mock;
 mod permissions;

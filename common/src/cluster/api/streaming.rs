@@ -90,13 +90,15 @@ impl Api {
         each: Each<'_>,
     ) -> Result<Page, ApiError> {
         let mut reply = self.open(&Request::list(kind, selector, params)?).await?;
-        let (mut decoder, mut count) = (ListDecoder::default(), 0);
+        let (mut decoder, mut count, mut bytes) = (ListDecoder::default(), 0, 0);
         while let Some(chunk) = with_deadline(next_chunk(&mut reply.body)).await? {
+            bytes += chunk.len();
             decoder.feed(&chunk, &mut |json| {
                 count += 1;
                 each(&Encoded::json(json));
             })?;
         }
+        reply.meter.record_response(bytes);
         let meta = decoder.finish()?;
         let remaining = if meta.r#continue.is_empty() { Some(0) } else { meta.remaining_item_count };
         Ok(Page {

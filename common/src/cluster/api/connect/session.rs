@@ -55,6 +55,10 @@ impl Session {
         !is_valid && self.is_older_than(RELOAD_INTERVAL)
     }
 
+    pub fn server(&self) -> &http::Uri {
+        &self.config.cluster_url
+    }
+
     pub fn is_older_than(&self, age: Duration) -> bool {
         self.reloaded.is_none_or(|at| at.elapsed() >= age)
     }

@@ -71,6 +71,13 @@ impl Transport {
         Self { credentials: None, user_agent: HeaderValue::from_static("test"), current: watch::Sender::new(session) }
     }
 
+    /// The API server's host and port, without any user name or password that its URL has. A reload never changes it.
+    pub fn host(&self) -> String {
+        let url = self.current.borrow().server().clone();
+        let host = url.host().unwrap_or_default();
+        url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
+    }
+
     /// Sends `request`, whose URI is a path and a query. The caller may give up at any time.
     pub async fn send(&self, channel: Channel, request: &Request<Bytes>) -> anyhow::Result<Response<Body>> {
         let mut session = self.current.borrow().clone();
