@@ -215,8 +215,8 @@ async fn work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards(w: &
     provisioner.until_logged("Cannot watch; trying again\" kind=\"StorageClass\"").await?;
     claim.delete().await?;
     let second = w.claim("second", json!({})).await?;
-    volume.event("VolumeFailedDelete", "waiting for a list of volumeattachments: refused by the proxy").await?;
-    second.event("ProvisioningFailed", "waiting for a list of storageclasses: refused by the proxy").await?;
+    volume.event("VolumeFailedDelete", "cannot list volumeattachments: refused by the proxy").await?;
+    second.event("ProvisioningFailed", "cannot list storageclasses: refused by the proxy").await?;
     assert!(provisioner.log().contains("Cannot watch; trying again\" kind=\"VolumeAttachment\""));
     assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>()), (1, 0));
     proxy.judge(|_| Verdict::Pass);

@@ -35,7 +35,9 @@ async fn a_claim_that_has_gone_does_not_revive_its_retained_volume(w: &mut World
     earlier.terminate().await?;
 
     let provisioner = start(w, Provisioner, &proxy).await?;
-    provisioner.until_metric("workqueue_work_duration_seconds_count", &["\"claims\""], 1).await?;
+    let reconciles = || provisioner.metric("workqueue_work_duration_seconds_count", &["\"claims\""]);
+    wait::until("the stale claim to be reconciled", || reconciles() >= Some(1.)).await?;
+    provisioner.until_idle("claims").await?;
     assert_eq!((w.driver.count::<Create>(), volume.get().await?, w.driver.storage().folders()), (1, None, 1));
     Ok(())
 }

@@ -22,7 +22,7 @@ scenarios! {
         a_claim_starts_when_its_class_appears,
         a_reply_without_a_volume_is_an_error,
         a_custom_name_is_created_once_and_a_collision_is_reported,
-        a_volume_costs_five_calls_and_fifteen_requests,
+        a_volume_costs_five_calls_and_fifteen_writes,
     ],
 }
 
@@ -333,7 +333,7 @@ async fn a_custom_name_is_created_once_and_a_collision_is_reported(w: &mut World
     Ok(())
 }
 
-async fn a_volume_costs_five_calls_and_fifteen_requests(w: &mut World) -> Result<()> {
+async fn a_volume_costs_five_calls_and_fifteen_writes(w: &mut World) -> Result<()> {
     life_cycle::on_control_plane(w, &mut Narrator::new(|_, _| {})).await?;
     let calls = [
         w.driver.count::<Create>(),

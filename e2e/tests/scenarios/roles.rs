@@ -95,7 +95,7 @@ async fn a_delete_waits_while_attachments_cannot_be_listed(w: &mut World) -> Res
     let claim = w.claim("data", json!({})).await?;
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
-    volume.event("VolumeFailedDelete", "cannot list VolumeAttachments").await?;
+    volume.event("VolumeFailedDelete", "cannot list volumeattachments").await?;
     until_reported_missing(&provisioner, "list", "volumeattachments").await?;
     wait::until("a second forbidden list", || requests(w, "list", "volumeattachments") > 1).await?;
     assert_eq!(w.driver.count::<Delete>(), 0);

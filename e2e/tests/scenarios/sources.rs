@@ -223,6 +223,7 @@ async fn a_source_waits_for_the_unfinished_volume_of_a_deleted_claim(w: &mut Wor
     let (source, _) = w.bound_claim("source", json!({})).await?;
     w.driver.script::<Create>(|_| Act::ServeThenFail(Code::Unavailable));
     let clone = w.claim("clone", from_claim("source")).await?;
+    let copy = w.future_volume(&clone).await?;
     w.driver.until_holding(2).await?;
     provisioner.kill();
     source.delete().await?;
@@ -231,8 +232,8 @@ async fn a_source_waits_for_the_unfinished_volume_of_a_deleted_claim(w: &mut Wor
     until_clone_sources_reconciled(w).await?;
     assert!(holds(&source.read().await?, CLONE_FINALIZER));
     w.driver.release();
-    w.driver.until_holding(1).await?;
-    source.until_gone().await
+    source.until_gone().await?;
+    copy.until_field("/metadata/labels/journal.outrigger~1orphan", "true").await.map(drop)
 }
 
 async fn a_source_does_not_wait_for_a_volume_that_cannot_be_reached(w: &mut World) -> Result<()> {

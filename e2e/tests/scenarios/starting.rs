@@ -59,7 +59,8 @@ async fn a_controller_waits_for_a_driver_that_is_not_ready(w: &mut World) -> Res
         Act::<ProbeRequest>::Alter(|reply| reply.ready = None),
     ]);
     w.driver.listen()?;
-    provisioner.until_status("/metrics", 200).await?;
+    let is_connected = || provisioner.get("/metrics").is_ok_and(|(_, text)| !text.contains("driver_connected 0"));
+    wait::until("the provisioner to connect", is_connected).await?;
     assert_eq!(w.driver.count::<ProbeRequest>(), 3);
     Ok(())
 }
