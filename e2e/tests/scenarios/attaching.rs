@@ -172,9 +172,12 @@ async fn a_missing_pv_or_secret_never_counts_as_detached(w: &mut World) -> Resul
     let attacher = start(w, QUICK_RETRIES).await?;
     let (first, volume) = attached(w, "a", json!({})).await?;
     let (second, _) = attached(w, "b", with_secret(w)).await?;
+    // A running attacher would remember the PV.
+    attacher.kill();
+    volume.purge().await?;
+    secret.purge().await?;
+    let _attacher = w.start(Attacher, QUICK_RETRIES).await?;
     for (attachment, missing) in [(first, volume), (second, secret)] {
-        missing.purge().await?;
-        w.until_attachments_reconciled(&attacher).await?;
         attachment.delete().await?;
         assert_eq!(until_error(&attachment, "detachError", &missing.name).await?["attached"], true);
     }

@@ -27,6 +27,7 @@ mod certificates;
 mod charts;
 mod credentials;
 mod deleting;
+mod detaching;
 mod election;
 mod endless_objects;
 mod etcd_restores;
@@ -89,6 +90,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         sources::ALL,
         deleting::ALL,
         attaching::ALL,
+        detaching::ALL,
         expanding::ALL,
         modifying::ALL,
         migration::ALL,

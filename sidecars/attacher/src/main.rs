@@ -1,22 +1,28 @@
 //! Attaches volumes to nodes and detaches them, as VolumeAttachments ask.
 
-mod attacher;
+mod attachment;
+mod context;
+mod controller;
+mod list_volumes;
+mod memory;
+mod node_ids;
+mod options;
 mod plan;
-mod reconcile;
 mod records;
+mod status;
+mod volume_finalizer;
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use anyhow::anyhow;
 use outrigger_common::{
     cluster,
-    controller::{self, Driver, Sidecar, Term},
+    controller::{Driver, Sidecar, Term, run_sidecar},
     driver::{self, Capabilities, Connection},
-    process::{
-        self, Fatal, Program,
-        flags::{Flags, Gate, Limit, StrayWord},
-    },
+    process::{self, Fatal, Program, flags::StrayWord},
 };
+
+use crate::options::Options;
 
 const PROGRAM: Program = Program {
     name: "csi-attacher",
@@ -26,50 +32,12 @@ const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, cluster::METRICS],
 };
 
-const ERROR_CODES: Gate = Gate::stable("MutableCSINodeAllocatableCount", "Record the gRPC code of a failed attach.");
-
-pub struct Options {
-    common: controller::Options,
-    driver: driver::Options,
-    workers: usize,
-    resync: Duration,
-    reconcile_interval: Duration,
-    max_entries: i32,
-    default_fs_type: String,
-}
-
-impl Options {
-    fn read(flags: &mut Flags) -> Self {
-        let mut driver = driver::Options::read(flags, "timeout", Duration::from_secs(15));
-        let common = controller::Options::read(flags, &[ERROR_CODES]);
-        flags.group("Attaching");
-        driver.reply_log_limit = flags.get(
-            "max-grpc-log-length",
-            Limit::default(),
-            "If above 0, logged replies are cut to this many bytes.",
-        );
-        Self {
-            common,
-            driver,
-            workers: flags.get("worker-threads", 10, "Attachments in work at once."),
-            resync: flags.get("resync", Duration::from_mins(10), "How often failed attachments skip their pause."),
-            reconcile_interval: flags.get(
-                "reconcile-sync",
-                Duration::from_mins(1),
-                "Pause between ListVolumes rounds.",
-            ),
-            max_entries: flags.get("max-entries", 0, "Volumes in one page of ListVolumes; 0 lets the driver choose."),
-            default_fs_type: flags.get("default-fstype", String::new(), "Filesystem of volumes that name none."),
-        }
-    }
-}
-
 impl Sidecar for Options {
     type Profile = Capabilities;
 
     const PROGRAM: &str = PROGRAM.name;
 
-    fn options(&self) -> &controller::Options {
+    fn options(&self) -> &outrigger_common::controller::Options {
         &self.common
     }
 
@@ -90,7 +58,7 @@ impl Sidecar for Options {
     }
 
     async fn start(&self, term: &Term, driver: &Driver, capabilities: &Capabilities) -> Result<(), Fatal> {
-        attacher::start(term, driver, self, capabilities).await;
+        controller::start(term, driver, self, capabilities).await;
         Ok(())
     }
 }
@@ -100,6 +68,6 @@ fn main() -> ExitCode {
         if options.workers == 0 {
             return Err(anyhow!("--worker-threads must be at least 1").into());
         }
-        controller::run_sidecar(options, shutdown).await
+        run_sidecar(options, shutdown).await
     })
 }

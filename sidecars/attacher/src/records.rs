@@ -1,4 +1,4 @@
-//! What the attacher keeps of attachments and volumes.
+//! What the attacher caches of VolumeAttachments and PersistentVolumes.
 
 use std::sync::Arc;
 
@@ -6,80 +6,91 @@ use outrigger_common::{
     cluster::{Interner, Key, fingerprint},
     driver::Origin,
     migration::{self, Resolved, SourceError},
-    storage::{self, CsiVolume, VolumeSettings, annotation::MIGRATED_TO},
+    storage::{CsiVolume, PersistentVolume, VolumeAttachment, VolumeSettings, annotation::MIGRATED_TO},
     text::sanitize,
 };
 
-pub const NODE_ID_ANNOTATION: &str = "csi.alpha.kubernetes.io/node-id";
+use crate::node_ids::{self, NodeIds};
 
-/// Any attacher's attachment, because each holds its PV.
+/// A VolumeAttachment of any attacher. One of another attacher also keeps our finalizer on the PV that it names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AnyAttachment {
     pub volume: Option<Key>,
     pub ours: Option<Arc<AttachmentRecord>>,
 }
 
+/// A VolumeAttachment that names our driver as its attacher.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttachmentRecord {
     pub uid: Box<str>,
     pub node: Key,
     pub source: Source,
-    /// The node ID of the last attach, for when the node has gone.
-    pub noted_node_id: Option<Box<str>>,
+    pub noted_node_ids: Arc<NodeIds>,
     pub finalizers: Arc<Vec<String>>,
-    /// Changes when someone else labels or annotates it, which is how a person asks for another try.
-    pub touch: u64,
+    /// A fingerprint of the labels and of others' annotations. A person changes one to ask for a retry.
+    pub user_metadata: u64,
     pub deleting: bool,
+    /// It has our finalizer.
     pub protected: bool,
     pub attached: bool,
 }
 
+/// A VolumeAttachment's `spec.source`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Volume(Key),
     Inline(Box<Result<CsiVolume, SourceError>>),
-    /// Both kinds, or neither.
+    /// It has both fields, or neither.
     Ambiguous,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeRecord {
     pub uid: Box<str>,
-    pub target: Result<CsiVolume, Box<SourceError>>,
+    pub csi: Result<CsiVolume, Box<SourceError>>,
     pub finalizers: Arc<Vec<String>>,
     pub deleting: bool,
+    /// It has our finalizer.
     pub protected: bool,
-    /// In-tree, and not marked as migrated to this driver.
+    /// It is an in-tree PV that is not marked as migrated to this driver.
     pub rolled_back: bool,
 }
 
 impl AnyAttachment {
-    pub fn terms(&self) -> Vec<Key> {
-        let waits_on = self.ours.iter().filter(|ours| ours.deleting || !ours.attached);
-        self.volume.iter().cloned().chain(waits_on.map(|ours| node_term(&ours.node))).collect()
+    /// A VolumeAttachment is indexed by its PV, and while it has work to do also by its node.
+    pub fn index_keys(&self) -> Vec<Key> {
+        let unfinished = self.ours.iter().filter(|ours| ours.deleting || !ours.attached);
+        self.volume.iter().cloned().chain(unfinished.map(|ours| node_index_key(&ours.node))).collect()
     }
 }
 
-/// A PV's name has no slash, so both kinds of term fit in one index.
-pub fn node_term(node: &Key) -> Key {
+/// A PV's name has no slash, so nodes and PVs can share one index.
+pub fn node_index_key(node: &Key) -> Key {
     Key::new("node", node.as_str())
 }
 
+/// Makes records of objects.
 pub struct Reducer {
     driver: Arc<str>,
     pub finalizer: String,
     settings: Interner<VolumeSettings>,
     finalizers: Interner<Vec<String>>,
+    node_ids: Interner<NodeIds>,
 }
 
 impl Reducer {
     pub fn new(driver: Arc<str>) -> Self {
-        let finalizer = format!("external-attacher/{}", sanitize(&driver));
-        Self { driver, finalizer, settings: Interner::default(), finalizers: Interner::default() }
+        Self {
+            finalizer: format!("external-attacher/{}", sanitize(&driver)),
+            driver,
+            settings: Interner::default(),
+            finalizers: Interner::default(),
+            node_ids: Interner::default(),
+        }
     }
 
-    pub fn attachment(&self, attachment: storage::VolumeAttachment) -> Option<AnyAttachment> {
-        let storage::VolumeAttachment { metadata: mut meta, spec, status } = attachment;
+    pub fn attachment(&self, attachment: VolumeAttachment) -> Option<AnyAttachment> {
+        let VolumeAttachment { metadata: mut meta, spec, status } = attachment;
         let volume = spec.source.persistent_volume_name.as_deref().map(Key::from);
         if spec.attacher != *self.driver {
             return volume.is_some().then_some(AnyAttachment { volume, ours: None });
@@ -88,20 +99,18 @@ impl Reducer {
             (Some(name), None) => Source::Volume(name),
             (None, Some(spec)) if spec.csi.is_none() => Source::Inline(Err(SourceError::NotCsi).into()),
             (None, Some(spec)) => {
-                let resolved = migration::resolve(storage::PersistentVolume {
-                    spec: *spec,
-                    ..storage::PersistentVolume::default()
-                });
-                let inline = |resolved| self.target(Resolved { origin: Origin::MigratedIndirectly, ..resolved });
+                let resolved = migration::resolve(PersistentVolume { spec: *spec, ..PersistentVolume::default() });
+                let inline = |resolved| self.csi_volume(Resolved { origin: Origin::MigratedIndirectly, ..resolved });
                 Source::Inline(resolved.map(inline).into())
             }
             _ => Source::Ambiguous,
         };
+        let noted_node_ids = self.node_ids.share(node_ids::take(&mut meta.annotations));
         let ours = AttachmentRecord {
             node: spec.node_name.as_str().into(),
             source,
-            noted_node_id: meta.annotations.remove(NODE_ID_ANNOTATION).map(Box::from),
-            touch: fingerprint((&meta.labels, &meta.annotations)),
+            noted_node_ids,
+            user_metadata: fingerprint((&meta.labels, &meta.annotations)),
             deleting: meta.is_deleting(),
             protected: meta.has_finalizer(&self.finalizer),
             attached: status.attached,
@@ -111,7 +120,7 @@ impl Reducer {
         Some(AnyAttachment { volume, ours: Some(ours.into()) })
     }
 
-    pub fn volume(&self, volume: storage::PersistentVolume) -> Arc<VolumeRecord> {
+    pub fn volume(&self, volume: PersistentVolume) -> Arc<VolumeRecord> {
         let meta = &volume.metadata;
         Arc::new(VolumeRecord {
             uid: meta.uid.as_str().into(),
@@ -120,11 +129,11 @@ impl Reducer {
             protected: meta.has_finalizer(&self.finalizer),
             rolled_back: migration::for_volume(&volume.spec).is_some()
                 && meta.annotation(MIGRATED_TO) != Some(&self.driver),
-            target: migration::resolve(volume).map(|resolved| self.target(resolved)).map_err(Box::new),
+            csi: migration::resolve(volume).map(|resolved| self.csi_volume(resolved)).map_err(Box::new),
         })
     }
 
-    fn target(&self, Resolved { csi, usage, origin }: Resolved) -> CsiVolume {
+    fn csi_volume(&self, Resolved { csi, usage, origin }: Resolved) -> CsiVolume {
         let settings = VolumeSettings {
             driver: csi.driver,
             origin,

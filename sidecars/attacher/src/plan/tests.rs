@@ -1,167 +1,265 @@
-use outrigger_common::testing::seeded;
+use outrigger_common::{
+    cluster::store::Synced,
+    driver::{Code, Origin},
+    testing::seeded,
+};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::*;
-use crate::records::{NODE_ID_ANNOTATION, Reducer};
+use super::{
+    step::{Progress, Step},
+    volume_finalizer::may_remove_finalizer,
+    world::{DELETED, DRIVER, FINALIZER, World, attachment_record, has_finalizer},
+};
+use crate::node_ids::{LATER_NODE_IDS, MAX_NODE_IDS};
 
-const FINALIZER: &str = "external-attacher/ebs-csi-aws-com";
-const DELETED: &str = "2026-01-01T00:00:00Z";
-
-/// The objects as the API server holds them.
-#[derive(Clone)]
-struct World {
-    attachment: Value,
-    volume: Value,
-    node_id: Option<&'static str>,
-    forced: bool,
-    settings: Settings,
-}
-
-impl World {
-    fn new() -> Self {
-        let source = json!({"persistentVolumeName": "pv"});
-        Self {
-            attachment: json!({"spec": {"attacher": "ebs.csi.aws.com", "nodeName": "n", "source": source}}),
-            volume: json!({"spec": {"accessModes": ["ReadWriteOnce"], "csi": {"volumeHandle": "vol"}}}),
-            node_id: Some("i-1"),
-            forced: false,
-            settings: Settings { publishes: true, ..Settings::default() },
-        }
-    }
-
-    fn detaching() -> Self {
-        let mut world = Self::new();
-        world.attachment["metadata"] = json!({"deletionTimestamp": DELETED, "finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-0"}});
-        world
-    }
-
-    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
-        change(&mut self);
-        self
-    }
-
-    fn volume_record(&self) -> Option<std::sync::Arc<VolumeRecord>> {
-        let volume = serde_json::from_value::<Option<_>>(self.volume.clone()).unwrap();
-        volume.map(|volume| Reducer::new("ebs.csi.aws.com".into()).volume(volume))
-    }
-
-    fn steps(&self) -> Vec<Step> {
-        let record =
-            Reducer::new("ebs.csi.aws.com".into()).attachment(serde_json::from_value(self.attachment.clone()).unwrap());
-        let (attachment, volume) = (record.unwrap().ours.unwrap(), self.volume_record());
-        let observed =
-            Observed { attachment: &attachment, volume: volume.as_deref(), node_id: self.node_id, forced: self.forced };
-        steps(observed, &self.settings)
-    }
-
-    fn outline(&self) -> String {
-        let name = |step: &Step| match step {
-            Step::Publish(_, request) => format!("Publish@{}", request.node_id),
-            Step::Unpublish(_, request) => format!("Unpublish@{}", request.node_id),
-            Step::Fail(problem) => format!("!{problem:?}").split('(').next().unwrap().to_owned(),
-            other => format!("{other:?}").split(['(', ' ']).next().unwrap().to_owned(),
-        };
-        self.steps().iter().map(name).collect::<Vec<_>>().join(" ")
-    }
-
-    fn publish_request(&self) -> (Origin, Value) {
-        let found = self.steps().into_iter().find_map(|step| match step {
-            Step::Publish(origin, request) => Some((origin, serde_json::from_str(&format!("{request:?}")).unwrap())),
-            _ => None,
-        });
-        found.unwrap()
-    }
-}
-
+/// A change to the world, and the steps of the reconcile that follows.
 type Case = (fn(&mut World), &'static str);
 
 fn check(start: &World, cases: &[Case]) {
     for (row, (change, expected)) in cases.iter().enumerate() {
-        assert_eq!(start.clone().with(change).outline(), *expected, "row {row}");
+        let steps: Vec<_> = start.clone().with(change).reconcile().iter().map(describe).collect();
+        assert_eq!(steps.join(" "), *expected, "row {row}");
     }
+}
+
+fn describe(step: &Step) -> String {
+    let variant = |debug: String| debug.split('(').next().unwrap().to_owned();
+    match step {
+        Step::Publish(_, request) => format!("Publish({}@{})", request.volume_id, request.node_id),
+        Step::Unpublish(it) => format!("Unpublish({}@{})", it.volume.handle, it.node_id),
+        Step::ProtectAttachment(ids) => format!("Note({})", ids.join(",")),
+        Step::ReadSecret(reference) => format!("Secret({})", reference.name),
+        Step::FetchAttachment => "Get".into(),
+        Step::SyncAttachments => "Sync".into(),
+        Step::Fail(problem) => variant(format!("!{problem:?}")),
+        other => variant(format!("{other:?}")),
+    }
+}
+
+fn use_secret(w: &mut World, name: &str) {
+    w.volume["spec"]["csi"]["controllerPublishSecretRef"] = json!({"name": name, "namespace": "ns"});
+}
+
+fn mark_attached(w: &mut World) {
+    w.attachment["status"]["attached"] = json!(true);
+}
+
+/// Adds a VolumeAttachment of the PV `volume` on another node, which has taken over the ID `i-0`.
+fn hand_over_id(w: &mut World, volume: &str) {
+    let mut other = World::noted("i-0").attachment;
+    other["metadata"]["uid"] = json!("other");
+    other["spec"]["source"]["persistentVolumeName"] = json!(volume);
+    w.other = Some(other);
 }
 
 #[test]
 fn attaching_protects_both_objects_first_and_a_local_failure_leaves_the_attachment_free() {
     let cases: &[Case] = &[
-        (|_| {}, "ProtectVolume ProtectAttachment Publish@i-1 RecordAttached"),
-        (|w| w.attachment["status"]["attached"] = json!(true), ""),
-        (|w| w.volume["metadata"]["finalizers"] = json!([FINALIZER]), "ProtectAttachment Publish@i-1 RecordAttached"),
-        (
-            |w| {
-                w.attachment["metadata"] =
-                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-1"}});
-            },
-            "ProtectVolume Publish@i-1 RecordAttached",
-        ),
-        (
-            |w| {
-                w.attachment["metadata"] =
-                    json!({"finalizers": [FINALIZER], "annotations": {NODE_ID_ANNOTATION: "i-0"}});
-            },
-            "ProtectVolume ProtectAttachment Publish@i-1 RecordAttached",
-        ),
-        (
-            |w| w.volume["spec"]["csi"]["controllerPublishSecretRef"] = json!({"name": "s", "namespace": "ns"}),
-            "ProtectVolume ReadSecret ProtectAttachment Publish@i-1 RecordAttached",
-        ),
+        (|_| {}, "ProtectVolume Note(i-1) Publish(vol@i-1) RecordAttached"),
+        (mark_attached, "Stop"),
+        (|w| use_secret(w, "s"), "ProtectVolume Secret(s) Note(i-1) Publish(vol@i-1) RecordAttached"),
         (
             |w| w.attachment["spec"]["source"] = json!({"inlineVolumeSpec": w.volume["spec"]}),
-            "ProtectAttachment Publish@i-1 RecordAttached",
-        ),
-        (
-            |w| (w.attachment["status"]["attached"], w.forced) = (json!(true), true),
-            "ProtectVolume ProtectAttachment Publish@i-1 RecordAttached",
+            "Note(i-1) Publish(vol@i-1) RecordAttached",
         ),
         (|w| w.attachment["spec"]["source"] = json!({}), "!AmbiguousSource"),
         (|w| w.attachment["spec"]["source"]["inlineVolumeSpec"] = json!({}), "!AmbiguousSource"),
         (|w| w.attachment["spec"]["source"] = json!({"inlineVolumeSpec": {"cinder": {"volumeID": "x"}}}), "!Source"),
-        (|w| w.volume = Value::Null, "!NoVolume"),
+        (|w| w.volume = Value::Null, "FetchVolume !NoVolume"),
         (|w| w.volume["metadata"]["deletionTimestamp"] = json!(DELETED), "!VolumeDeleting"),
         (|w| w.volume["spec"]["csi"] = Value::Null, "ProtectVolume !Source"),
         (|w| w.volume["spec"] = json!({"awsElasticBlockStore": {"volumeID": "aws://z/x"}}), "ProtectVolume !Source"),
         (|w| w.volume["spec"]["accessModes"] = json!([]), "ProtectVolume !Access"),
-        (
-            |w| (w.node_id, w.attachment["metadata"]["annotations"][NODE_ID_ANNOTATION]) = (None, json!("i-0")),
-            "ProtectVolume !NoNodeId",
-        ),
+        (|w| w.node_id = None, "ProtectVolume !NoNodeId"),
     ];
     check(&World::new(), cases);
 }
 
 #[test]
-fn detaching_never_assumes_and_falls_back_on_the_noted_node_id() {
+fn a_publish_without_a_guarded_write_rests_on_fresh_reads() {
     let cases: &[Case] = &[
-        (|_| {}, "Unpublish@i-1 ReleaseAttachment RecordDetached"),
-        (|w| w.node_id = None, "Unpublish@i-0 ReleaseAttachment RecordDetached"),
+        (|_| {}, "FetchVolume Get Publish(vol@i-1) RecordAttached"),
+        (|w| use_secret(w, "s"), "FetchVolume Secret(s) Get Publish(vol@i-1) RecordAttached"),
+        (|w| w.on_fetch = mark_attached, "FetchVolume Stop"),
         (
-            |w| w.volume["metadata"]["deletionTimestamp"] = json!(DELETED),
-            "Unpublish@i-1 ReleaseAttachment RecordDetached",
+            |w| w.on_fetch = |w| w.volume["metadata"]["deletionTimestamp"] = json!(DELETED),
+            "FetchVolume !VolumeDeleting",
         ),
-        (|w| w.volume["spec"]["accessModes"] = json!([]), "Unpublish@i-1 ReleaseAttachment RecordDetached"),
-        (|w| w.attachment["metadata"]["finalizers"] = json!(["other"]), ""),
         (
-            |w| (w.attachment["metadata"]["finalizers"], w.forced) = (json!(["other"]), true),
-            "Unpublish@i-1 RecordDetached",
+            |w| w.on_fetch = |w| w.volume["metadata"]["finalizers"] = json!([]),
+            "FetchVolume ProtectVolume Get Publish(vol@i-1) RecordAttached",
         ),
-        (|w| w.volume = Value::Null, "!NoVolume"),
-        (|w| (w.node_id, w.attachment["metadata"]["annotations"]) = (None, json!({})), "!NoNodeId"),
+        (
+            |w| (w.attachment["status"]["attached"], w.memory.forced) = (json!(true), true),
+            "FetchVolume Get Publish(vol@i-1) RecordAttached",
+        ),
+        (|w| w.node_id = None, "FetchVolume !NoNodeId"),
     ];
-    check(&World::detaching(), cases);
+    check(&World::noted("i-1"), cases);
 }
 
 #[test]
-fn a_driver_that_does_not_publish_only_has_its_attachments_marked() {
-    let cases: &[Case] =
-        &[(|w| w.volume = Value::Null, "RecordAttached"), (|w| w.attachment["status"]["attached"] = json!(true), "")];
-    for world in [World::new(), World::detaching()] {
-        check(&world.with(|w| w.settings.publishes = false), cases);
+fn a_noted_node_id_is_overwritten_only_once_nothing_can_be_published_on_it() {
+    const REPLACED: &str = "FetchVolume Sync Get Unpublish(vol@i-0) Note(i-1) Publish(vol@i-1) RecordAttached";
+    let cases: &[Case] = &[
+        (|_| {}, REPLACED),
+        (|w| w.refuses = Some(("i-0", Code::NOT_FOUND)), REPLACED),
+        (
+            |w| w.refuses = Some(("i-0", Code::INTERNAL)),
+            "FetchVolume Sync Get Unpublish(vol@i-0) Note(i-0,i-1) Publish(vol@i-1) RecordAttached",
+        ),
+        (|w| w.refuses = Some(("i-0", Code::ABORTED)), "FetchVolume Sync Get Unpublish(vol@i-0) !UnpublishFormer"),
+        (|w| w.protect(&["i-0".into(), "i-1".into()]), REPLACED),
+        (
+            |w| (w.attachment["status"]["attached"], w.memory.forced) = (json!(true), true),
+            "FetchVolume Note(i-0,i-1) Publish(vol@i-1) RecordAttached",
+        ),
+        (|w| hand_over_id(w, "pv"), "FetchVolume Sync Note(i-1) Publish(vol@i-1) RecordAttached"),
+        (|w| hand_over_id(w, "another"), REPLACED),
+        (|w| w.attachment["metadata"]["annotations"][LATER_NODE_IDS] = json!("{"), "FetchVolume !UnreadableNodeIds"),
+        (
+            |w| {
+                w.protect(&(0..MAX_NODE_IDS).map(|id| id.to_string()).collect::<Vec<_>>());
+                (w.attachment["status"]["attached"], w.memory.forced) = (json!(true), true);
+            },
+            "FetchVolume !TooManyNodeIds",
+        ),
+    ];
+    check(&World::noted("i-0"), cases);
+}
+
+#[test]
+fn a_reconcile_ends_although_its_finalizer_is_never_stored() {
+    let (mut world, mut progress) = (World::new(), Progress::default());
+    let last = (0..100).find_map(|_| {
+        world.attachment = World::new().attachment;
+        let (step, goes_on) = world.step(&mut progress);
+        (!goes_on).then(|| describe(&step))
+    });
+    assert_eq!((last.as_deref(), world.published.len()), (Some("!Contended"), 0));
+}
+
+#[test]
+fn a_detach_reads_the_attachment_last_and_never_assumes_success() {
+    const DETACHED: &str = "Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
+    let cases: &[Case] = &[
+        (|_| {}, DETACHED),
+        (|w| use_secret(w, "s"), "Secret(s) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
+        (|w| w.on_fetch = |w| w.attachment["metadata"]["finalizers"] = json!(["other"]), "Get Stop"),
+        (|w| w.node_id = None, DETACHED),
+        (|w| w.volume["metadata"]["deletionTimestamp"] = json!(DELETED), DETACHED),
+        (|w| w.volume["spec"]["accessModes"] = json!([]), DETACHED),
+        (|w| w.attachment["metadata"]["finalizers"] = json!(["other"]), "Stop"),
+        (
+            |w| (w.attachment["metadata"]["finalizers"], w.memory.forced) = (json!(["other"]), true),
+            "Get Unpublish(vol@i-1) RecordDetached",
+        ),
+        (|w| w.refuses = Some(("i-1", Code::NOT_FOUND)), "Get Unpublish(vol@i-1) !Unpublish"),
+        (|w| w.volume = Value::Null, "FetchVolume !NoVolume"),
+        (|w| (w.node_id, w.attachment["metadata"]["annotations"]) = (None, json!({})), "!NoNodeId"),
+    ];
+    check(&World::noted("i-1").with(World::delete), cases);
+}
+
+#[test]
+fn a_detach_unpublishes_from_every_noted_node_id_that_no_other_attachment_uses() {
+    const BOTH: &str = "Sync Get Unpublish(vol@i-0) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
+    let cases: &[Case] = &[
+        (|_| {}, BOTH),
+        (|w| w.node_id = None, "Get Unpublish(vol@i-0) RemoveFinalizer RecordDetached"),
+        (
+            |w| {
+                w.node_id = None;
+                w.protect(&["i-0".into(), "i-1".into()]);
+            },
+            BOTH,
+        ),
+        (|w| w.refuses = Some(("i-0", Code::NOT_FOUND)), BOTH),
+        (|w| w.refuses = Some(("i-0", Code::INVALID_ARGUMENT)), BOTH),
+        (
+            |w| w.refuses = Some(("i-0", Code::INTERNAL)),
+            "Sync Get Unpublish(vol@i-0) Get Unpublish(vol@i-1) !UnpublishFormer",
+        ),
+        (|w| hand_over_id(w, "pv"), "Sync Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
+        (|w| hand_over_id(w, "another"), BOTH),
+        (
+            |w| {
+                hand_over_id(w, "pv");
+                w.other.as_mut().unwrap()["metadata"]["deletionTimestamp"] = json!(DELETED);
+            },
+            BOTH,
+        ),
+        (|w| w.attachment["metadata"]["annotations"][LATER_NODE_IDS] = json!("{"), "!UnreadableNodeIds"),
+    ];
+    check(&World::noted("i-0").with(World::delete), cases);
+}
+
+#[test]
+fn a_detach_unpublishes_the_remembered_volume_if_its_pv_was_forced_away() {
+    const REMEMBERED: &str = "Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
+    let cases: &[Case] = &[
+        (|w| w.replace_volume(None), "FetchVolume Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
+        (|w| w.replace_volume(Some(json!({"volumeHandle": "stranger"}))), REMEMBERED),
+        (
+            |w| {
+                w.replace_volume(Some(json!({"volumeHandle": "stranger"})));
+                w.replace_volume(Some(json!({"volumeHandle": "third"})));
+            },
+            REMEMBERED,
+        ),
+        (
+            |w| {
+                w.replace_volume(None);
+                w.replace_volume(Some(json!({"volumeHandle": "vol"})));
+                use_secret(w, "new");
+            },
+            "Secret(new) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached",
+        ),
+        (
+            |w| {
+                w.replace_volume(Some(json!({"volumeHandle": "published-too"})));
+                let published = w.csi_volume().unwrap();
+                w.memory.remember(&published);
+            },
+            "Secret(old) Get Unpublish(vol@i-1) Get Unpublish(published-too@i-1) RemoveFinalizer RecordDetached",
+        ),
+    ];
+    check(&World::noted("i-1").with(World::delete).with(|w| use_secret(w, "old")), cases);
+}
+
+#[test]
+fn only_an_attach_that_began_and_was_not_reported_is_undone_when_its_attachment_vanishes() {
+    for (mut world, is_undone) in [
+        (World::noted("i-1"), true),
+        (World::new(), false),
+        (World::noted("i-1").with(mark_attached), false),
+        (World::noted("i-1").with(World::delete), false),
+    ] {
+        let volume = world.csi_volume();
+        world.memory.attachment_vanished(&attachment_record(&world.attachment), volume.as_ref());
+        assert_eq!((world.memory.vanished.is_some(), world.memory.volumes.len()), (is_undone, is_undone.into()));
     }
 }
 
 #[test]
-fn the_request_follows_the_volume_the_flags_and_the_capabilities() {
+fn a_driver_that_does_not_publish_only_has_its_attachments_marked() {
+    let cases: &[Case] = &[(|w| w.volume = Value::Null, "RecordAttached"), (mark_attached, "Stop")];
+    for world in [World::new(), World::noted("i-1").with(World::delete)] {
+        check(&world.with(|w| w.settings.publishes = false), cases);
+    }
+}
+
+fn publish_request(mut world: World) -> (Origin, Value) {
+    let found = world.reconcile().into_iter().find_map(|step| match step {
+        Step::Publish(volume, request) => Some((volume.settings.origin, format!("{request:?}"))),
+        _ => None,
+    });
+    found.map(|(origin, request)| (origin, serde_json::from_str(&request).unwrap())).unwrap()
+}
+
+#[test]
+fn the_publish_request_follows_the_volume_the_flags_and_the_capabilities() {
     let world = World::new().with(|w| {
         w.volume["spec"]["csi"] = json!({"volumeHandle": "vol", "readOnly": true, "volumeAttributes": {"a": "b"}});
         w.settings.default_fs_type = "xfs".into();
@@ -169,79 +267,53 @@ fn the_request_follows_the_volume_the_flags_and_the_capabilities() {
     let capability = json!({"access_mode": {"mode": "SINGLE_NODE_WRITER"}, "mount": {"fs_type": "xfs"}});
     let expected =
         json!({"volume_id": "vol", "node_id": "i-1", "volume_context": {"a": "b"}, "volume_capability": capability});
-    assert_eq!(world.publish_request(), (Origin::Native, expected));
+    assert_eq!(publish_request(world.clone()), (Origin::Native, expected));
 
-    let (_, request) = world
-        .with(|w| {
-            (w.settings.honours_read_only, w.settings.single_node_multi_writer) = (true, true);
-            w.volume["spec"]["volumeMode"] = json!("Block");
-        })
-        .publish_request();
+    let (_, request) = publish_request(world.with(|w| {
+        (w.settings.honours_read_only, w.settings.single_node_multi_writer) = (true, true);
+        w.volume["spec"]["volumeMode"] = json!("Block");
+    }));
     assert_eq!(request["readonly"], true);
     assert_eq!(request["volume_capability"], json!({"access_mode": {"mode": "SINGLE_NODE_MULTI_WRITER"}, "block": {}}));
 }
 
 #[test]
-fn a_volume_keeps_its_finalizer_until_it_is_deleted_or_rolled_back() {
+fn a_pv_keeps_its_finalizer_until_it_is_deleted_or_rolled_back_and_no_attachment_names_it() {
     let (csi, in_tree) = (json!({"csi": {"volumeHandle": "v"}}), json!({"awsElasticBlockStore": {"volumeID": "v"}}));
     let migrated_to = |driver| json!({"annotations": {"pv.kubernetes.io/migrated-to": driver}});
     for (spec, mut metadata, expected) in [
         (&csi, json!({}), false),
         (&csi, json!({"deletionTimestamp": DELETED}), true),
-        (&in_tree, migrated_to("ebs.csi.aws.com"), false),
+        (&in_tree, migrated_to(DRIVER), false),
         (&in_tree, migrated_to("other"), true),
         (&in_tree, json!({}), true),
     ] {
         metadata["finalizers"] = json!([FINALIZER]);
         let world = World::new().with(|w| w.volume = json!({"metadata": metadata, "spec": spec}));
-        assert_eq!(outlives_finalizer(&world.volume_record().unwrap()), expected, "{}", world.volume);
+        let volume = world.volume_record().unwrap();
+        assert_eq!(may_remove_finalizer(&volume, &Synced::assume(false)), expected, "{}", world.volume);
+        assert!(!may_remove_finalizer(&volume, &Synced::assume(true)), "{}", world.volume);
     }
 }
 
-/// A world, with what the driver has really done.
-struct Run {
-    world: World,
-    published: bool,
-}
-
-impl Run {
-    fn holds(object: &Value) -> bool {
-        object["metadata"]["finalizers"] == json!([FINALIZER])
-    }
-
-    fn is_gone(&self) -> bool {
-        self.world.attachment["metadata"]["deletionTimestamp"].is_string() && !Self::holds(&self.world.attachment)
-    }
-
-    fn delete(&mut self) {
-        self.world.attachment["metadata"]["deletionTimestamp"] = json!(DELETED);
-    }
-
-    /// One pass that crashes after `length` steps. The attachment is deleted before step `deleted_at`.
-    fn pass(&mut self, length: usize, deleted_at: usize) {
-        for (index, step) in self.world.steps().into_iter().take(length).enumerate() {
-            if index == deleted_at {
-                self.delete();
-            }
-            let gone = self.is_gone();
-            let attachment = &mut self.world.attachment;
-            match step {
-                Step::ProtectVolume => self.world.volume["metadata"]["finalizers"] = json!([FINALIZER]),
-                Step::Publish(..) => self.published = true,
-                Step::Unpublish(..) => self.published = false,
-                Step::ReadSecret(_) => {}
-                Step::Fail(_) => return,
-                _ if gone => return,
-                Step::ProtectAttachment { node_id } => {
-                    attachment["metadata"]["finalizers"] = json!([FINALIZER]);
-                    attachment["metadata"]["annotations"][NODE_ID_ANNOTATION] = json!(node_id);
-                }
-                Step::RecordAttached => attachment["status"]["attached"] = json!(true),
-                Step::ReleaseAttachment => attachment["metadata"]["finalizers"] = json!([]),
-                Step::RecordDetached => attachment["status"]["attached"] = json!(false),
-            }
-            let protected = Self::holds(&self.world.attachment) && Self::holds(&self.world.volume);
-            assert!(protected || !self.published, "a published volume is unprotected");
+/// One reconcile that crashes after `length` steps. The VolumeAttachment is deleted before step `deleted_at`.
+fn reconcile_and_crash(world: &mut World, length: usize, deleted_at: usize) {
+    let mut progress = Progress::default();
+    for index in 0..length {
+        if index == deleted_at {
+            world.delete();
+        }
+        if world.is_gone() {
+            return;
+        }
+        let (_, goes_on) = world.step(&mut progress);
+        let noted = attachment_record(&world.attachment).noted_node_ids.as_ref().clone().unwrap();
+        for (_, node_id) in &world.published {
+            assert!(has_finalizer(&world.attachment) && has_finalizer(&world.volume), "a publication is unprotected");
+            assert!(noted.contains(node_id), "a publication is not noted");
+        }
+        if !goes_on {
+            return;
         }
     }
 }
@@ -250,22 +322,32 @@ proptest! {
     #![proptest_config(seeded(512))]
 
     #[test]
-    fn after_any_crashes_the_status_is_true_and_nothing_stays_published(
-        passes in prop::collection::vec((0..5_usize, 0..12_usize, any::<bool>()), 0..8),
+    fn after_any_crashes_and_node_id_changes_nothing_stays_published(
+        reconciles in prop::collection::vec(
+            (
+                0..10_usize,
+                0..40_usize,
+                prop::sample::select(vec![None, Some("i-1"), Some("i-2"), Some("i-3")]),
+                prop::sample::select(vec![None, Some(("i-1", Code::INTERNAL)), Some(("i-2", Code::UNAVAILABLE))]),
+                any::<bool>(),
+            ),
+            0..8,
+        ),
     ) {
-        let mut run = Run { world: World::new(), published: false };
-        for (length, deleted_at, node_exists) in passes {
-            run.world.node_id = node_exists.then_some("i-1");
-            run.pass(length, deleted_at);
+        let mut world = World::new();
+        for (length, deleted_at, node_id, refuses, forced) in reconciles {
+            (world.node_id, world.refuses, world.memory.forced) = (node_id, refuses, forced);
+            reconcile_and_crash(&mut world, length, deleted_at);
         }
-        if run.world.attachment["metadata"]["deletionTimestamp"].is_null() {
-            run.world.node_id = Some("i-1");
-            run.pass(usize::MAX, usize::MAX);
-            prop_assert!(run.published && run.world.attachment["status"]["attached"] == true && run.world.steps().is_empty());
+        (world.refuses, world.memory.forced) = (None, false);
+        if world.attachment["metadata"]["deletionTimestamp"].is_null() {
+            world.node_id = Some("i-1");
+            reconcile_and_crash(&mut world, 100, usize::MAX);
+            prop_assert!(!world.published.is_empty() && world.attachment["status"]["attached"] == true);
+            prop_assert_eq!(world.reconcile(), [Step::Stop]);
         }
-        run.delete();
-        run.world.node_id = None;
-        run.pass(usize::MAX, usize::MAX);
-        prop_assert!(run.is_gone() && !run.published);
+        world.node_id = None;
+        reconcile_and_crash(&mut world, 100, 0);
+        prop_assert!(world.is_gone() && world.published.is_empty());
     }
 }

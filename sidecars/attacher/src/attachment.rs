@@ -1,0 +1,331 @@
+//! Reconciles one VolumeAttachment, by carrying out the steps that the planner chooses.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{
+        Key, StringMap,
+        api::{ApiError, Patch, Subresource},
+        finalizers,
+        queue::Outcome,
+        secrets::{Secret, SecretError},
+        store::{SyncError, Versioned},
+    },
+    driver::CallError,
+    storage::{CsiVolume, PersistentVolume, VolumeAttachment},
+};
+use outrigger_proto::csi::{ControllerPublishVolumeRequest, ControllerUnpublishVolumeRequest};
+use serde_json::json;
+
+use crate::{
+    context::Context,
+    memory::Memory,
+    node_ids,
+    plan::{self, Observed, Problem, Progress, Publication, Step},
+    records::{AnyAttachment, AttachmentRecord, VolumeRecord},
+    status,
+};
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Problem(#[from] Problem),
+    #[error(transparent)]
+    Secret(#[from] SecretError),
+    #[error(transparent)]
+    Publish(#[from] CallError),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    Sync(#[from] SyncError),
+    /// This error is not written to the status, because a write of the status is what failed.
+    #[error("cannot record the result: {0}")]
+    Unrecorded(ApiError),
+}
+
+impl Error {
+    fn is_failed_unpublish(&self) -> bool {
+        matches!(self, Self::Problem(Problem::Unpublish(_) | Problem::UnpublishFormer(..)))
+    }
+}
+
+/// What follows a step.
+enum Flow {
+    Continue,
+    /// The attach or detach is complete.
+    Finished,
+    /// There is nothing to do, or the VolumeAttachment has changed so that it is enqueued again.
+    Stopped,
+}
+
+/// One reconcile, with what its steps hand on to each other.
+struct Reconciliation<'a> {
+    context: &'a Context,
+    key: &'a Key,
+    /// The VolumeAttachment as the latest step was planned for it.
+    attachment: Arc<AttachmentRecord>,
+    /// The VolumeAttachment has vanished, and `attachment` stands in for it.
+    is_undo: bool,
+    forced: bool,
+    volume: Option<Arc<VolumeRecord>>,
+    secret: Secret,
+    progress: Progress,
+    /// What `ControllerPublishVolume` was called for, until the status may have reported it.
+    unreported: Option<(Arc<AttachmentRecord>, CsiVolume)>,
+}
+
+pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
+    let (forced, vanished) =
+        context.memory.update(&key, |memory| (std::mem::take(&mut memory.forced), memory.vanished.clone()));
+    let is_undo = vanished.is_some();
+    let Some(attachment) = vanished.or_else(|| context.attachment(&key)) else { return forget(&context, &key).await };
+    let operation = if attachment.deleting && context.settings.publishes { "detach" } else { "attach" };
+    let node = attachment.node.clone();
+    let mut reconciliation = Reconciliation {
+        context: &context,
+        key: &key,
+        volume: context.volume_of(&attachment),
+        attachment,
+        is_undo,
+        forced: forced || is_undo,
+        secret: Secret::default(),
+        progress: Progress::default(),
+        unreported: None,
+    };
+    let result = reconciliation.run().await;
+    if !result.as_ref().is_err_and(Error::is_failed_unpublish) {
+        reconciliation.warn_of_failed_unpublishes();
+    }
+    let outcome = match result {
+        Ok(Flow::Finished) => {
+            tracing::debug!(%node, "Finished the {operation}");
+            Outcome::Done(operation)
+        }
+        Ok(Flow::Stopped | Flow::Continue) => Outcome::Idle,
+        Err(error) => {
+            tracing::warn!(%node, err = %error, "Cannot {operation}");
+            reconciliation.record_error(&error).await;
+            Outcome::Retry
+        }
+    };
+    // The informer enqueues a VolumeAttachment that was forced away, but cannot tell that a publish was under way.
+    if let Some((attachment, volume)) = &reconciliation.unreported
+        && context.attachment(&key).is_none()
+    {
+        context.memory.update(&key, |memory| memory.attachment_vanished(attachment, Some(volume)));
+    }
+    outcome
+}
+
+/// Drops what is remembered of a VolumeAttachment that has left the cache, unless it exists and does not decode.
+async fn forget(context: &Context, key: &Key) -> Outcome {
+    if context.memory.get(key) == Memory::default() {
+        return Outcome::Idle;
+    }
+    match context.attachments.fetch::<VolumeAttachment>(context.api(), key).await {
+        Ok(None) => context.memory.set(key, Memory::default()),
+        Ok(Some(_)) => {}
+        Err(error) => {
+            tracing::warn!(err = %error, "Cannot tell whether the VolumeAttachment is gone");
+            return Outcome::Retry;
+        }
+    }
+    Outcome::Idle
+}
+
+impl Reconciliation<'_> {
+    async fn run(&mut self) -> Result<Flow, Error> {
+        let context = self.context;
+        loop {
+            let memory = context.memory.get(self.key);
+            let current = if self.is_undo { memory.vanished } else { context.attachment(self.key) };
+            // A new VolumeAttachment of this name, or a deletion before the publish, gets a reconcile of its own.
+            let is_same_request = |current: &Arc<AttachmentRecord>| {
+                current.uid == self.attachment.uid
+                    && (current.deleting == self.attachment.deleting || self.progress.publish_context.is_some())
+            };
+            let Some(current) = current.filter(is_same_request) else {
+                return Ok(if self.progress.finalizer_was_removed { Flow::Finished } else { Flow::Stopped });
+            };
+            self.attachment = current;
+            let node_id = context.node_ids.get(self.attachment.node.as_str());
+            let observed = Observed {
+                attachment: &self.attachment,
+                volume: self.volume.as_deref(),
+                remembered: &memory.volumes,
+                node_id: node_id.as_ref().map(Key::as_str),
+                forced: self.forced,
+            };
+            let step = plan::next(observed, &self.progress, &context.settings);
+            match self.carry_out(step.clone()).await? {
+                Flow::Continue => self.progress.completed(&step),
+                end => return Ok(end),
+            }
+        }
+    }
+
+    async fn carry_out(&mut self, step: Step) -> Result<Flow, Error> {
+        let (context, attachment) = (self.context, self.attachment.clone());
+        match step {
+            Step::FetchVolume(name) => {
+                let volume = context.volumes.fetch::<PersistentVolume>(context.api(), &name).await?;
+                self.volume = volume.map(|volume| context.reducer.volume(volume));
+            }
+            Step::ProtectVolume(name) => self.protect_volume(&name).await?,
+            Step::SyncAttachments => {
+                let in_use = |_: &Key, other: &AnyAttachment| {
+                    let ids = plan::node_ids_in_use(&attachment, other.ours.as_ref()?);
+                    (!ids.is_empty()).then(|| ids.to_vec())
+                };
+                let sync = context.attachments.sync(|attachments| attachments.collect(in_use).concat());
+                let Some(synced) = context.term.unless_closing(sync).await else { return Ok(Flow::Stopped) };
+                self.progress.node_ids_in_use = Some(synced?);
+            }
+            Step::ReadSecret(reference) => self.secret = Secret::read(context.api(), Some(&reference)).await?,
+            Step::FetchAttachment => return Ok(self.fetch_attachment().await?),
+            Step::ProtectAttachment(node_ids) => return Ok(self.protect_attachment(&node_ids).await?),
+            Step::Publish(volume, request) => self.publish(&volume, *request).await?,
+            Step::Unpublish(publication) => self.unpublish(publication).await,
+            Step::RemoveFinalizer => {
+                let patch = finalizers::remove_strategic(&attachment.uid, &context.reducer.finalizer);
+                self.patch(Subresource::None, &Patch::Strategic(patch)).await?;
+            }
+            Step::RecordAttached(publish_context) => {
+                let patch = status::attached(&attachment.uid, publish_context);
+                let unreported = self.unreported.take();
+                if !self.patch(Subresource::Status, &patch).await.map_err(Error::Unrecorded)? {
+                    self.unreported = unreported;
+                }
+                return Ok(Flow::Finished);
+            }
+            Step::RecordDetached => {
+                if self.is_undo {
+                    self.end_undo();
+                } else {
+                    self.patch(Subresource::Status, &status::detached(&attachment.uid)).await?;
+                }
+                return Ok(Flow::Finished);
+            }
+            Step::Fail(problem) => return Err(problem.into()),
+            Step::Stop => return Ok(Flow::Stopped),
+        }
+        Ok(Flow::Continue)
+    }
+
+    async fn protect_volume(&mut self, name: &Key) -> Result<(), ApiError> {
+        let context = self.context;
+        let Some(volume) = &self.volume else { return Ok(()) };
+        let patch = finalizers::add_strategic(&volume.uid, &volume.finalizers, &context.reducer.finalizer);
+        let reply = context.volumes.patch(context.api(), name, Subresource::None, &Patch::Strategic(patch)).await?;
+        self.volume = reply.map(|reply| reply.decode()).transpose()?.map(|volume| context.reducer.volume(volume));
+        Ok(())
+    }
+
+    /// The answer goes into the store, from which the next step is planned. An undo goes on only after a 404.
+    async fn fetch_attachment(&self) -> Result<Flow, ApiError> {
+        let context = self.context;
+        let exists = context.attachments.fetch::<VolumeAttachment>(context.api(), self.key).await?.is_some();
+        if exists && self.is_undo {
+            self.end_undo();
+        }
+        Ok(if exists == self.is_undo { Flow::Stopped } else { Flow::Continue })
+    }
+
+    async fn protect_attachment(&self, ids: &[String]) -> Result<Flow, ApiError> {
+        let Self { context, attachment, .. } = self;
+        let Some(Versioned { version, .. }) = context.attachments.versioned(self.key.as_str()) else {
+            return Ok(Flow::Stopped);
+        };
+        let mut patch = finalizers::add_strategic(&attachment.uid, &attachment.finalizers, &context.reducer.finalizer);
+        patch["metadata"]["annotations"] = node_ids::patch(ids);
+        patch["metadata"]["resourceVersion"] = json!(version);
+        match self.patch(Subresource::None, &Patch::Strategic(patch)).await {
+            Ok(true) => Ok(Flow::Continue),
+            Ok(false) => Ok(Flow::Stopped),
+            Err(error) if error.is_conflict() => self.fetch_attachment().await,
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn publish(&mut self, volume: &CsiVolume, request: ControllerPublishVolumeRequest) -> Result<(), CallError> {
+        let cached = self.context.volume_of(&self.attachment);
+        let cached_handle = cached.as_ref().and_then(|cached| Some(&cached.csi.as_ref().ok()?.handle));
+        // The PV may have been replaced before an earlier publish, or since this reconcile read it.
+        let pv_has_changed = self.volume.is_some() && cached_handle != Some(&volume.handle);
+        self.context.memory.update(self.key, |memory| {
+            if pv_has_changed || !memory.volumes.is_empty() {
+                memory.remember(volume);
+            }
+        });
+        self.unreported = Some((self.attachment.clone(), volume.clone()));
+        let request = ControllerPublishVolumeRequest { secrets: self.secrets_for(volume), ..request };
+        let reply = self.context.driver.call(volume.settings.origin, request).await?;
+        self.progress.publish_context = Some(reply.publish_context);
+        Ok(())
+    }
+
+    /// The planner decides what a failure means.
+    async fn unpublish(&mut self, publication: Publication) {
+        let Publication { volume, node_id } = &publication;
+        let request = ControllerUnpublishVolumeRequest {
+            volume_id: volume.handle.to_string(),
+            node_id: node_id.clone(),
+            secrets: self.secrets_for(volume),
+        };
+        let result = self.context.driver.call(volume.settings.origin, request).await.map(drop);
+        self.progress.unpublished.push((publication, result));
+    }
+
+    /// The Secret at hand may have been read for another volume, if this one has none.
+    fn secrets_for(&self, volume: &CsiVolume) -> StringMap {
+        if volume.settings.publish_secret.is_some() {
+            self.secret.clone().into_request_field()
+        } else {
+            StringMap::new()
+        }
+    }
+
+    /// A failure on a former node ID or handle need not fail the reconcile, and would otherwise leave no trace.
+    fn warn_of_failed_unpublishes(&self) {
+        for (Publication { volume, node_id }, result) in &self.progress.unpublished {
+            if let Err(error) = result {
+                tracing::warn!(volume = &*volume.handle, node_id, err = %error, "Going on after a failed unpublish");
+            }
+        }
+    }
+
+    fn end_undo(&self) {
+        self.context.memory.update(self.key, |memory| {
+            if memory.vanished.as_ref() == Some(&self.attachment) {
+                *memory = Memory::default();
+            }
+        });
+    }
+
+    async fn record_error(&self, error: &Error) {
+        if self.is_undo {
+            // Nobody can mend a VolumeAttachment that is gone, so a retry would meet the same problem.
+            if matches!(error, Error::Problem(_)) && !error.is_failed_unpublish() {
+                self.end_undo();
+            }
+            return;
+        }
+        let (uid, message) = (&self.attachment.uid, error.to_string());
+        let patch = match error {
+            Error::Unrecorded(_) => return,
+            _ if self.attachment.deleting => status::detach_error(uid, &message),
+            Error::Publish(call) if self.context.records_error_codes => {
+                status::attach_error(uid, &message, Some(call.code))
+            }
+            _ => status::attach_error(uid, &message, None),
+        };
+        if let Err(error) = self.patch(Subresource::Status, &patch).await {
+            tracing::warn!(err = %error, "Cannot record the error");
+        }
+    }
+
+    /// Tells whether the VolumeAttachment existed.
+    async fn patch(&self, subresource: Subresource, patch: &Patch) -> Result<bool, ApiError> {
+        Ok(self.context.attachments.patch(self.context.api(), self.key, subresource, patch).await?.is_some())
+    }
+}

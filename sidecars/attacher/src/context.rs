@@ -1,0 +1,108 @@
+//! The stores and queues that the attacher's parts share during one term.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{
+        Key,
+        api::Api,
+        queue::{Direction, Lane, PerKey, Queue, Trigger},
+        store::Store,
+    },
+    controller::{Driver, Term},
+    driver::{Capabilities, ControllerRpc},
+    storage::{CsiNode, PersistentVolume},
+};
+
+use crate::{
+    memory::Memory,
+    options::{ERROR_CODES, Options},
+    plan::{self, Settings},
+    records::{AnyAttachment, AttachmentRecord, Reducer, Source, VolumeRecord},
+};
+
+pub struct Context {
+    pub term: Term,
+    pub driver: Driver,
+    pub settings: Settings,
+    pub records_error_codes: bool,
+    pub reducer: Arc<Reducer>,
+    pub attachments: Arc<Store<AnyAttachment>>,
+    pub volumes: Arc<Store<Arc<VolumeRecord>>>,
+    /// The driver's ID for each node, from its CSINode.
+    pub node_ids: Arc<Store<Key>>,
+    pub attachment_queue: Arc<Queue>,
+    pub volume_queue: Arc<Queue>,
+    /// By the VolumeAttachment's name.
+    pub memory: PerKey<Memory>,
+}
+
+impl Context {
+    pub fn new(term: &Term, driver: &Driver, options: &Options, capabilities: &Capabilities) -> Self {
+        let reducer = Arc::new(Reducer::new(driver.name.clone()));
+        let attachments = Store::new({
+            let reducer = reducer.clone();
+            move |attachment| reducer.attachment(attachment)
+        });
+        let volumes = Store::new({
+            let (reducer, driver) = (reducer.clone(), driver.clone());
+            move |volume: PersistentVolume| {
+                let is_ours = driver.serves(&volume.spec) || volume.metadata.has_finalizer(&reducer.finalizer);
+                is_ours.then(|| reducer.volume(volume))
+            }
+        });
+        let name = driver.name.clone();
+        let node_ids = Store::new(move |node: CsiNode| Some(node.into_driver(&name)?.node_id.as_str().into()));
+        let queue = |name, operation| Queue::new(name, operation, options.workers, options.common.backoff);
+        Self {
+            term: term.clone(),
+            driver: driver.clone(),
+            settings: Settings {
+                publishes: capabilities.can(ControllerRpc::PublishUnpublishVolume),
+                honours_read_only: capabilities.can(ControllerRpc::PublishReadonly),
+                single_node_multi_writer: capabilities.can(ControllerRpc::SingleNodeMultiWriter),
+                default_fs_type: options.default_fs_type.clone(),
+            },
+            records_error_codes: options.common.gates.is_on(ERROR_CODES),
+            reducer,
+            attachments: attachments.indexed(AnyAttachment::index_keys).into(),
+            volumes: volumes.into(),
+            node_ids: node_ids.into(),
+            attachment_queue: queue("csi-attacher-va", "attachment"),
+            volume_queue: queue("csi-attacher-pv", "release-volume"),
+            memory: PerKey::default(),
+        }
+    }
+
+    pub fn api(&self) -> &Api {
+        &self.term.api
+    }
+
+    /// The cached VolumeAttachment, if it is our driver's.
+    pub fn attachment(&self, key: &Key) -> Option<Arc<AttachmentRecord>> {
+        self.attachments.get(key.as_str())?.ours
+    }
+
+    /// The cached PV that `attachment` names.
+    pub fn volume_of(&self, attachment: &AttachmentRecord) -> Option<Arc<VolumeRecord>> {
+        match &attachment.source {
+            Source::Volume(name) => self.volumes.get(name.as_str()),
+            Source::Inline(_) | Source::Ambiguous => None,
+        }
+    }
+
+    pub fn enqueue(&self, key: &Key, attachment: &AttachmentRecord, trigger: Trigger) {
+        let direction = if attachment.deleting { Direction::Detach } else { Direction::Attach };
+        let lane = self.settings.publishes.then(|| Lane { direction, node: attachment.node.clone() });
+        self.attachment_queue.trigger(key, trigger, lane);
+    }
+
+    /// Has the driver called for `attachment` once, whatever its status says.
+    pub fn force(&self, key: &Key, attachment: &AttachmentRecord) {
+        // A VolumeAttachment that is due gets its call anyway, and may be getting it now.
+        if !plan::is_due(attachment, &self.settings) {
+            self.memory.update(key, |memory| memory.forced = true);
+        }
+        self.enqueue(key, attachment, Trigger::ResetBackoff);
+    }
+}

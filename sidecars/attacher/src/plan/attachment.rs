@@ -1,0 +1,189 @@
+//! Chooses the next step for a VolumeAttachment. It is asked again after each step, with what that step has learnt.
+
+use outrigger_common::{
+    cluster::StringMap,
+    driver::{CallError, Code, Finality},
+    storage::CsiVolume,
+};
+use outrigger_proto::csi::ControllerPublishVolumeRequest;
+
+use super::{
+    observed::{Observed, Settings},
+    step::{Problem, Progress, Publication, Step},
+};
+use crate::{
+    node_ids::MAX_NODE_IDS,
+    records::{AttachmentRecord, Source},
+};
+
+/// How often one reconcile tries to store the VolumeAttachment's finalizer.
+const MAX_PATCHES: u32 = 10;
+
+/// Whether the VolumeAttachment waits for an attach or a detach.
+pub fn is_due(attachment: &AttachmentRecord, settings: &Settings) -> bool {
+    if settings.publishes && attachment.deleting { attachment.protected } else { !attachment.attached }
+}
+
+pub fn next(observed: Observed, progress: &Progress, settings: &Settings) -> Step {
+    if let Some(publish_context) = &progress.publish_context {
+        return Step::RecordAttached(publish_context.clone());
+    }
+    if progress.finalizer_was_removed {
+        return Step::RecordDetached;
+    }
+    if !is_due(observed.attachment, settings) && !observed.forced {
+        return Step::Stop;
+    }
+    if !settings.publishes {
+        return Step::RecordAttached(StringMap::new());
+    }
+    let step =
+        if observed.attachment.deleting { detach(observed, progress) } else { attach(observed, progress, settings) };
+    step.unwrap_or_else(Step::Fail)
+}
+
+/// The VolumeAttachment gets its finalizer last, so that one which never reached the driver can go without a call.
+fn attach(observed: Observed, progress: &Progress, settings: &Settings) -> Result<Step, Problem> {
+    let attachment = observed.attachment;
+    if let Source::Volume(name) = &attachment.source {
+        match observed.volume {
+            Some(volume) if volume.deleting => return Err(Problem::VolumeDeleting(name.clone())),
+            Some(volume) if !volume.protected && !progress.volume_was_patched => {
+                return Ok(Step::ProtectVolume(name.clone()));
+            }
+            _ if !progress.volume_is_fresh => return Ok(Step::FetchVolume(name.clone())),
+            _ => {}
+        }
+    }
+    let volume = observed.csi_volume()?;
+    let mut request = publish_request(volume, settings)?;
+    let node_id = observed.node_id.ok_or_else(|| Problem::NoNodeId(attachment.node.clone()))?;
+    request.node_id = node_id.into();
+
+    let noted = observed.noted_node_ids()?;
+    let mut node_ids = noted.to_vec();
+    // A pod may be using an attached volume, and a former ID may be another name for the very same machine.
+    if !attachment.attached {
+        let Some(publications) = publications(observed, progress, node_id)? else { return Ok(Step::SyncAttachments) };
+        let mut still_published = Vec::new();
+        for former in publications.into_iter().filter(|publication| publication.node_id != node_id) {
+            let Some(result) = progress.unpublish_result(&former) else { return Ok(unpublish(former, progress)) };
+            let Err(error) = result else { continue };
+            match finality_for_former(error) {
+                // If both IDs name one machine, an unpublish that is still running could undo the publish.
+                Finality::Open => return Err(Problem::UnpublishFormer(former, error.clone())),
+                Finality::Final => still_published.push(former.node_id),
+                Finality::Infeasible => {}
+            }
+        }
+        node_ids.retain(|id| id == node_id || still_published.contains(id));
+    }
+    if !node_ids.contains(&request.node_id) {
+        node_ids.push(node_id.into());
+    }
+
+    if let Some(step) = read_secret(volume, progress) {
+        Ok(step)
+    } else if node_ids.len() > MAX_NODE_IDS {
+        Err(Problem::TooManyNodeIds)
+    } else if !attachment.protected || node_ids != noted {
+        if progress.attachment_patches >= MAX_PATCHES {
+            return Err(Problem::Contended);
+        }
+        Ok(Step::ProtectAttachment(node_ids))
+    } else if !progress.attachment_is_fresh {
+        Ok(Step::FetchAttachment)
+    } else {
+        Ok(Step::Publish(volume.clone(), request.into()))
+    }
+}
+
+/// The finalizer goes before the status changes, or a crash between the two would unpublish twice.
+fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
+    let attachment = observed.attachment;
+    if let Source::Volume(name) = &attachment.source
+        && observed.volume.is_none()
+        && !progress.volume_is_fresh
+    {
+        return Ok(Step::FetchVolume(name.clone()));
+    }
+    let latest_volume = observed.published_volumes()?.pop();
+    observed.noted_node_ids()?;
+    let node_id = observed.latest_node_id().ok_or_else(|| Problem::NoNodeId(attachment.node.clone()))?;
+    let Some(publications) = publications(observed, progress, node_id)? else { return Ok(Step::SyncAttachments) };
+
+    // Every publication is tried, so that a failure on a replaced machine does not hold the volume on the present one.
+    let mut problem = None;
+    for publication in publications {
+        let is_latest = Some(&publication.volume) == latest_volume && publication.node_id == node_id;
+        match progress.unpublish_result(&publication) {
+            None => return Ok(unpublish(publication, progress)),
+            Some(Err(error)) if is_latest => problem = Some(Problem::Unpublish(error.clone())),
+            Some(Err(error)) if finality_for_former(error) != Finality::Infeasible => {
+                problem = Some(Problem::UnpublishFormer(publication, error.clone()));
+            }
+            Some(_) => {}
+        }
+    }
+    match problem {
+        Some(problem) => Err(problem),
+        None if attachment.protected => Ok(Step::RemoveFinalizer),
+        None => Ok(Step::RecordDetached),
+    }
+}
+
+/// Each volume that may have been published, on each noted node ID and on `node_id`, oldest first.
+///
+/// A former ID may have passed to another node since. If that node's VolumeAttachment uses it, it is left out, so this
+/// gives `None` until the VolumeAttachments have been synced.
+fn publications(observed: Observed, progress: &Progress, node_id: &str) -> Result<Option<Vec<Publication>>, Problem> {
+    let mut node_ids = Vec::new();
+    for former in observed.noted_node_ids()?.iter().filter(|id| *id != node_id) {
+        let Some(in_use) = &progress.node_ids_in_use else { return Ok(None) };
+        if !in_use.contains(former) {
+            node_ids.push(former.as_str());
+        }
+    }
+    node_ids.push(node_id);
+    let mut publications = Vec::new();
+    for volume in observed.published_volumes()? {
+        publications.extend(node_ids.iter().map(|id| Publication { volume: volume.clone(), node_id: (*id).into() }));
+    }
+    Ok(Some(publications))
+}
+
+/// A driver that no longer knows a former node ID or handle never will, so waiting for it would block for ever.
+fn finality_for_former(error: &CallError) -> Finality {
+    error.finality(&[], &[Code::NOT_FOUND, Code::INVALID_ARGUMENT])
+}
+
+/// The VolumeAttachment is read after the Secret, as the last thing before the call.
+fn unpublish(publication: Publication, progress: &Progress) -> Step {
+    if let Some(step) = read_secret(&publication.volume, progress) {
+        step
+    } else if progress.attachment_is_fresh {
+        Step::Unpublish(publication)
+    } else {
+        Step::FetchAttachment
+    }
+}
+
+/// The step that reads the volume's Secret, unless it has none or that is at hand.
+fn read_secret(volume: &CsiVolume, progress: &Progress) -> Option<Step> {
+    let reference = volume.settings.publish_secret.as_ref()?;
+    (progress.secret.as_ref() != Some(reference)).then(|| Step::ReadSecret(reference.clone()))
+}
+
+fn publish_request(volume: &CsiVolume, settings: &Settings) -> Result<ControllerPublishVolumeRequest, Problem> {
+    let mut usage = volume.settings.usage.clone();
+    if usage.fs_type.is_empty() {
+        usage.fs_type.clone_from(&settings.default_fs_type);
+    }
+    Ok(ControllerPublishVolumeRequest {
+        volume_id: volume.handle.to_string(),
+        volume_capability: Some(usage.capability(settings.single_node_multi_writer)?),
+        readonly: volume.settings.read_only && settings.honours_read_only,
+        volume_context: volume.settings.attributes.clone(),
+        ..Default::default()
+    })
+}

@@ -1,0 +1,14 @@
+//! When a PV loses our finalizer.
+
+use outrigger_common::cluster::store::Synced;
+
+use crate::records::VolumeRecord;
+
+/// Whether the finalizer should go once no VolumeAttachment names the PV.
+pub fn outlives_finalizer(volume: &VolumeRecord) -> bool {
+    volume.protected && (volume.deleting || volume.rolled_back)
+}
+
+pub fn may_remove_finalizer(volume: &VolumeRecord, has_attachments: &Synced<bool>) -> bool {
+    outlives_finalizer(volume) && !**has_attachments
+}
