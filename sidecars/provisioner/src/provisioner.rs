@@ -165,8 +165,14 @@ impl Provisioner {
 
     fn claim_changed(&self, Change { key, old, new }: &Change<ClaimRecord>) {
         let [before, after] = [old, new].map(|record| record.as_ref()?.waiting.as_ref());
-        for claim in before.into_iter().chain(after) {
-            self.creator.claim_queue.enqueue_now(&work_key(key, &claim.metadata.uid));
+        // A claim that is being deleted is about to go, so its back-off stands and the driver gets no call on that account.
+        let leaving = after.filter(|claim| claim.metadata.is_deleting()).map(|claim| &claim.metadata.uid);
+        for uid in before.into_iter().chain(after).map(|claim| &claim.metadata.uid) {
+            if leaving == Some(uid) {
+                self.creator.claim_queue.enqueue(&work_key(key, uid));
+            } else {
+                self.creator.claim_queue.enqueue_now(&work_key(key, uid));
+            }
         }
         if new.as_ref().is_some_and(|claim| claim.is_held) {
             self.releasers.consider(SourceKind::Clone, key);
