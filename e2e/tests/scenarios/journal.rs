@@ -1,21 +1,20 @@
-//! No volume is leaked, whenever the provisioner dies.
+//! No volume is lost from sight, whenever the provisioner dies.
 
 use crate::{prelude::*, topology::start_on_node};
 
 scenarios! {
     differs: [
-        no_volume_leaks_after_a_lost_reply_and_a_crash,
-        no_volume_leaks_when_the_claim_and_its_class_are_gone,
-        no_volume_leaks_when_admission_denies_the_pv @ Since(30),
-        no_volume_leaks_when_the_pv_can_never_be_valid,
-        no_volume_leaks_when_the_claim_binds_to_another_pv,
-        no_volume_leaks_when_a_final_error_follows_a_lost_reply,
-        no_volume_leaks_when_the_clean_up_of_a_rejected_volume_fails,
+        a_waiting_claim_gets_its_usual_pv_after_two_crashes,
+        a_lost_reply_and_a_crash_leave_an_orphan,
+        a_pv_that_admission_denied_is_written_as_an_orphan @ Since(30),
+        a_pv_that_can_never_be_valid_is_written_as_a_bare_orphan,
+        a_claim_that_binds_to_another_pv_leaves_an_orphan,
+        final_errors_after_a_lost_reply_do_not_hide_the_volume,
+        a_rejected_volume_whose_clean_up_failed_becomes_an_orphan,
         no_volume_leaks_when_a_stale_claim_arrives_late,
-        no_volume_leaks_when_two_nodes_provision_one_claim,
+        the_node_that_loses_a_race_for_a_claim_leaves_an_orphan,
         no_volume_leaks_when_two_provisioners_overlap,
-        the_first_request_is_repeated_whatever_has_changed,
-        a_replaced_class_is_used_after_an_internal_error,
+        the_first_request_is_repeated_although_nodes_and_flags_have_changed,
         a_volume_whose_secret_is_gone_is_reported_by_name,
         a_claim_can_go_at_once_when_the_provisioner_never_returns,
         an_orderly_stop_leaves_no_journal_behind,
@@ -24,6 +23,8 @@ scenarios! {
 
 pub const ENTRY: &str = "entry.journal.outrigger/";
 pub const ACTIVE: &str = "csi_sidecar_journal_active";
+pub const ORPHAN_LABEL: &str = "journal.outrigger/orphan";
+pub const POLICY: &str = "/spec/persistentVolumeReclaimPolicy";
 
 pub fn entries(leases: &[Value]) -> Vec<(&String, &Value)> {
     leases
@@ -44,6 +45,32 @@ pub async fn nothing_remains(w: &World, volume: &Object) -> Result<()> {
     until_clear(w).await
 }
 
+/// Waits until the PV is an orphan and a warning says so, and gives the PV.
+pub async fn until_orphaned(volume: &Object) -> Result<Value> {
+    let stored = volume.until_field("/status/phase", "Released").await?;
+    assert_eq!(stored.pointer(POLICY), Some(&json!("Retain")));
+    assert_eq!(stored["metadata"]["labels"][ORPHAN_LABEL], "true");
+    let event = volume.event("UnfinishedVolume", "kept as the orphan PV").await?;
+    assert_eq!((&event["type"], &event["involvedObject"]["uid"]), (&json!("Warning"), &stored["metadata"]["uid"]));
+    Ok(stored)
+}
+
+/// The PV becomes an orphan, the journal is cleared, and the driver has the volume and has been asked to delete none.
+pub async fn is_kept_as_orphan(w: &World, provisioner: &Sidecar, volume: &Object) -> Result<()> {
+    let stored = until_orphaned(volume).await?;
+    until_clear(w).await?;
+    w.until_volumes_reconciled(provisioner).await?;
+    assert!(w.driver.storage().volumes.contains_key(text(&stored["spec"]["csi"]["volumeHandle"])));
+    assert_eq!(w.driver.count::<Delete>(), 0);
+    Ok(())
+}
+
+/// Deletes an orphan's volume as a person would.
+pub async fn delete_orphan(volume: &Object) -> Result<()> {
+    volume.patch(reclaim("Delete")).await?;
+    volume.until_gone().await
+}
+
 /// The driver makes the claim's volume, its reply is lost, and the provisioner is killed. Gives the claim and its PV.
 pub async fn crash_in_mid_create(w: &World, claim: Value) -> Result<(Object, Object)> {
     let (provisioner, held) = (w.start(Provisioner, "").await?, w.driver.storage().folders());
@@ -55,34 +82,41 @@ pub async fn crash_in_mid_create(w: &World, claim: Value) -> Result<(Object, Obj
     Ok((claim.clone(), w.future_volume(&claim).await?))
 }
 
-/// The same, and then the claim is deleted. Gives its PV.
-pub async fn orphan(w: &World, class: Value) -> Result<(Object, Object)> {
+/// The same, and then the claim is deleted. Gives the class and the PV.
+pub async fn abandon(w: &World, class: Value) -> Result<(Object, Object)> {
     let class = w.class(class).await?;
     let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
     claim.delete_and_wait().await?;
     Ok((class, volume))
 }
 
-async fn no_volume_leaks_after_a_lost_reply_and_a_crash(w: &mut World) -> Result<()> {
-    let (_, volume) = orphan(w, json!({})).await?;
+async fn a_waiting_claim_gets_its_usual_pv_after_two_crashes(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    w.driver.script::<Create>(|_| Act::LoseReply);
+    let successor = w.start(Provisioner, "").await?;
+    w.driver.call::<Create>(2).await?;
+    successor.kill();
+    w.driver.release();
+
+    let _provisioner = w.start(Provisioner, "").await?;
+    let stored = w.bound(&claim).await?.read().await?;
+    assert_eq!(stored.pointer(POLICY), Some(&json!("Delete")));
+    assert!(stored["metadata"]["labels"].is_null() && holds(&stored, PROVISIONER_FINALIZER));
+    claim.delete().await?;
+    nothing_remains(w, &volume).await
+}
+
+async fn a_lost_reply_and_a_crash_leave_an_orphan(w: &mut World) -> Result<()> {
+    let (_, volume) = abandon(w, json!({})).await?;
     let provisioner = w.start(Provisioner, "").await?;
-    nothing_remains(w, &volume).await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await?;
     provisioner.until_metric("csi_sidecar_journal_unsettled_entries", &[], 0).await?;
     provisioner.until_metric(ACTIVE, &[], 1).await
 }
 
-async fn no_volume_leaks_when_the_claim_and_its_class_are_gone(w: &mut World) -> Result<()> {
-    w.secret("login", "three").await?;
-    let (class, volume) = orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
-    class.delete().await?;
-    let _provisioner = w.start(Provisioner, "").await?;
-    nothing_remains(w, &volume).await?;
-    assert_eq!(w.driver.call::<Delete>(1).await?.secrets, secret_data("three"));
-    Ok(())
-}
-
-async fn no_volume_leaks_when_admission_denies_the_pv(w: &mut World) -> Result<()> {
-    let class = w.class(json!({})).await?;
+/// Has admission deny the PVs of the class, until the binding that this gives is deleted.
+pub async fn deny_pvs(w: &World, class: &Object) -> Result<Object> {
     let rule =
         json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["persistentvolumes"]});
     let test = json!({"expression": format!("object.spec.?storageClassName.orValue('') != '{}'", class.name), "reason": "Forbidden", "message": "not today"});
@@ -107,7 +141,11 @@ async fn no_volume_leaks_when_admission_denies_the_pv(w: &mut World) -> Result<(
         format!("{}?dryRun=All", w.api.collection("PersistentVolume")),
     );
     wait::find("the policy", async || Ok(w.api.call(http::Method::POST, &path, Some(&trial)).await.err())).await?;
+    Ok(binding)
+}
 
+async fn a_pv_that_admission_denied_is_written_as_an_orphan(w: &mut World) -> Result<()> {
+    let binding = deny_pvs(w, &w.class(json!({})).await?).await?;
     let provisioner = w.start(Provisioner, "").await?;
     let claim = w.claim("data", json!({})).await?;
     let volume = w.future_volume(&claim).await?;
@@ -116,13 +154,13 @@ async fn no_volume_leaks_when_admission_denies_the_pv(w: &mut World) -> Result<(
     provisioner.kill();
     claim.delete_and_wait().await?;
     binding.delete().await?;
-    let _provisioner = w.start(Provisioner, "").await?;
-    nothing_remains(w, &volume).await
+    let provisioner = w.start(Provisioner, "").await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await
 }
 
-async fn no_volume_leaks_when_the_pv_can_never_be_valid(w: &mut World) -> Result<()> {
+async fn a_pv_that_can_never_be_valid_is_written_as_a_bare_orphan(w: &mut World) -> Result<()> {
     w.enable_topology();
-    let _provisioner = w.start(Provisioner, "--immediate-topology=false --retry-interval-max=200ms").await?;
+    let provisioner = w.start(Provisioner, "--immediate-topology=false --retry-interval-max=200ms").await?;
     w.class(json!({})).await?;
     w.driver.script::<Create>(|_| {
         Act::<Create>::Alter(|reply| {
@@ -134,11 +172,13 @@ async fn no_volume_leaks_when_the_pv_can_never_be_valid(w: &mut World) -> Result
     let volume = w.future_volume(&claim).await?;
     claim.event("ProvisioningFailed", "not a label").await?;
     claim.delete().await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await?;
+    delete_orphan(&volume).await?;
     nothing_remains(w, &volume).await
 }
 
-async fn no_volume_leaks_when_the_claim_binds_to_another_pv(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+async fn a_claim_that_binds_to_another_pv_leaves_an_orphan(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     let class = w.class(json!({})).await?;
     w.driver.script::<Create>(|_| Act::ServeThenFail(Code::DeadlineExceeded));
     let claim = w.claim("data", json!({})).await?;
@@ -146,13 +186,14 @@ async fn no_volume_leaks_when_the_claim_binds_to_another_pv(w: &mut World) -> Re
     let other = w.volume("other", json!({"spec": {"storageClassName": class.name}})).await?;
     assert_eq!(w.bound(&claim).await?.name, other.name);
     w.driver.release();
-    w.driver.until_holding(1).await?;
-    assert!(w.driver.storage().volumes.contains_key("id-other"));
-    w.future_volume(&claim).await?.until_gone().await?;
-    until_clear(w).await
+    let volume = w.future_volume(&claim).await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await?;
+    delete_orphan(&volume).await?;
+    assert_eq!(w.driver.storage().volumes.keys().collect::<Vec<_>>(), ["id-other"]);
+    Ok(())
 }
 
-async fn no_volume_leaks_when_a_final_error_follows_a_lost_reply(w: &mut World) -> Result<()> {
+async fn final_errors_after_a_lost_reply_do_not_hide_the_volume(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
     w.driver.play::<Create>(vec![
@@ -160,13 +201,13 @@ async fn no_volume_leaks_when_a_final_error_follows_a_lost_reply(w: &mut World) 
         Act::fail(Code::Unauthenticated),
         Act::fail(Code::Internal),
     ]);
-    let _provisioner = w.start(Provisioner, "--retry-interval-start=50ms").await?;
+    let provisioner = w.start(Provisioner, "--retry-interval-start=50ms").await?;
     claim.event("ProvisioningFailed", "InvalidArgument").await?;
     claim.delete().await?;
-    nothing_remains(w, &volume).await
+    is_kept_as_orphan(w, &provisioner, &volume).await
 }
 
-async fn no_volume_leaks_when_the_clean_up_of_a_rejected_volume_fails(w: &mut World) -> Result<()> {
+async fn a_rejected_volume_whose_clean_up_failed_becomes_an_orphan(w: &mut World) -> Result<()> {
     let too_small = |_: &Create| Act::<Create>::Alter(|reply| reply.volume.as_mut().unwrap().capacity_bytes = 1);
     let provisioner = w.start(Provisioner, "").await?;
     w.class(json!({})).await?;
@@ -179,6 +220,9 @@ async fn no_volume_leaks_when_the_clean_up_of_a_rejected_volume_fails(w: &mut Wo
     claim.delete_and_wait().await?;
     w.driver.script::<Delete>(|_| Act::Serve);
     let _provisioner = w.start(Provisioner, "").await?;
+    until_orphaned(&volume).await?;
+    assert_eq!(w.driver.storage().folders(), 1);
+    delete_orphan(&volume).await?;
     nothing_remains(w, &volume).await
 }
 
@@ -202,7 +246,7 @@ async fn no_volume_leaks_when_a_stale_claim_arrives_late(w: &mut World) -> Resul
     nothing_remains(w, &volume).await
 }
 
-async fn no_volume_leaks_when_two_nodes_provision_one_claim(w: &mut World) -> Result<()> {
+async fn the_node_that_loses_a_race_for_a_claim_leaves_an_orphan(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     w.class(json!({"volumeBindingMode": "WaitForFirstConsumer"})).await?;
     let become_node = |zone: &str, id_of| {
@@ -221,9 +265,15 @@ async fn no_volume_leaks_when_two_nodes_provision_one_claim(w: &mut World) -> Re
     let _winner = start_on_node(w, "b", "").await?;
     let volume = w.bound(&claim).await?;
     become_node("a", |name| format!("a-{}", name.len()));
-    let _loser = start_on_node(w, "a", "").await?;
-    w.driver.until_holding(1).await?;
-    until_clear(w).await?;
+    let loser = start_on_node(w, "a", "").await?;
+    let name_of = |pv: &Value| text(&pv["metadata"]["name"]).to_owned();
+    let is_orphan = |name: &String| name.starts_with(&format!("{}-orphan-", volume.name));
+    let find = async || anyhow::Ok(w.api.list("PersistentVolume").await?.iter().map(name_of).find(is_orphan));
+    let orphan = w.api.object("PersistentVolume", &wait::find("the orphan", find).await?);
+    is_kept_as_orphan(w, &loser, &orphan).await?;
+
+    delete_orphan(&orphan).await?;
+    assert_eq!(w.driver.storage().folders(), 1);
     let stored = volume.read().await?;
     assert!(w.driver.storage().volumes.contains_key(text(&stored["spec"]["csi"]["volumeHandle"])));
     Ok(())
@@ -240,16 +290,15 @@ async fn no_volume_leaks_when_two_provisioners_overlap(w: &mut World) -> Result<
     many(20, async |number| nothing_remains(w, &volumes[number]).await).await.map(drop)
 }
 
-async fn the_first_request_is_repeated_whatever_has_changed(w: &mut World) -> Result<()> {
+async fn the_first_request_is_repeated_although_nodes_and_flags_have_changed(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     let node = w.node("n1", &key, "a").await?;
-    let class = w.class(json!({"volumeBindingMode": "WaitForFirstConsumer", "parameters": {"tier": "old"}})).await?;
+    w.class(json!({"volumeBindingMode": "WaitForFirstConsumer", "parameters": {"tier": "old"}})).await?;
     let (claim, volume) = crash_in_mid_create(w, on_node(w, "n1")).await?;
-    for object in node.into_iter().chain([class]) {
+    for object in node {
         object.delete().await?;
     }
     w.node("n2", &key, "b").await?;
-    w.class(json!({"volumeBindingMode": "WaitForFirstConsumer", "parameters": {"tier": "new"}})).await?;
     let _provisioner = w.start(Provisioner, "--volume-name-prefix=renamed --extra-create-metadata").await?;
     assert_eq!(w.bound(&claim).await?.name, volume.name);
     until_clear(w).await?;
@@ -257,27 +306,15 @@ async fn the_first_request_is_repeated_whatever_has_changed(w: &mut World) -> Re
     Ok(())
 }
 
-async fn a_replaced_class_is_used_after_an_internal_error(w: &mut World) -> Result<()> {
-    let _provisioner = w.start(Provisioner, NO_RETRIES).await?;
-    w.driver
-        .script(|request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Internal) });
-    let class = w.class(json!({"parameters": {"wrong": "yes"}})).await?;
-    let claim = w.claim("data", json!({})).await?;
-    claim.event("ProvisioningFailed", "Internal").await?;
-    class.delete().await?;
-    w.class(json!({})).await?;
-    w.bound(&claim).await.map(drop)
-}
-
 async fn a_volume_whose_secret_is_gone_is_reported_by_name(w: &mut World) -> Result<()> {
     let secret = w.secret("login", "six").await?;
-    let (_, volume) = orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
+    let (_, volume) = abandon(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "login")})).await?;
     secret.delete().await?;
     let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[&volume.name], 1).await?;
     volume.event("UnfinishedVolume", "login not found").await?;
     w.secret("login", "six").await?;
-    nothing_remains(w, &volume).await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await?;
     provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[], 0).await
 }
 

@@ -16,6 +16,7 @@ scenarios! {
         a_starting_api_server_does_not_turn_the_journal_off,
         a_long_api_server_outage_does_not_turn_the_journal_off,
         a_server_that_is_never_ready_does_not_stop_provisioning,
+        a_released_pv_is_deleted_while_lease_writes_fail,
     ],
 }
 
@@ -158,5 +159,24 @@ async fn a_server_that_is_never_ready_does_not_stop_provisioning(w: &mut World) 
         w.bound(&w.claim(&method.to_lowercase(), json!({})).await?).await?;
         provisioner.until_metric(ACTIVE, &[], 0).await?;
     }
+    Ok(())
+}
+
+/// The claim's entry is stored, and can then never be cleared.
+async fn a_released_pv_is_deleted_while_lease_writes_fail(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    w.class(json!({})).await?;
+    w.driver.play::<Create>(vec![Act::Hold]);
+    let claim = w.claim("data", json!({})).await?;
+    w.driver.call::<Create>(1).await?;
+    let stored = w.api.list("Lease").await?;
+    proxy.judge(|line| {
+        if line.contains("/leases") && !line.starts_with("GET") { Verdict::Refuse(500) } else { Verdict::Pass }
+    });
+    w.driver.release();
+    let volume = w.bound(&claim).await?;
+    claim.delete().await?;
+    volume.until_gone().await?;
+    assert_eq!((w.driver.storage().folders(), w.api.list("Lease").await?), (0, stored));
     Ok(())
 }

@@ -1,19 +1,27 @@
 //! Recovery deletes no volume that may be in use, and takes no entry on trust.
 
+use outrigger_e2e::sidecar::Launch;
+
 use crate::{
-    journal::{ENTRY, crash_in_mid_create, entries, orphan, until_clear},
+    journal::{ENTRY, POLICY, abandon, crash_in_mid_create, entries, is_kept_as_orphan, until_clear, until_orphaned},
+    open_calls::until_retries_were_due,
     prelude::*,
 };
 
 scenarios! {
+    same: [a_failed_call_is_not_repeated_for_a_claim_that_is_made_again],
     differs: [
-        a_retained_volume_is_never_deleted,
+        an_open_call_leaves_an_orphan_when_its_claim_is_made_again,
+        a_failed_call_and_a_crash_leave_an_orphan_when_the_claim_is_made_again,
+        a_volume_that_upstream_finished_and_a_person_retained_becomes_an_orphan @ WithUpstream,
+        a_volume_that_was_finished_without_the_journal_and_retained_becomes_an_orphan,
+        a_retained_volume_whose_entry_outlives_its_pv_becomes_an_orphan,
+        a_volume_whose_pv_lost_its_finalizer_becomes_an_orphan,
         a_volume_set_to_retain_while_the_provisioner_is_down_is_kept,
-        a_volume_imported_while_the_provisioner_is_down_is_kept,
-        a_volume_imported_while_its_recovered_pv_awaits_deletion_is_kept,
-        a_volume_imported_while_the_pv_watch_is_broken_is_kept,
-        a_volume_imported_while_its_claim_is_pending_is_kept,
-        a_stale_entry_yields_a_retained_pv_and_a_warning,
+        an_entry_from_a_backup_leaves_an_orphan,
+        a_volume_imported_while_the_provisioner_is_down_gets_no_second_pv,
+        a_volume_imported_while_the_pv_watch_is_broken_gets_no_second_pv,
+        a_volume_imported_while_its_claim_is_pending_outlives_the_claim,
         a_forged_entry_gets_no_secret_and_no_volume,
     ],
 }
@@ -23,43 +31,138 @@ async fn the_lease(w: &World) -> Result<(Object, Value)> {
     Ok((w.api.object("Lease", text(&lease["metadata"]["name"])), lease))
 }
 
-/// Kills the provisioner after it has written the PV and before it has cleared the entry. Then the volume is used,
-/// `meanwhile` happens to the PV, and claim and PV are deleted.
-async fn crash_after_the_pv(w: &World, policy: &str, meanwhile: Value) -> Result<()> {
-    w.class(json!({"reclaimPolicy": policy})).await?;
-    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
-    proxy.judge(
-        |line| if line.contains("/leases/") && !line.starts_with("GET") { Verdict::Swallow } else { Verdict::Pass },
-    );
-    let claim = w.claim("data", json!({})).await?;
-    let volume = w.bound(&claim).await?;
-    let has_written = |method: &str| !proxy.seen(&[method, "/leases/"]).is_empty();
-    wait::until("an attempt to clear the entry", || ["PUT", "PATCH", "DELETE"].into_iter().any(has_written)).await?;
-    provisioner.kill();
-    assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
-    volume.patch(meanwhile).await?;
-    claim.delete_and_wait().await?;
-    volume.delete().await?;
+/// Gives every call for the first claim `act`, then deletes the claim and makes it again under its name. A driver may
+/// name a folder after the claim, so deleting the first claim's volume would delete the second's data. Gives the first
+/// claim's PV.
+async fn fail_and_make_again(w: &World, act: fn() -> Act<Create>) -> Result<Object> {
+    w.class(json!({})).await?;
+    w.driver.script::<Create>(move |_| act());
+    let first = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&first).await?;
+    first.event("ProvisioningFailed", "scripted failure").await?;
+    let name = volume.name.clone();
+    w.driver.script(move |request: &Create| if request.name == name { act() } else { Act::Serve });
+    first.delete_and_wait().await?;
+    w.claim("data", json!({})).await?;
+    Ok(volume)
+}
 
-    let provisioner = w.start(Provisioner, "").await?;
-    volume.until_gone().await?;
+async fn a_failed_call_is_not_repeated_for_a_claim_that_is_made_again(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let volume = fail_and_make_again(w, || Act::ServeThenFail(Code::Internal)).await?;
+    w.bound(&w.api.object("PersistentVolumeClaim", "data")).await?;
     until_clear(w).await?;
     w.until_claims_reconciled(&provisioner).await?;
+    let calls = w.driver.history(&volume.name);
+    w.driver.release();
+    until_retries_were_due(w).await?;
+    assert_eq!((w.driver.history(&volume.name), w.driver.count::<Delete>(), volume.get().await?), (calls, 0, None));
+    Ok(())
+}
+
+async fn an_open_call_leaves_an_orphan_when_its_claim_is_made_again(w: &mut World) -> Result<()> {
+    let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let volume = fail_and_make_again(w, || Act::ServeThenFail(Code::DeadlineExceeded)).await?;
+    w.bound(&w.api.object("PersistentVolumeClaim", "data")).await?;
+    w.driver.release();
+    is_kept_as_orphan(w, &provisioner, &volume).await
+}
+
+async fn a_failed_call_and_a_crash_leave_an_orphan_when_the_claim_is_made_again(w: &mut World) -> Result<()> {
+    let (first, proxy) = w.start_behind_proxy(Provisioner, NO_RETRIES).await?;
+    proxy.judge(swallow_changes_of_leases);
+    let volume = fail_and_make_again(w, || Act::ServeThenFail(Code::Internal)).await?;
+    first.kill();
+    w.driver.release();
+    let provisioner = w.start(Provisioner, "").await?;
+    assert_ne!(w.bound(&w.api.object("PersistentVolumeClaim", "data")).await?.name, volume.name);
+    is_kept_as_orphan(w, &provisioner, &volume).await
+}
+
+/// `other` leads between two terms of ours, and knows nothing of the journal.
+async fn finish_and_retain(w: &World, other: Launch) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    let other = other.start().await?;
+    w.bound(&claim).await?;
+    volume.patch(reclaim("Retain")).await?;
+    claim.delete_and_wait().await?;
+    volume.delete_and_wait().await?;
+    other.kill();
+    is_kept_as_orphan(w, &w.start(Provisioner, "").await?, &volume).await
+}
+
+async fn a_volume_that_upstream_finished_and_a_person_retained_becomes_an_orphan(w: &mut World) -> Result<()> {
+    finish_and_retain(w, w.launch(Provisioner).await?.instead(&w.binaries.upstreams().unwrap())).await
+}
+
+async fn a_volume_that_was_finished_without_the_journal_and_retained_becomes_an_orphan(w: &mut World) -> Result<()> {
+    finish_and_retain(w, w.launch(Provisioner).await?.flags("--journal=false")).await
+}
+
+/// A Lease can be created, and then never changed.
+fn swallow_changes_of_leases(line: &str) -> Verdict {
+    if line.contains("/leases/") && !line.starts_with("GET") { Verdict::Swallow } else { Verdict::Pass }
+}
+
+/// Kills the provisioner after it has written the PV and before it has cleared the entry. Then the claim is deleted.
+async fn crash_after_the_pv(w: &World, policy: &str) -> Result<Object> {
+    w.class(json!({"reclaimPolicy": policy})).await?;
+    let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
+    proxy.judge(swallow_changes_of_leases);
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.bound(&claim).await?;
+    provisioner.kill();
+    assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
+    claim.delete_and_wait().await?;
+    Ok(volume)
+}
+
+async fn a_retained_volume_whose_entry_outlives_its_pv_becomes_an_orphan(w: &mut World) -> Result<()> {
+    let volume = crash_after_the_pv(w, "Retain").await?;
+    volume.delete_and_wait().await?;
+    is_kept_as_orphan(w, &w.start(Provisioner, "").await?, &volume).await
+}
+
+async fn a_volume_whose_pv_lost_its_finalizer_becomes_an_orphan(w: &mut World) -> Result<()> {
+    let volume = crash_after_the_pv(w, "Delete").await?;
+    volume.purge().await?;
+    is_kept_as_orphan(w, &w.start(Provisioner, "").await?, &volume).await
+}
+
+async fn a_volume_set_to_retain_while_the_provisioner_is_down_is_kept(w: &mut World) -> Result<()> {
+    let volume = crash_after_the_pv(w, "Delete").await?;
+    volume.patch(reclaim("Retain")).await?;
+    let provisioner = w.start(Provisioner, "").await?;
+    until_clear(w).await?;
+    volume.delete_and_wait().await?;
     w.until_volumes_reconciled(&provisioner).await?;
     assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>(), volume.get().await?), (1, 0, None));
     Ok(())
 }
 
-async fn a_retained_volume_is_never_deleted(w: &mut World) -> Result<()> {
-    crash_after_the_pv(w, "Retain", json!({})).await
+async fn an_entry_from_a_backup_leaves_an_orphan(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
+    let (lease, backup) = the_lease(w).await?;
+    let provisioner = w.start(Provisioner, "").await?;
+    w.bound(&claim).await?;
+    lease.until_gone().await?;
+    volume.patch(reclaim("Retain")).await?;
+    claim.delete_and_wait().await?;
+    volume.delete_and_wait().await?;
+    let restored = merged(backup, json!({"metadata": {"uid": null, "resourceVersion": null}}));
+    w.api.create("Lease", &lease.name, restored).await?;
+    is_kept_as_orphan(w, &provisioner, &volume).await
 }
 
-async fn a_volume_set_to_retain_while_the_provisioner_is_down_is_kept(w: &mut World) -> Result<()> {
-    crash_after_the_pv(w, "Delete", reclaim("Retain")).await
+/// A static PV for the volume that `volume` would name.
+pub async fn import(w: &World, volume: &Object) -> Result<Object> {
+    w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await
 }
 
-async fn a_volume_imported_while_the_provisioner_is_down_is_kept(w: &mut World) -> Result<()> {
-    let (_, volume) = orphan(w, json!({})).await?;
+async fn a_volume_imported_while_the_provisioner_is_down_gets_no_second_pv(w: &mut World) -> Result<()> {
+    let (_, volume) = abandon(w, json!({})).await?;
     import(w, &volume).await?;
     let provisioner = w.start(Provisioner, "").await?;
     until_clear(w).await?;
@@ -69,78 +172,39 @@ async fn a_volume_imported_while_the_provisioner_is_down_is_kept(w: &mut World) 
     Ok(())
 }
 
-async fn import(w: &World, volume: &Object) -> Result<Object> {
-    w.volume("imported", json!({"spec": {"csi": {"volumeHandle": format!("id-{}", volume.name)}}})).await
-}
-
-async fn a_volume_imported_while_its_recovered_pv_awaits_deletion_is_kept(w: &mut World) -> Result<()> {
-    let (_, volume) = orphan(w, json!({})).await?;
-    w.driver.play::<Delete>(vec![Act::fail(Code::Internal)]);
-    let provisioner = w.start(Provisioner, NO_RETRIES).await?;
-    w.driver.call::<Delete>(1).await?;
-    provisioner.kill();
+async fn a_volume_imported_while_the_pv_watch_is_broken_gets_no_second_pv(w: &mut World) -> Result<()> {
+    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, QUICK_RETRIES).await?;
+    w.class(json!({})).await?;
+    w.driver.script::<Create>(|_| Act::ServeThenFail(Code::DeadlineExceeded));
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&claim).await?;
+    w.driver.until_holding(1).await?;
+    claim.delete_and_wait().await?;
+    proxy.break_watches("persistentvolumes");
     import(w, &volume).await?;
-    let _provisioner = w.start(Provisioner, "").await?;
-    volume.event("VolumeFailedDelete", "names the same volume").await?;
-    assert_eq!(w.driver.storage().folders(), 1);
+    w.driver.release();
+    until_clear(w).await?;
+    assert_eq!((volume.get().await?, w.driver.count::<Delete>(), w.driver.storage().folders()), (None, 0, 1));
     Ok(())
 }
 
-async fn a_volume_imported_while_the_pv_watch_is_broken_is_kept(w: &mut World) -> Result<()> {
-    let (_, volume) = orphan(w, json!({})).await?;
-    w.driver.script::<Delete>(|_| Act::fail(Code::Internal));
-    let (_provisioner, proxy) = w.start_behind_proxy(Provisioner, QUICK_RETRIES).await?;
-    w.driver.call::<Delete>(1).await?;
-    proxy.break_watches("persistentvolumes");
-    import(w, &volume).await?;
-    volume.event("VolumeFailedDelete", "names the same volume").await.map(drop)
-}
-
-async fn a_volume_imported_while_its_claim_is_pending_is_kept(w: &mut World) -> Result<()> {
+async fn a_volume_imported_while_its_claim_is_pending_outlives_the_claim(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     let (claim, volume) = crash_in_mid_create(w, json!({})).await?;
     let imported = import(w, &volume).await?;
-    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
-    claim.event("ProvisioningFailed", "another PV names the volume").await?;
-    imported.delete_and_wait().await?;
-    volume.until_field("/spec/persistentVolumeReclaimPolicy", "Retain").await.map(drop)
-}
-
-async fn a_stale_entry_yields_a_retained_pv_and_a_warning(w: &mut World) -> Result<()> {
-    let (_, volume) = orphan(w, json!({})).await?;
-    let (waiting, _) = crash_with_orphan_pending(w).await?;
-    the_lease(w).await?.0.patch(json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}})).await?;
-    // The first successor renews the Lease and dies too, and the entries stay stale.
-    w.driver.script::<Create>(|_| Act::Hold);
-    let (successor, calls) = (w.start(Provisioner, "").await?, w.driver.count::<Create>());
-    w.driver.call::<Create>(calls + 1).await?;
-    successor.kill();
-    w.driver.release();
-
     let _provisioner = w.start(Provisioner, "").await?;
-    volume.until_field("/spec/persistentVolumeReclaimPolicy", "Retain").await?;
-    assert_eq!(volume.event("UnfinishedVolume", "Retain").await?["type"], "Warning");
-    assert_eq!(w.bound(&waiting).await?.read().await?["spec"]["persistentVolumeReclaimPolicy"], "Delete");
-    until_clear(w).await?;
+    w.bound(&claim).await?.until_field(POLICY, "Delete").await?;
+    claim.delete().await?;
+    volume.event("VolumeFailedDelete", &imported.name).await?;
     assert_eq!(w.driver.count::<Delete>(), 0);
     Ok(())
-}
-
-/// Adds the entry of a claim that still waits, without settling the one that is there.
-async fn crash_with_orphan_pending(w: &World) -> Result<(Object, Object)> {
-    w.driver.script::<Create>(|_| Act::LoseReply);
-    let provisioner = w.start(Provisioner, "").await?;
-    let claim = w.claim("waiting", json!({})).await?;
-    w.driver.until_holding(2).await?;
-    provisioner.kill();
-    Ok((claim.clone(), w.future_volume(&claim).await?))
 }
 
 async fn a_forged_entry_gets_no_secret_and_no_volume(w: &mut World) -> Result<()> {
     w.secret("own", "four").await?;
     w.secret("theirs", "five").await?;
     w.driver.storage().add("id-their-database", GIB)?;
-    orphan(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "own")})).await?;
+    let (_, volume) = abandon(w, json!({"parameters": secret_parameters(w, "provisioner-secret", "own")})).await?;
     let (lease, stored) = the_lease(w).await?;
     let genuine: Value = serde_json::from_str(text(entries(std::slice::from_ref(&stored))[0].1))?;
     let forge = |digit: u8, change: Value| {
@@ -161,9 +225,9 @@ async fn a_forged_entry_gets_no_secret_and_no_volume(w: &mut World) -> Result<()
     let provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
     provisioner.until_metric("csi_sidecar_journal_stuck_volume", &[], 3).await?;
     w.api.object("PersistentVolume", "their-database").event("UnfinishedVolume", "does not derive").await?;
-    w.driver.until_holding(1).await?;
+    until_orphaned(&volume).await?;
     provisioner.until_logged("the entry junk").await?;
     assert_eq!(w.driver.calls::<Create>(), vec![w.driver.call(1).await?; 2]);
-    assert!(w.driver.count::<Delete>() == 1 && w.driver.storage().volumes.contains_key("id-their-database"));
+    assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders()), (0, 2));
     Ok(())
 }

@@ -21,6 +21,7 @@ macro_rules! scenarios {
     (@differs) => { true };
 }
 
+mod aliases;
 mod attaching;
 mod capacity;
 mod certificates;
@@ -44,12 +45,16 @@ mod migration;
 mod modifying;
 mod node;
 mod observing;
+mod old_journals;
+mod open_calls;
+mod orphans;
 mod preflight;
 mod prelude;
 mod provisioning;
 mod refusals;
 mod registrar;
 mod resilience;
+mod retries;
 mod roles;
 mod runner;
 mod shipping;
@@ -61,6 +66,7 @@ mod stalled_watches;
 mod starting;
 mod streams;
 mod topology;
+mod unfinished_copies;
 mod windows;
 mod wire;
 
@@ -74,6 +80,12 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         journal_outages::ALL,
         journal::ALL,
         keeping::ALL,
+        aliases::ALL,
+        old_journals::ALL,
+        open_calls::ALL,
+        orphans::ALL,
+        retries::ALL,
+        unfinished_copies::ALL,
         lagging::ALL,
         streams::ALL,
         stalled_watches::ALL,

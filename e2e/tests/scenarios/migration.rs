@@ -2,7 +2,10 @@
 
 use outrigger_proto::csi::ListVolumesRequest;
 
-use crate::prelude::*;
+use crate::{
+    journal::{delete_orphan, is_kept_as_orphan},
+    prelude::*,
+};
 
 scenarios! {
     same: [
@@ -15,7 +18,7 @@ scenarios! {
         an_in_tree_portworx_volume_lives_its_whole_life,
         pvs_from_before_migration_work_and_a_rollback_removes_their_finalizer @ Alone,
     ],
-    differs: [an_untranslatable_volume_is_deleted_and_each_call_is_labelled @ Alone],
+    differs: [an_untranslatable_volume_is_kept_and_each_call_is_labelled @ Alone],
 }
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -258,7 +261,7 @@ async fn pvs_from_before_migration_work_and_a_rollback_removes_their_finalizer(w
     w.driver.call::<Create>(1).await.map(drop)
 }
 
-async fn an_untranslatable_volume_is_deleted_and_each_call_is_labelled(w: &mut World) -> Result<()> {
+async fn an_untranslatable_volume_is_kept_and_each_call_is_labelled(w: &mut World) -> Result<()> {
     let (plugin, driver) = GCE;
     enable(w, &[ControllerRpc::ListVolumes, ControllerRpc::ListVolumesPublishedNodes]);
     let [provisioner, attacher, resizer] = start_all(w, driver, "--reconcile-sync=100ms").await?;
@@ -266,12 +269,17 @@ async fn an_untranslatable_volume_is_deleted_and_each_call_is_labelled(w: &mut W
     w.api.create("CSINode", &w.own("n"), json!({"spec": {"drivers": drivers}})).await?;
     w.class(json!({"provisioner": plugin})).await?;
     w.driver.play::<Create>(vec![Act::Serve, Act::Hold]);
-    let claim = w.claim("migrated", json!({})).await?;
+    let claim = w.claim("untranslatable", json!({})).await?;
+    let orphan = w.future_volume(&claim).await?;
     claim.event("ProvisioningFailed", "no in-tree form").await?;
-    w.driver.call::<Create>(2).await?;
-    assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders()), (1, 0));
-    w.driver.storage().id_of = |name| format!("projects/own/zones/a-b-c/disks/{name}");
+    assert_eq!(w.driver.call::<Create>(2).await?, w.driver.call(1).await?);
+    claim.delete_and_wait().await?;
     w.driver.release();
+    is_kept_as_orphan(w, &provisioner, &orphan).await?;
+    delete_orphan(&orphan).await?;
+    assert_eq!(w.driver.storage().folders(), 0);
+    w.driver.storage().id_of = |name| format!("projects/own/zones/a-b-c/disks/{name}");
+    let claim = w.claim("migrated", json!({})).await?;
 
     // ListVolumes names the project, and the PV's handle matches only once its project is filled in from the node ID.
     let volume = w.bound(&claim).await?;
@@ -288,8 +296,8 @@ async fn an_untranslatable_volume_is_deleted_and_each_call_is_labelled(w: &mut W
 
     // The counts are of migrated and of native calls, first in our histogram and then in upstream's.
     for (sidecar, method, expected) in [
-        (&provisioner, "CreateVolume", [2, 1, 2, 1]),
-        (&provisioner, "DeleteVolume", [2, 1, 1, 2]),
+        (&provisioner, "CreateVolume", [3, 1, 3, 1]),
+        (&provisioner, "DeleteVolume", [1, 2, 1, 2]),
         (&attacher, "ControllerPublishVolume", [3, 1, 2, 2]),
         (&attacher, "ControllerUnpublishVolume", [3, 1, 2, 2]),
         (&resizer, "ControllerExpandVolume", [1, 1, 1, 1]),

@@ -21,8 +21,8 @@ scenarios! {
     ],
 }
 
-const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
-const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+pub const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
+pub const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 
 /// Creates a VolumeSnapshot that is ready to use, and returns it with its content.
 pub async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
@@ -53,7 +53,7 @@ pub fn from_snapshot() -> Value {
     json!({"spec": {"dataSource": {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"}}})
 }
 
-fn from_claim(name: &str) -> Value {
+pub fn from_claim(name: &str) -> Value {
     json!({"spec": {"dataSource": {"kind": "PersistentVolumeClaim", "name": name}}})
 }
 
