@@ -39,7 +39,10 @@ async fn main() -> Result<()> {
     };
     let tally = soak::run(&mut world, plan, progress).await?;
     tally.violations.iter().for_each(|violation| println!("{violation}"));
-    println!("{}, in {} terms", line(&tally), tally.terms);
+    let Tally { terms, upstream_calls, reused_names, imports, restored_leases, orphans, warned, .. } = tally;
+    println!("{}, in {terms} terms, with {upstream_calls} calls by upstream", line(&tally));
+    println!("{reused_names} reused names, {imports} imports, {restored_leases} restored Leases");
+    println!("{orphans} orphans, and {warned} volumes that only a warning names");
     ensure!(tally.violations.is_empty(), "the soak with seed {} found violations", plan.seed);
     world.check_conduct()
 }

@@ -1,4 +1,4 @@
-//! Checks that each call for a volume came from the replica that held the Lease at that time.
+//! Checks that each of our calls for a volume came from the replica that held the Lease at that time.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,6 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::crew::UPSTREAM;
 use crate::{api::text, world::World};
 
 /// The start of each Lease's name, and the ends of the calls that its holder makes.
@@ -53,7 +54,8 @@ impl Terms {
             let (number, (_, holder)) = terms.iter().rfind(|(_, (began, _))| *began <= at)?;
             let was_next_seen = terms.range(number + 1..).next().is_none_or(|(next, _)| *next == number + 1);
             let host = hosts.get(&caller).copied().unwrap_or("a stranger");
-            (was_next_seen && host != holder).then(|| format!("{host} called {path} in {holder}'s term {number}"))
+            (was_next_seen && host != holder && host != UPSTREAM)
+                .then(|| format!("{host} called {path} in {holder}'s term {number}"))
         };
         world.driver.callers().into_iter().filter_map(judge).collect()
     }

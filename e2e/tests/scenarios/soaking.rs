@@ -5,7 +5,7 @@ use outrigger_e2e::soak::{self, Plan};
 use crate::prelude::*;
 
 scenarios! {
-    differs: [a_minute_of_faults_violates_no_invariant @ Heavy, a_minute_of_faults_leaks_volumes_without_the_journal @ Heavy],
+    differs: [a_minute_of_faults_violates_no_invariant @ Heavy, the_soak_finds_a_leak_without_the_journal @ Alone],
 }
 
 const PLAN: Plan =
@@ -13,15 +13,16 @@ const PLAN: Plan =
 
 async fn a_minute_of_faults_violates_no_invariant(w: &mut World) -> Result<()> {
     let tally = soak::run(w, PLAN, |_| {}).await?;
-    assert!(tally.violations.is_empty() && tally.faults > 0 && tally.spoilt_replies > 0, "{:#?}", tally.violations);
+    println!("{tally:?}");
+    assert!(tally.violations.is_empty(), "{tally:#?}");
+    assert!(tally.faults > 0 && tally.spoilt_replies > 0 && tally.reused_names > 0 && tally.orphans > 0, "{tally:#?}");
     Ok(())
 }
 
-async fn a_minute_of_faults_leaks_volumes_without_the_journal(w: &mut World) -> Result<()> {
-    let violations = soak::run(w, Plan { has_leases: false, ..PLAN }, |_| {}).await?.violations;
-    assert!(
-        !violations.is_empty() && violations.iter().all(|violation| violation.ends_with("is leaked")),
-        "{violations:#?}"
-    );
+/// Every soak begins by abandoning one volume, so this one needs no lives and no random faults.
+async fn the_soak_finds_a_leak_without_the_journal(w: &mut World) -> Result<()> {
+    let violations =
+        soak::run(w, Plan { has_leases: false, duration: Duration::ZERO, ..PLAN }, |_| {}).await?.violations;
+    assert_eq!(violations, [format!("id-{} is leaked", w.driver.calls::<Create>()[0].name)]);
     Ok(())
 }
