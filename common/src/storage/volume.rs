@@ -76,6 +76,14 @@ impl PersistentVolumeSpec {
         self.node_affinity.as_ref().map_or(&[], |affinity| &affinity.required.node_selector_terms)
     }
 
+    /// Whether the node affinity allows a node with these labels. A PV without one allows every node.
+    pub fn is_accessible_from(&self, labels: &StringMap) -> bool {
+        let matches = |term: &SelectorTerm| {
+            !term.match_expressions.is_empty() && term.match_expressions.iter().all(|rule| rule.matches(labels))
+        };
+        self.affinity().is_empty() || self.affinity().iter().any(matches)
+    }
+
     /// Replaces the required terms. No terms means no node affinity.
     pub fn set_affinity(&mut self, terms: Vec<SelectorTerm>) {
         let required = NodeSelector { node_selector_terms: terms };
@@ -165,5 +173,53 @@ impl Requirement {
     /// Requires the label `key` to have one of `values`.
     pub fn one_of(key: &str, values: Vec<String>) -> Self {
         Self { key: key.into(), operator: Operator::In, values }
+    }
+
+    fn matches(&self, labels: &StringMap) -> bool {
+        let value = labels.get(&self.key);
+        let number = |text: Option<&String>| text?.parse::<i64>().ok();
+        let numbers = number(value).zip(number(self.values.first()));
+        match self.operator {
+            Operator::In => value.is_some_and(|value| self.values.contains(value)),
+            Operator::NotIn => value.is_none_or(|value| !self.values.contains(value)),
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+            Operator::Gt => numbers.is_some_and(|(value, bound)| value > bound),
+            Operator::Lt => numbers.is_some_and(|(value, bound)| value < bound),
+            Operator::Other => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_node_may_access_a_volume_if_it_meets_every_requirement_of_one_term() {
+        let labels = [("zone".into(), "a".into()), ("rack".into(), "5".into())].into();
+        let rule = |key, operator, value| json!({"key": key, "operator": operator, "values": [value]});
+        for (terms, expected) in [
+            (vec![], true),
+            (vec![vec![]], false),
+            (vec![vec![rule("zone", "In", "a")]], true),
+            (vec![vec![rule("row", "In", "a")], vec![rule("zone", "DoesNotExist", "")]], false),
+            (vec![vec![rule("zone", "In", "a"), rule("rack", "In", "6")]], false),
+            (vec![vec![rule("zone", "In", "b")], vec![rule("rack", "In", "5")]], true),
+            (vec![vec![rule("zone", "NotIn", "a")]], false),
+            (vec![vec![rule("row", "NotIn", "a"), rule("row", "DoesNotExist", ""), rule("zone", "Exists", "")]], true),
+            (vec![vec![rule("rack", "Gt", "4"), rule("rack", "Lt", "10")]], true),
+            (
+                vec![vec![rule("rack", "Gt", "5")], vec![rule("zone", "Lt", "5")], vec![rule("zone", "Newer", "a")]],
+                false,
+            ),
+        ] {
+            let terms: Vec<_> = terms.into_iter().map(|rules| json!({"matchExpressions": rules})).collect();
+            let spec = json!({"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}});
+            let spec: PersistentVolumeSpec = serde_json::from_value(spec).unwrap();
+            assert_eq!(spec.is_accessible_from(&labels), expected, "{terms:?}");
+        }
     }
 }

@@ -77,7 +77,7 @@ impl Scope {
     pub fn is_here(&self, volume: &PersistentVolume) -> bool {
         let Some(segment) = self.local.as_ref().and_then(|local| local.segment.as_ref()) else { return true };
         let mut volume = volume.clone();
-        migration::volume_to_csi(&mut volume).is_err() || segment.satisfies(volume.spec.affinity())
+        migration::volume_to_csi(&mut volume).is_err() || volume.spec.is_accessible_from(&segment.labels())
     }
 
     fn owns(&self, volume: &PersistentVolume) -> bool {

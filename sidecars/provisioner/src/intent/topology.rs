@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use outrigger_common::{
-    cluster::StringMap,
-    storage::{Operator, SelectorTerm, TopologyTerm},
-};
+use outrigger_common::{cluster::StringMap, storage::TopologyTerm};
 use outrigger_proto::csi::{Topology, TopologyRequirement};
 use serde::{Deserialize, Serialize};
 
@@ -68,27 +65,6 @@ impl Segment {
 
     pub fn fits(&self, node: &Self) -> bool {
         self.0.iter().all(|pair| node.0.contains(pair))
-    }
-
-    /// Whether a node with these labels may use a PV with this affinity.
-    pub fn satisfies(&self, affinity: &[SelectorTerm]) -> bool {
-        let holds = |term: &SelectorTerm| {
-            term.match_expressions.iter().all(|rule| {
-                let value = self.0.iter().find(|(key, _)| *key == rule.key).map(|(_, value)| value);
-                let number = |text: Option<&String>| text?.parse::<i64>().ok();
-                let order = number(value).zip(number(rule.values.first())).map(|(value, bound)| value.cmp(&bound));
-                match rule.operator {
-                    Operator::In => value.is_some_and(|value| rule.values.contains(value)),
-                    Operator::NotIn => value.is_none_or(|value| !rule.values.contains(value)),
-                    Operator::Exists => value.is_some(),
-                    Operator::DoesNotExist => value.is_none(),
-                    Operator::Gt => order == Some(Ordering::Greater),
-                    Operator::Lt => order == Some(Ordering::Less),
-                    Operator::Other => false,
-                }
-            })
-        };
-        affinity.is_empty() || affinity.iter().any(|term| !term.match_expressions.is_empty() && holds(term))
     }
 }
 
@@ -250,24 +226,5 @@ mod tests {
         assert_eq!(allowed(&[two, one]).unwrap(), segments("r=1,z=a r=2,z=a r=1,z=b r=2,z=b z=c"));
         let huge = ["a", "b"].map(|key| json!({"key": key, "values": vec!["v"; 400]}));
         assert!(allowed(&[term(json!(huge))]).is_err());
-    }
-
-    #[test]
-    fn affinity_is_judged_as_the_scheduler_judges_it() {
-        let node = &segments("n=5,z=a")[0];
-        for (key, operator, value, expected) in [
-            ("z", "In", "a", true),
-            ("x", "In", "a", false),
-            ("z", "NotIn", "a", false),
-            ("x", "NotIn", "a", true),
-            ("z", "Exists", "", true),
-            ("z", "DoesNotExist", "", false),
-            ("n", "Gt", "4", true),
-            ("n", "Lt", "5", false),
-        ] {
-            let terms = json!([{}, {"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]}]);
-            assert_eq!(node.satisfies(&serde_json::from_value::<Vec<_>>(terms).unwrap()), expected, "{key} {operator}");
-        }
-        assert!(node.satisfies(&[]));
     }
 }
