@@ -72,7 +72,7 @@ pub struct DataSource {
 }
 
 /// A claim's `status`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
 pub struct PersistentVolumeClaimStatus {
@@ -80,34 +80,7 @@ pub struct PersistentVolumeClaimStatus {
     pub capacity: ResourceList,
     pub allocated_resources: ResourceList,
     pub allocated_resource_statuses: StringMap,
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<core::PersistentVolumeClaimCondition>,
     pub current_volume_attributes_class_name: Option<String>,
-    pub modify_volume_status: Option<ModifyVolumeStatus>,
-}
-
-/// One of a claim's `status.conditions`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct Condition {
-    pub r#type: String,
-    pub status: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub reason: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_probe_time: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_transition_time: Option<String>,
-}
-
-/// How far a change of the claim's VolumeAttributesClass has come.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct ModifyVolumeStatus {
-    pub status: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub target_volume_attributes_class_name: String,
+    pub modify_volume_status: Option<core::ModifyVolumeStatus>,
 }

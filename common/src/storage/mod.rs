@@ -16,8 +16,7 @@ mod volume;
 
 pub use access::{AccessError, AccessMode, Usage, VolumeMode};
 pub use claim::{
-    Condition, DataSource, ModifyVolumeStatus, PersistentVolumeClaim, PersistentVolumeClaimSpec,
-    PersistentVolumeClaimStatus, ResourceList,
+    DataSource, PersistentVolumeClaim, PersistentVolumeClaimSpec, PersistentVolumeClaimStatus, ResourceList,
 };
 pub use class::{StorageClass, TopologyLabel, TopologyTerm, VolumeAttributesClass};
 pub use csi_volume::{CsiVolume, VolumeSettings};

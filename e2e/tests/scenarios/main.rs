@@ -54,6 +54,7 @@ mod provisioning;
 mod refusals;
 mod registrar;
 mod resilience;
+mod resizer_options;
 mod retries;
 mod roles;
 mod runner;
@@ -105,6 +106,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         detaching::ALL,
         expanding::ALL,
         modifying::ALL,
+        resizer_options::ALL,
         migration::ALL,
         preflight::ALL,
         observing::ALL,

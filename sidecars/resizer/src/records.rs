@@ -1,17 +1,18 @@
-//! What the resizer keeps of claims and volumes. A claim that asks for nothing is not kept at all.
+//! What the resizer caches of claims and PVs.
 
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Interner, Key, Object, ResourceVersion, events::ObjectReference, fingerprint, secrets::SecretRef},
+    cluster::{Interner, Key, fingerprint, secrets::SecretRef},
     driver::Origin,
     migration::{self, Resolved, SourceError},
-    storage::{self, Bytes, ResourceList, Usage, annotation},
+    storage::{Bytes, CsiVolume, PersistentVolume, PersistentVolumeClaim, Phase, VolumeSettings, annotation},
 };
 
-use crate::status::Status;
+use crate::status::{Status, storage_size};
 
-const RESIZER_ANNOTATION: &str = "volume.kubernetes.io/storage-resizer";
+const STORAGE_RESIZER: &str = "volume.kubernetes.io/storage-resizer";
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
 /// A bound claim.
@@ -20,112 +21,110 @@ pub struct ClaimRecord {
     pub uid: String,
     pub volume: Key,
     pub requested: Bytes,
-    /// Empty for none.
+    /// `spec.volumeAttributesClassName`, or empty.
     pub wanted_class: String,
-    /// The driver to which the control plane handed an in-tree volume.
-    pub resizer: Option<String>,
+    /// The driver to which the controller manager has handed the expansion of an in-tree volume.
+    pub storage_resizer: Option<String>,
+    pub selected_node: Option<String>,
     pub status: Status,
 }
 
 impl ClaimRecord {
-    pub fn from(claim: storage::PersistentVolumeClaim) -> Option<Self> {
-        let storage::PersistentVolumeClaim { metadata, spec, status } = claim;
-        (status.phase == storage::Phase::Bound && !spec.volume_name.is_empty()).then(|| Self {
+    /// None if the claim is not bound.
+    pub fn from(PersistentVolumeClaim { metadata, spec, status }: PersistentVolumeClaim) -> Option<Self> {
+        if status.phase != Phase::Bound || spec.volume_name.is_empty() {
+            return None;
+        }
+        Some(Self {
             volume: spec.volume_name.as_str().into(),
-            requested: size(&spec.resources.requests).unwrap_or_default(),
+            requested: storage_size(&spec.resources.requests).unwrap_or_default(),
             wanted_class: spec.volume_attributes_class_name.unwrap_or_default(),
-            resizer: metadata.annotation(RESIZER_ANNOTATION).map(String::from),
+            storage_resizer: metadata.annotation(STORAGE_RESIZER).map(String::from),
+            selected_node: metadata.annotation(SELECTED_NODE).map(String::from),
             status: Status::from(status, &metadata),
             uid: metadata.uid,
         })
     }
 
-    pub fn wants_growth(&self) -> bool {
+    pub fn wants_expansion(&self) -> bool {
         self.requested > self.status.capacity
     }
 
-    pub fn wants_change(&self) -> bool {
+    pub fn wants_modification(&self) -> bool {
         self.status.modification.is_some() || self.wanted_class != self.status.current_class
     }
 
-    pub fn terms(self: &Arc<Self>) -> Vec<Key> {
-        let target = self.status.modification.iter().map(|status| &status.target_volume_attributes_class_name);
-        let classes = target.chain([&self.wanted_class]).filter(|name| !name.is_empty()).map(|name| class_term(name));
-        classes.chain([self.volume.clone()]).collect()
+    /// Whether the claim asks for anything. Only such claims are cached.
+    pub fn is_unsettled(&self) -> bool {
+        self.wants_expansion() || self.wants_modification()
     }
 
-    pub fn subject(&self, key: &Key, version: ResourceVersion) -> ObjectReference {
-        ObjectReference { kind: storage::PersistentVolumeClaim::KIND, key: key.clone(), uid: self.uid.clone(), version }
+    /// A claim is indexed by its PV, and by the VolumeAttributesClasses that it names.
+    pub fn index_keys(self: &Arc<Self>) -> Vec<Key> {
+        let classes = [self.wanted_class.as_str(), self.status.target_class()];
+        let classes = classes.into_iter().filter(|name| !name.is_empty()).map(class_index_key);
+        classes.chain([self.volume.clone()]).collect()
     }
 }
 
-/// A PV's name has no slash, so both kinds of term fit in one index.
-pub fn class_term(name: &str) -> Key {
+/// A PV's name has no slash, so these keys and the names of PVs can share an index.
+pub fn class_index_key(name: &str) -> Key {
     Key::new("class", name)
 }
 
-/// A size too large for CSI counts as the largest, which the driver then refuses in its own words.
-pub fn size(sizes: &ResourceList) -> Option<Bytes> {
-    sizes.storage.as_ref().map(|quantity| quantity.bytes().unwrap_or(Bytes(i64::MAX)))
-}
-
+/// A PV of this driver.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeRecord {
     pub capacity: Bytes,
-    pub has_pre_resize_capacity: bool,
-    /// None for another driver's.
-    pub form: Option<Origin>,
-    pub target: Result<Target, Box<SourceError>>,
-    claim: u64,
+    pub origin: Origin,
+    pub has_node_affinity: bool,
+    /// The PV's claim, but only while the PV has the annotation [`PRE_RESIZE_CAPACITY`].
+    pub pre_resize_claim: Option<Box<Key>>,
+    pub csi: Result<CsiVolume, Box<SourceError>>,
+    /// The fingerprint of `claimRef.uid`.
+    claim_uid: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Target {
-    pub handle: Arc<str>,
-    pub traits: Arc<Traits>,
-}
-
-/// What the volumes of one class usually have in common.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Traits {
-    pub usage: Usage,
-    pub expand_secret: Option<SecretRef>,
-    pub modify_secret: Option<SecretRef>,
-}
+// One is cached for every volume of the driver.
+const _: () = assert!(size_of::<VolumeRecord>() <= 56);
 
 impl VolumeRecord {
-    pub fn from(volume: storage::PersistentVolume, is_ours: bool, traits: &Interner<Traits>) -> Self {
-        let annotations = &volume.metadata.annotations;
+    pub fn from(volume: PersistentVolume, interner: &Interner<VolumeSettings>) -> Self {
+        let (annotations, claim) = (&volume.metadata.annotations, volume.spec.claim_ref.as_ref());
         let modify_secret =
             SecretRef::from_pair(annotations, annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE);
-        let target = |Resolved { csi, usage, .. }| {
+        let to_csi_volume = |Resolved { csi, usage, .. }| {
             let expand_secret = csi.controller_expand_secret_ref;
             let modify_secret = modify_secret.or_else(|| expand_secret.clone());
-            Target {
-                handle: csi.volume_handle.into(),
-                traits: traits.share(Traits { usage, expand_secret, modify_secret }),
-            }
+            let settings = VolumeSettings { usage, expand_secret, modify_secret, ..VolumeSettings::default() };
+            CsiVolume::new(&csi.volume_handle, settings, interner)
         };
+        let is_annotated = annotations.contains_key(PRE_RESIZE_CAPACITY);
         Self {
-            capacity: size(&volume.spec.capacity).unwrap_or_default(),
-            has_pre_resize_capacity: annotations.contains_key(PRE_RESIZE_CAPACITY),
-            form: is_ours.then(|| if volume.spec.csi.is_some() { Origin::Native } else { Origin::Migrated }),
-            claim: fingerprint(volume.spec.claim_ref.as_ref().map(|claim| claim.uid.as_str())),
-            target: migration::resolve(volume).map(target).map_err(Box::new),
+            capacity: storage_size(&volume.spec.capacity).unwrap_or_default(),
+            origin: if volume.spec.csi.is_some() { Origin::Native } else { Origin::Migrated },
+            has_node_affinity: !volume.spec.affinity().is_empty(),
+            pre_resize_claim: claim.filter(|_| is_annotated).map(|claim| Box::new(claim.key())),
+            claim_uid: fingerprint(claim.map(|claim| claim.uid.as_str())),
+            csi: migration::resolve(volume).map(to_csi_volume).map_err(Box::new),
         }
     }
 
-    pub fn is_bound_to(&self, claim: &ClaimRecord) -> bool {
-        self.claim == fingerprint(Some(claim.uid.as_str()))
+    pub fn is_bound_to(&self, claim_uid: &str) -> bool {
+        self.claim_uid == fingerprint(Some(claim_uid))
     }
 
-    pub fn target(&self) -> Result<&Target, SourceError> {
-        self.target.as_ref().map_err(|error| (**error).clone())
+    /// Whether `driver` is the one to expand the volume. An in-tree volume must first be handed to it.
+    pub fn is_expanded_by(&self, driver: &str, claim: &ClaimRecord) -> bool {
+        let is_handed_over = self.origin == Origin::Native || claim.storage_resizer.as_deref() == Some(driver);
+        is_handed_over && self.is_bound_to(&claim.uid)
+    }
+
+    /// Only a PV with the annotation [`PRE_RESIZE_CAPACITY`] is indexed, by its claim.
+    pub fn index_keys(&self) -> Vec<Key> {
+        self.pre_resize_claim.as_deref().cloned().into_iter().collect()
     }
 }
-
-// One is kept for every volume of the driver.
-const _: () = assert!(size_of::<VolumeRecord>() <= 48);
 
 #[cfg(test)]
 pub mod fixtures {
@@ -133,16 +132,21 @@ pub mod fixtures {
 
     use super::*;
 
-    pub fn claim(requested: i64, status: Value) -> ClaimRecord {
+    pub fn claim(requested: i64, mut status: Value) -> ClaimRecord {
         let spec = json!({"volumeName": "pv", "resources": {"requests": {"storage": requested.to_string()}}});
-        let mut object = json!({"metadata": {"uid": "u"}, "spec": spec});
-        object["status"] = status;
-        object["status"]["phase"] = json!("Bound");
+        status["phase"] = json!("Bound");
+        let object = json!({"metadata": {"uid": "u"}, "spec": spec, "status": status});
         ClaimRecord::from(serde_json::from_value(object).unwrap()).unwrap()
     }
 
     pub fn volume(capacity: i64) -> VolumeRecord {
-        let spec = json!({"capacity": {"storage": capacity.to_string()}, "claimRef": {"uid": "u"}, "csi": {"volumeHandle": "h"}});
-        VolumeRecord::from(serde_json::from_value(json!({"spec": spec})).unwrap(), true, &Interner::default())
+        let secret = json!({"namespace": "ns", "name": "login"});
+        let spec = json!({
+            "capacity": {"storage": capacity.to_string()},
+            "accessModes": ["ReadWriteOnce"],
+            "claimRef": {"uid": "u"},
+            "csi": {"volumeHandle": "h", "controllerExpandSecretRef": secret},
+        });
+        VolumeRecord::from(serde_json::from_value(json!({"spec": spec})).unwrap(), &Interner::default())
     }
 }

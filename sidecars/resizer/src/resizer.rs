@@ -1,77 +1,100 @@
-//! The watches that expansion and modification share, and what wakes each.
+//! Starts the informers that expansion and modification share, and passes their changes on.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use outrigger_common::{
     cluster::{
-        Interner, Key,
-        api::{ApiError, Subresource},
+        Interner,
         queue::Queue,
         store::{Change, Store},
     },
     controller::{Driver, Term},
-    storage,
+    storage::{PersistentVolume, PersistentVolumeClaim},
 };
-use parking_lot::Mutex;
 
 use crate::{
-    ANNOTATE, ATTRIBUTES, Options, Profile,
+    context::Context,
     expand::Expander,
     modify::Modifier,
-    records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord},
-    status::Status,
+    options::{ANNOTATE_FS_RESIZE, Options, VOLUME_ATTRIBUTES_CLASS},
+    profile::Profile,
+    records::{ClaimRecord, VolumeRecord},
+    unsupported::{Reporter, Support},
 };
 
-#[derive(Clone)]
-pub struct Shared {
-    pub term: Term,
-    pub driver: Driver,
-    pub claims: Arc<Store<Arc<ClaimRecord>>>,
-    pub volumes: Arc<Store<VolumeRecord>>,
-}
-
 struct Resizer {
-    shared: Shared,
+    context: Context,
     expander: Option<Arc<Expander>>,
     modifier: Option<Arc<Modifier>>,
+    reporter: Reporter,
 }
 
 pub async fn start(term: &Term, driver: &Driver, options: &Options, profile: &Profile) {
-    let annotates = options.common.gates.is_on(ANNOTATE);
-    let claims = Store::new(move |claim| {
-        ClaimRecord::from(claim).filter(|claim| annotates || claim.wants_growth() || claim.wants_change()).map(Arc::new)
-    });
-    let (ours, traits) = (driver.clone(), Interner::default());
-    let volumes = Store::new(move |volume: storage::PersistentVolume| {
-        let is_ours = ours.serves(&volume.spec);
-        (is_ours || volume.metadata.annotation(PRE_RESIZE_CAPACITY).is_some())
-            .then(|| VolumeRecord::from(volume, is_ours, &traits))
-    });
-    let shared = Shared {
-        term: term.clone(),
-        driver: driver.clone(),
-        claims: claims.indexed(ClaimRecord::terms).starting_from_cache().into(),
-        volumes: volumes.starting_from_cache().into(),
-    };
-    let queue = |operation| {
+    let gates = &options.common.gates;
+    let new_queue = |operation| {
         let queue = Queue::new(&format!("{}-pvc", driver.name), operation, options.workers, options.common.backoff);
         let resynced = queue.clone();
-        term.every(options.resync, move || resynced.retry_parked_now());
+        term.every(options.resync_period, move || resynced.retry_parked_now());
         queue
     };
-    let modifies = profile.modifies && options.common.gates.is_on(ATTRIBUTES);
+    let expand_queue = profile.expansion.is_some().then(|| new_queue("expand"));
+    let modify_queue = (profile.modifies && gates.is_on(VOLUME_ATTRIBUTES_CLASS)).then(|| new_queue("modify"));
+
+    let volumes = Arc::new(volume_store(driver, profile));
+    let claims = claim_store(&volumes, expand_queue.clone().filter(|_| gates.is_on(ANNOTATE_FS_RESIZE)));
+    let context = Context { term: term.clone(), claims: claims.into(), volumes, node: profile.node.clone() };
+    let support = Support {
+        driver: driver.name.to_string(),
+        driver_expands: profile.expansion.is_some(),
+        driver_modifies: profile.modifies,
+        modify_gate: gates.is_on(VOLUME_ATTRIBUTES_CLASS),
+    };
     let this = Arc::new(Resizer {
-        expander: profile.expansion.map(|_| Expander::new(&shared, queue("expand"), options, profile)),
-        modifier: modifies.then(|| Modifier::new(&shared, queue("modify"), options)),
-        shared,
+        expander: expand_queue.map(|queue| Expander::new(&context, driver, queue, options, profile)),
+        modifier: modify_queue.map(|queue| Modifier::new(&context, driver, queue, options)),
+        reporter: Reporter::new(&context, support),
+        context,
     });
 
-    term.watch(&this.shared.claims, &this, Resizer::claim_changed);
-    term.watch(&this.shared.volumes, &this, Resizer::volume_changed);
-    this.shared.claims.ready().await;
-    this.shared.volumes.ready().await;
-    this.expander.iter().for_each(Expander::start);
-    this.modifier.iter().for_each(Modifier::start);
+    term.watch(&this.context.claims, &this, Resizer::claim_changed);
+    term.watch(&this.context.volumes, &this, Resizer::volume_changed);
+    this.context.claims.ready().await;
+    this.context.volumes.ready().await;
+    if let Some(expander) = &this.expander {
+        expander.start();
+    }
+    if let Some(modifier) = &this.modifier {
+        modifier.start();
+    }
+}
+
+fn volume_store(driver: &Driver, profile: &Profile) -> Store<VolumeRecord> {
+    let (driver, node, interner) = (driver.clone(), profile.node.clone(), Interner::default());
+    let reduce = move |volume: PersistentVolume| {
+        let is_ours = driver.serves(&volume.spec) && node.as_ref().is_none_or(|node| node.can_access(&volume.spec));
+        is_ours.then(|| VolumeRecord::from(volume, &interner))
+    };
+    Store::new(reduce).indexed(VolumeRecord::index_keys).starting_from_cache()
+}
+
+/// A settled claim is not cached, so the store reports no change of it. If its PV still has the annotation of
+/// `AnnotateFsResize`, it is put on `annotated` instead, because the kubelet may just have finished with it.
+fn claim_store(volumes: &Arc<Store<VolumeRecord>>, annotated: Option<Arc<Queue>>) -> Store<Arc<ClaimRecord>> {
+    let volumes = volumes.clone();
+    let reduce = move |claim: PersistentVolumeClaim| {
+        let key = claim.metadata.key();
+        let record = ClaimRecord::from(claim)?;
+        if record.is_unsettled() {
+            return Some(Arc::new(record));
+        }
+        if let Some(queue) = &annotated
+            && volumes.has_any(&key)
+        {
+            queue.enqueue(&key);
+        }
+        None
+    };
+    Store::new(reduce).indexed(ClaimRecord::index_keys).starting_from_cache()
 }
 
 impl Resizer {
@@ -82,57 +105,33 @@ impl Resizer {
         if let Some(modifier) = &self.modifier {
             modifier.claim_changed(change);
         }
+        self.reporter.check(&change.key);
     }
 
-    /// A change of size alone is ours, and wakes nothing.
     fn volume_changed(&self, Change { key, old, new }: &Change<VolumeRecord>) {
         let Some(new) = new else { return };
-        let same_but_for_size = |old: &VolumeRecord| {
-            let mut old = old.clone();
-            (old.capacity, old.has_pre_resize_capacity) = (new.capacity, new.has_pre_resize_capacity);
-            old == *new
-        };
-        if !old.as_ref().is_some_and(same_but_for_size) {
-            let queues =
-                [self.expander.as_ref().map(|half| &half.queue), self.modifier.as_ref().map(|half| &half.queue)];
-            for claim in self.shared.claims.lookup(key) {
-                queues.into_iter().flatten().for_each(|queue| queue.enqueue_now(&claim));
+        if let (Some(expander), Some(claim)) = (&self.expander, &new.pre_resize_claim) {
+            expander.queue.enqueue(claim);
+        }
+        if old.as_ref().is_some_and(|old| differs_only_by_expansion(old, new)) {
+            return;
+        }
+        for claim in self.context.claims.lookup(key) {
+            if let Some(expander) = &self.expander {
+                expander.queue.enqueue_now(&claim);
             }
+            if let Some(modifier) = &self.modifier {
+                modifier.queue.enqueue_now(&claim);
+            }
+            self.reporter.check(&claim);
         }
     }
 }
 
-impl Shared {
-    /// Applies `change` to the claim as it stands, and again after a conflict, so that the two halves and the kubelet
-    /// never set each other back. False if the claim has gone, or `change` declines.
-    pub async fn write_status(
-        &self,
-        key: &Key,
-        uid: &str,
-        change: impl Fn(&ClaimRecord) -> Option<Status>,
-    ) -> Result<bool, ApiError> {
-        let patch =
-            |claim: &Arc<ClaimRecord>| (claim.uid == uid).then(|| Some(claim.status.patch_to(&change(claim)?)))?;
-        self.claims.patch_with_retry(&self.term.api, key, Subresource::Status, patch).await
-    }
-}
-
-/// What one half remembers of each claim between passes. A new claim of the same name starts afresh.
-pub struct Memories<M>(Mutex<HashMap<Key, (String, M)>>);
-
-impl<M: Default + PartialEq> Memories<M> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub fn take(&self, key: &Key, claim: Option<&ClaimRecord>) -> M {
-        let kept = self.0.lock().remove(key).filter(|(uid, _)| claim.is_some_and(|claim| claim.uid == *uid));
-        kept.map(|(_, state)| state).unwrap_or_default()
-    }
-
-    pub fn keep(&self, key: &Key, claim: &ClaimRecord, state: M) {
-        if state != M::default() {
-            self.0.lock().insert(key.clone(), (claim.uid.clone(), state));
-        }
-    }
+/// Such a change is the resizer's own write, which must not end the claim's back-off.
+fn differs_only_by_expansion(old: &VolumeRecord, new: &VolumeRecord) -> bool {
+    let mut old = old.clone();
+    old.capacity = new.capacity;
+    old.pre_resize_claim.clone_from(&new.pre_resize_claim);
+    old == *new
 }

@@ -33,19 +33,26 @@ const FOREIGN: &str = "APIResponseCompression APIServerIdentity APIServerTracing
 #[derive(Clone, Copy)]
 pub struct Gate {
     name: &'static str,
-    alpha: bool,
+    is_on_by_default: bool,
+    /// `AllAlpha` or `AllBeta`, which sets every gate of its stage that is not given by name.
+    group: Option<&'static str>,
     help: &'static str,
 }
 
 impl Gate {
     /// Declares a gate that is on by default.
     pub const fn stable(name: &'static str, help: &'static str) -> Self {
-        Self { name, alpha: false, help }
+        Self { name, is_on_by_default: true, group: None, help }
+    }
+
+    /// Declares a gate that is on by default, unless `AllBeta` is off.
+    pub const fn beta(name: &'static str, help: &'static str) -> Self {
+        Self { name, is_on_by_default: true, group: Some("AllBeta"), help }
     }
 
     /// Declares a gate that is off by default, unless `AllAlpha` is on.
     pub const fn alpha(name: &'static str, help: &'static str) -> Self {
-        Self { name, alpha: true, help }
+        Self { name, is_on_by_default: false, group: Some("AllAlpha"), help }
     }
 }
 
@@ -58,7 +65,7 @@ impl Gates {
     pub fn read(flags: &mut Flags, known: &[Gate]) -> Self {
         let mut help = "Switches for features. May be repeated.".to_owned();
         for gate in known {
-            let _ = write!(help, "\n{} (default {}): {}", gate.name, !gate.alpha, gate.help);
+            let _ = write!(help, "\n{} (default {}): {}", gate.name, gate.is_on_by_default, gate.help);
         }
         let gates = flags.get(FLAG, Self::default(), &help);
         let names = || known.iter().map(|gate| gate.name).chain(["AllAlpha", "AllBeta"]);
@@ -78,7 +85,7 @@ impl Gates {
 
     /// Tells whether the gate is on, by the command line or by default.
     pub fn is_on(&self, gate: Gate) -> bool {
-        self.given(gate).unwrap_or(!gate.alpha || self.0.get("AllAlpha") == Some(&true))
+        self.given(gate).or_else(|| self.0.get(gate.group?).copied()).unwrap_or(gate.is_on_by_default)
     }
 
     /// Returns the value that the command line gave for this gate by name, if any.

@@ -14,6 +14,8 @@ mod values;
 
 pub use gates::{Gate, Gates};
 pub use grammar::StrayWord;
+#[cfg(feature = "testing")]
+pub use parse::parse_line;
 pub(super) use parse::{Parsed, parse};
 pub use set::Flags;
 pub use values::{Limit, Value};

@@ -30,3 +30,12 @@ pub(in crate::process) fn parse<O>(
     let options = read(&mut flags);
     flags.error.map_or(Ok(Parsed::Run { options, warnings: flags.warnings }), Err)
 }
+
+/// Gives the options and the warnings of a command line in a test. None if the line is refused or asks for help.
+#[cfg(feature = "testing")]
+pub fn parse_line<O>(line: &str, read: impl Fn(&mut Flags) -> O) -> Option<(O, Vec<String>)> {
+    match parse("", StrayWord::EndsFlags, line.split_whitespace(), read) {
+        Ok(Parsed::Run { options, warnings }) => Some((options, warnings)),
+        Ok(Parsed::Help(_)) | Err(_) => None,
+    }
+}

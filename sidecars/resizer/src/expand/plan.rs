@@ -1,7 +1,11 @@
-//! The expansion state machine, without I/O.
+//! Which size a volume is expanded to next, and what each stage writes to the claim.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use outrigger_common::{
-    driver::{CallError, Code, Origin},
+    cluster::queue::SlowRetry,
+    driver::{CallError, Code, Finality},
     storage::Bytes,
 };
 use outrigger_proto::csi::ControllerExpandVolumeResponse;
@@ -24,171 +28,178 @@ pub const CONTROLLER_ERROR: &str = "ControllerResizeError";
 const CONDITIONS: [&str; 4] = [RESIZING, FILESYSTEM_PENDING, CONTROLLER_ERROR, "NodeResizeError"];
 
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag, a gate or a capability of its own")]
 pub struct Settings {
     pub driver: String,
+    /// The gate `RecoverVolumeExpansionFailure`.
     pub recovers: bool,
+    /// The gate `AnnotateFsResize`.
+    pub annotates: bool,
+    /// The driver has no `ControllerExpandVolume`, so the kubelet does all the work.
     pub node_only: bool,
+    pub single_node_multi_writer: bool,
+    pub handles_in_use: bool,
+    /// How long an infeasible size, or a volume in use, waits unless something changes.
+    pub slow_retry: Duration,
 }
 
+/// What is remembered of a claim from one reconcile to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RetryState {
-    /// The last call is known not to be running, so a smaller request may replace its target.
-    pub failed_for_good: bool,
-    pub held_until: Option<Instant>,
-    /// The driver's answer, until both the PV and the claim record it.
-    pub grown: Option<Grown>,
+    /// The last call is known to have ended, so a smaller request may replace its target.
+    pub last_error_was_final: bool,
+    /// The driver refused the last call because the volume is in use.
+    pub was_in_use: bool,
+    pub slow_retry: SlowRetry,
+    /// The driver's answer, until both the PV and the claim show it.
+    pub expanded: Option<Expanded>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Grown {
+pub struct Expanded {
+    /// The claim's capacity when the driver was called.
+    pub from: Bytes,
     pub size: Bytes,
-    pub needs_node: bool,
+    pub node_expansion_required: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plan {
     Nothing,
-    Hold(Instant),
-    Grow(Bytes),
-    Record(Grown),
+    /// The driver has called the target infeasible, and is not asked again for this long.
+    Wait(Duration),
+    Expand(Bytes),
+    /// Write the answer of an earlier call to the PV and the claim.
+    Record(Expanded),
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum ExpandError {
     #[error(transparent)]
     Call(#[from] CallError),
     #[error("the driver reported a size of {} bytes, less than the {} that were asked for", .got.0, .asked.0)]
-    Short { asked: Bytes, got: Bytes },
+    TooSmall { asked: Bytes, got: Bytes },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finality {
-    /// Nothing is known: the call may be running, or was never made.
-    Open,
-    Final,
-    Infeasible,
-}
-
-impl Refusal {
+impl ExpandError {
     pub fn finality(&self) -> Finality {
         match self {
-            Self::Call(error) if error.may_be_running() || error.code == Code::RESOURCE_EXHAUSTED => Finality::Open,
-            Self::Call(CallError { code: Code::INVALID_ARGUMENT | Code::OUT_OF_RANGE | Code::NOT_FOUND, .. }) => {
-                Finality::Infeasible
-            }
-            Self::Call(_) | Self::Short { .. } => Finality::Final,
+            Self::Call(error) => error
+                .finality(&[Code::RESOURCE_EXHAUSTED], &[Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::NOT_FOUND]),
+            Self::TooSmall { .. } => Finality::Final,
         }
     }
+}
 
-    pub fn means_in_use(&self) -> bool {
-        matches!(self, Self::Call(CallError { code: Code::FAILED_PRECONDITION, .. }))
+impl RetryState {
+    pub fn after(error: &ExpandError, target: Bytes, settings: &Settings, now: Instant) -> Self {
+        let finality = error.finality();
+        let is_in_use = matches!(error, ExpandError::Call(error) if error.code == Code::FAILED_PRECONDITION);
+        let mut state = Self {
+            last_error_was_final: finality != Finality::Open,
+            was_in_use: settings.handles_in_use && is_in_use,
+            ..Self::default()
+        };
+        if settings.recovers && finality == Finality::Infeasible {
+            state.slow_retry = SlowRetry::new(target, now + settings.slow_retry);
+        }
+        state
     }
 }
 
 pub fn plan(claim: &ClaimRecord, volume: &VolumeRecord, state: &RetryState, settings: &Settings, now: Instant) -> Plan {
-    let is_ours = match volume.form {
-        Some(Origin::Native) => true,
-        Some(_) => claim.resizer.as_ref() == Some(&settings.driver),
-        None => false,
-    };
-    if !is_ours || !claim.wants_growth() || !volume.is_bound_to(claim) {
+    if !claim.wants_expansion() || !volume.is_expanded_by(&settings.driver, claim) {
         return Plan::Nothing;
     }
-    // A write whose reply was lost may have let the kubelet finish.
-    if let Some(grown) = state.grown.filter(|grown| claim.status.capacity < grown.size) {
-        return Plan::Record(grown);
+    // If the reply to a status patch was lost, the kubelet may have finished with that size since.
+    if let Some(expanded) = state.expanded.filter(|expanded| claim.status.capacity < expanded.size) {
+        return Plan::Record(expanded);
     }
-    match (target(claim, volume.capacity, state, settings), state.held_until) {
-        (None, _) => Plan::Nothing,
-        (target, Some(until)) if now < until && target == claim.status.allocated => Plan::Hold(until),
-        (Some(target), _) => Plan::Grow(target),
-    }
+    let Some(target) = target(claim, volume.capacity, state, settings) else { return Plan::Nothing };
+    state.slow_retry.remaining(target, now).map_or(Plan::Expand(target), Plan::Wait)
 }
 
-/// A size that the driver may be working on is driven to a result before a newer request is taken up.
-fn target(claim: &ClaimRecord, on_volume: Bytes, state: &RetryState, settings: &Settings) -> Option<Bytes> {
+/// A size that the driver may still be working on is brought to a result before a newer request is taken up.
+fn target(claim: &ClaimRecord, volume_capacity: Bytes, state: &RetryState, settings: &Settings) -> Option<Bytes> {
     let (requested, status) = (claim.requested, &claim.status);
-    let volume_is_short = on_volume < requested;
-    let unless_node_is_next = (volume_is_short || !node_is_next(status)).then_some(requested);
+    let volume_is_too_small = volume_capacity < requested;
+    let requested_unless_pending = (volume_is_too_small || !is_filesystem_pending(status)).then_some(requested);
     if !settings.recovers {
-        return unless_node_is_next;
+        return requested_unless_pending;
     }
     let allocated = status.allocated.unwrap_or(requested);
-    match (status.resize_status.as_str(), volume_is_short) {
-        ("", false) => status.allocated.or(unless_node_is_next),
-        (IN_PROGRESS, true) if state.failed_for_good => Some(requested),
+    match (status.resize_stage.as_str(), volume_is_too_small) {
+        ("", false) => status.allocated.or(requested_unless_pending),
+        (IN_PROGRESS, true) if state.last_error_was_final => Some(requested),
         (INFEASIBLE, true) => Some(requested),
         (NODE_INFEASIBLE, false) if settings.node_only => Some(requested),
         (IN_PROGRESS | INFEASIBLE | NODE_INFEASIBLE, _) => Some(allocated),
-        (NODE_PENDING | NODE_IN_PROGRESS, _) => (volume_is_short && on_volume < allocated).then_some(allocated),
-        _ => unless_node_is_next,
+        (NODE_PENDING | NODE_IN_PROGRESS, _) => {
+            (volume_is_too_small && volume_capacity < allocated).then_some(allocated)
+        }
+        _ => requested_unless_pending,
     }
 }
 
-fn node_is_next(status: &Status) -> bool {
+fn is_filesystem_pending(status: &Status) -> bool {
     status.condition(FILESYSTEM_PENDING).is_some_and(|condition| condition.status == "True")
 }
 
-/// What, beside the request, can change the plan.
+/// The parts of a claim's status whose change can change the plan.
 pub fn progress(status: &Status) -> (Bytes, &str, bool) {
-    (status.capacity, &status.resize_status, node_is_next(status))
+    (status.capacity, &status.resize_stage, is_filesystem_pending(status))
 }
 
-pub fn judge(asked: Bytes, reply: ControllerExpandVolumeResponse) -> Result<Grown, Refusal> {
-    let got = Bytes(reply.capacity_bytes);
-    if got < asked {
-        Err(Refusal::Short { asked, got })
-    } else {
-        Ok(Grown { size: got, needs_node: reply.node_expansion_required })
+pub fn check_reply(from: Bytes, asked: Bytes, reply: ControllerExpandVolumeResponse) -> Result<Expanded, ExpandError> {
+    let size = Bytes(reply.capacity_bytes);
+    if size < asked {
+        return Err(ExpandError::TooSmall { asked, got: size });
     }
+    Ok(Expanded { from, size, node_expansion_required: reply.node_expansion_required })
 }
 
-pub fn started(mut status: Status, target: Bytes, settings: &Settings, now: &str) -> Status {
+pub fn started(mut status: Status, target: Bytes, settings: &Settings, now: Timestamp) -> Status {
     let is_repeat = settings.recovers && status.allocated == Some(target);
     if !is_repeat {
-        status.clear(&CONDITIONS);
+        status.remove_conditions(&CONDITIONS);
     }
     if settings.recovers {
-        (status.allocated, status.node_expansion_not_required) = (Some(target), false);
+        status.allocated = Some(target);
+        status.node_expansion_not_required = false;
         if !is_repeat {
-            status.resize_status = IN_PROGRESS.into();
+            status.resize_stage = IN_PROGRESS.into();
         }
     }
-    status.set(condition(RESIZING, "", now));
+    status.set_condition(condition(RESIZING, "", now));
     status
 }
 
-pub fn finished(mut status: Status, grown: Grown, settings: &Settings, now: &str) -> Status {
-    if !(grown.needs_node && settings.recovers) {
-        status.clear(&CONDITIONS);
+pub fn finished(mut status: Status, expanded: Expanded, settings: &Settings, now: Timestamp) -> Status {
+    let Expanded { size, node_expansion_required, .. } = expanded;
+    if !(node_expansion_required && settings.recovers) {
+        status.remove_conditions(&CONDITIONS);
     }
-    if grown.needs_node {
-        status.set(condition(FILESYSTEM_PENDING, "The node grows the file system once a pod uses the volume.", now));
+    if node_expansion_required {
+        let message = "The kubelet expands the file system once a pod uses the volume.";
+        status.set_condition(condition(FILESYSTEM_PENDING, message, now));
     } else {
-        status.capacity = status.capacity.max(grown.size);
+        status.capacity = status.capacity.max(size);
     }
     if settings.recovers {
-        status.resize_status = if grown.needs_node { NODE_PENDING } else { "" }.into();
-        status.node_expansion_not_required = !grown.needs_node;
+        status.resize_stage = if node_expansion_required { NODE_PENDING } else { "" }.into();
+        status.node_expansion_not_required = !node_expansion_required;
     }
     status
 }
 
-/// None if the refusal leaves the claim as it is.
-pub fn refused(mut status: Status, refusal: &Refusal, settings: &Settings, now: &str) -> Option<Status> {
-    if !settings.recovers || refusal.finality() == Finality::Open {
+/// None if the error leaves the claim as it is.
+pub fn failed(mut status: Status, error: &ExpandError, settings: &Settings, now: Timestamp) -> Option<Status> {
+    if !settings.recovers || error.finality() == Finality::Open {
         return None;
     }
-    if refusal.finality() == Finality::Infeasible {
-        status.resize_status = INFEASIBLE.into();
+    if error.finality() == Finality::Infeasible {
+        status.resize_stage = INFEASIBLE.into();
     }
-    status.set(condition(CONTROLLER_ERROR, &format!("cannot expand the volume: {refusal}"), now));
+    status.set_condition(condition(CONTROLLER_ERROR, &format!("cannot expand the volume: {error}"), now));
     Some(status)
-}
-
-impl RetryState {
-    pub fn after(finality: Finality, retry_at: Instant, settings: &Settings) -> Self {
-        let held_until = (settings.recovers && finality == Finality::Infeasible).then_some(retry_at);
-        Self { failed_for_good: finality != Finality::Open, held_until, grown: None }
-    }
 }

@@ -1,48 +1,58 @@
 use std::time::Duration;
 
+use jiff::Timestamp;
 use outrigger_common::{
-    driver::{CallError, Code, Origin},
+    cluster::{
+        queue::{Outcome, SlowRetry},
+        store::Synced,
+    },
+    driver::{CallError, Code, Finality, Origin},
     storage::Bytes,
-    testing::seeded,
 };
 use outrigger_proto::csi::ControllerExpandVolumeResponse;
-use proptest::prelude::*;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::plan::*;
+use super::{
+    annotation::is_obsolete,
+    attempt::{Attempt, PodUse, Step},
+    plan::*,
+};
 use crate::{
-    records::{ClaimRecord, VolumeRecord, fixtures},
+    records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord, fixtures},
+    simulation::{Cluster, Fate},
     status::{Status, condition},
+    step::Observed,
 };
 
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 const REQUESTED: i64 = 30;
 const ALLOCATED: i64 = 20;
 
 fn settings(recovers: bool) -> Settings {
-    Settings { driver: "d".into(), recovers, node_only: false }
+    Settings { driver: "d".into(), recovers, slow_retry: Duration::from_mins(1), ..Settings::default() }
 }
 
-fn claim(resize_status: &str, allocated: Option<i64>, conditions: &[&str]) -> ClaimRecord {
+fn claim(resize_stage: &str, allocated: Option<i64>, conditions: &[&str]) -> ClaimRecord {
     let mut claim = fixtures::claim(REQUESTED, json!({"capacity": {"storage": "10"}}));
-    (claim.status.resize_status, claim.status.allocated) = (resize_status.into(), allocated.map(Bytes));
-    claim.status.conditions = conditions.iter().map(|kind| condition(kind, "", "then")).collect();
+    (claim.status.resize_stage, claim.status.allocated) = (resize_stage.into(), allocated.map(Bytes));
+    claim.status.conditions = conditions.iter().map(|kind| condition(kind, "", NOW)).collect();
     claim
 }
 
 fn target(claim: &ClaimRecord, volume: &VolumeRecord, state: RetryState, settings: &Settings) -> Option<i64> {
     match plan(claim, volume, &state, settings, Instant::now()) {
-        Plan::Grow(size) => Some(size.0),
+        Plan::Expand(size) => Some(size.0),
         Plan::Nothing => None,
         other => panic!("{other:?}"),
     }
 }
 
 fn kinds(status: &Status) -> Vec<&str> {
-    status.conditions.iter().map(|condition| condition.r#type.as_str()).collect()
+    status.conditions.iter().map(|condition| condition.type_.as_str()).collect()
 }
 
-fn refusal(code: Code) -> Refusal {
+fn error(code: Code) -> ExpandError {
     CallError::answer(code, "no").into()
 }
 
@@ -67,36 +77,36 @@ fn the_target_depends_on_the_stage_and_on_whether_the_volume_has_grown() {
     let volumes = [10, ALLOCATED, REQUESTED].map(fixtures::volume);
     let targets =
         |claim: ClaimRecord, state, settings| volumes.each_ref().map(|volume| target(&claim, volume, state, &settings));
-    for (resize_status, allocated, conditions, expected) in rows {
-        let claim = claim(resize_status, allocated, conditions);
+    for (resize_stage, allocated, conditions, expected) in rows {
+        let claim = claim(resize_stage, allocated, conditions);
         assert_eq!(
             targets(claim.clone(), RetryState::default(), settings(true)),
             expected,
-            "{resize_status:?} {allocated:?} {conditions:?}"
+            "{resize_stage:?} {allocated:?} {conditions:?}"
         );
         let without_recovery = [r, r, r.filter(|_| conditions.is_empty())];
         assert_eq!(
             targets(claim, RetryState::default(), settings(false)),
             without_recovery,
-            "{resize_status:?} {conditions:?}"
+            "{resize_stage:?} {conditions:?}"
         );
     }
-    let failed = RetryState { failed_for_good: true, ..RetryState::default() };
-    assert_eq!(targets(claim(IN_PROGRESS, a, &[]), failed, settings(true)), [r, r, a]);
+    let after_final_error = RetryState { last_error_was_final: true, ..RetryState::default() };
+    assert_eq!(targets(claim(IN_PROGRESS, a, &[]), after_final_error, settings(true)), [r, r, a]);
     let node_only = Settings { node_only: true, ..settings(true) };
     assert_eq!(targets(claim(NODE_INFEASIBLE, a, &[]), RetryState::default(), node_only), [a, a, r]);
 }
 
 #[test]
-fn only_our_own_bound_volumes_that_are_too_small_are_grown() {
+fn only_a_bound_volume_that_is_too_small_and_handed_to_this_driver_is_expanded() {
     type Change = fn(&mut ClaimRecord, &mut VolumeRecord);
     let rows: [(Change, bool); 6] = [
         (|_, _| {}, true),
         (|claim, _| claim.status.capacity = claim.requested, false),
         (|claim, _| claim.uid = "successor".into(), false),
-        (|claim, volume| (claim.resizer, volume.form) = (Some("d".into()), None), false),
-        (|claim, volume| (claim.resizer, volume.form) = (Some("d".into()), Some(Origin::Migrated)), true),
-        (|claim, volume| (claim.resizer, volume.form) = (Some("in-tree".into()), Some(Origin::Migrated)), false),
+        (|_, volume| volume.origin = Origin::Migrated, false),
+        (|claim, volume| (claim.storage_resizer, volume.origin) = (Some("d".into()), Origin::Migrated), true),
+        (|claim, volume| (claim.storage_resizer, volume.origin) = (Some("in-tree".into()), Origin::Migrated), false),
     ];
     for (row, (change, grows)) in rows.into_iter().enumerate() {
         let (mut claim, mut volume) = (claim("", None, &[]), fixtures::volume(10));
@@ -106,10 +116,10 @@ fn only_our_own_bound_volumes_that_are_too_small_are_grown() {
 }
 
 #[test]
-fn codes_fall_into_three_classes() {
+fn an_errors_code_makes_the_expansion_open_final_or_infeasible() {
     let class = |finality| {
         (1..=16)
-            .filter(|code| refusal(Code(*code)).finality() == finality)
+            .filter(|code| error(Code(*code)).finality() == finality)
             .map(|code| Code(code).to_string())
             .collect::<Vec<_>>()
     };
@@ -118,44 +128,53 @@ fn codes_fall_into_three_classes() {
 }
 
 #[test]
-fn an_infeasible_target_is_held_but_a_changed_one_is_not() {
+fn an_infeasible_size_waits_but_a_changed_request_does_not() {
     let (now, volume, settings) = (Instant::now(), fixtures::volume(10), settings(true));
     let until = now + Duration::from_mins(1);
-    let state = RetryState::after(Finality::Infeasible, until, &settings);
+    let state = RetryState::after(&error(Code::OUT_OF_RANGE), Bytes(REQUESTED), &settings, now);
     let same = claim(INFEASIBLE, Some(REQUESTED), &[]);
-    assert_eq!(plan(&same, &volume, &state, &settings, now), Plan::Hold(until));
-    assert_eq!(plan(&same, &volume, &state, &settings, until), Plan::Grow(Bytes(REQUESTED)));
-    assert_eq!(plan(&claim(INFEASIBLE, Some(99), &[]), &volume, &state, &settings, now), Plan::Grow(Bytes(REQUESTED)));
-    assert_eq!(RetryState::after(Finality::Final, until, &settings).held_until, None);
+    assert_eq!(plan(&same, &volume, &state, &settings, now), Plan::Wait(until - now));
+    assert_eq!(plan(&same, &volume, &state, &settings, until), Plan::Expand(Bytes(REQUESTED)));
+    let smaller = ClaimRecord { requested: Bytes(ALLOCATED), ..same };
+    assert_eq!(plan(&smaller, &volume, &state, &settings, now), Plan::Expand(Bytes(ALLOCATED)));
+    assert_eq!(
+        RetryState::after(&error(Code::INTERNAL), Bytes(REQUESTED), &settings, now).slow_retry,
+        SlowRetry::default()
+    );
 }
 
 #[test]
-fn with_recovery_each_write_touches_its_own_fields() {
+fn with_recovery_each_status_patch_changes_only_its_own_fields() {
     let settings = settings(true);
     let old = claim(INFEASIBLE, Some(ALLOCATED), &["Other", CONTROLLER_ERROR]).status;
-    let repeat = started(old.clone(), Bytes(ALLOCATED), &settings, "now");
-    assert_eq!((&*repeat.resize_status, kinds(&repeat)), (INFEASIBLE, vec!["Other", CONTROLLER_ERROR, RESIZING]));
-    let fresh = started(old, Bytes(REQUESTED), &settings, "now");
+    let repeat = started(old.clone(), Bytes(ALLOCATED), &settings, NOW);
+    assert_eq!((&*repeat.resize_stage, kinds(&repeat)), (INFEASIBLE, vec!["Other", CONTROLLER_ERROR, RESIZING]));
+    let fresh = started(old, Bytes(REQUESTED), &settings, NOW);
     assert_eq!(
-        (&*fresh.resize_status, fresh.allocated, kinds(&fresh)),
+        (&*fresh.resize_stage, fresh.allocated, kinds(&fresh)),
         (IN_PROGRESS, Some(Bytes(REQUESTED)), vec!["Other", RESIZING])
     );
 
-    let for_node = finished(repeat.clone(), Grown { size: Bytes(32), needs_node: true }, &settings, "now");
+    let for_node = finished(
+        repeat.clone(),
+        Expanded { from: Bytes(10), size: Bytes(32), node_expansion_required: true },
+        &settings,
+        NOW,
+    );
     assert_eq!(
-        (&*for_node.resize_status, for_node.capacity, for_node.node_expansion_not_required),
+        (&*for_node.resize_stage, for_node.capacity, for_node.node_expansion_not_required),
         (NODE_PENDING, Bytes(10), false)
     );
     assert_eq!(kinds(&for_node), ["Other", CONTROLLER_ERROR, RESIZING, FILESYSTEM_PENDING]);
-    let done = finished(repeat, Grown { size: Bytes(32), needs_node: false }, &settings, "now");
+    let done =
+        finished(repeat, Expanded { from: Bytes(10), size: Bytes(32), node_expansion_required: false }, &settings, NOW);
     assert_eq!(
-        (&*done.resize_status, done.capacity, done.allocated, done.node_expansion_not_required),
+        (&*done.resize_stage, done.capacity, done.allocated, done.node_expansion_not_required),
         ("", Bytes(32), Some(Bytes(ALLOCATED)), true)
     );
     assert_eq!(kinds(&done), ["Other"]);
 
-    let stage_after =
-        |code| refused(fresh.clone(), &refusal(code), &settings, "now").map(|status| status.resize_status);
+    let stage_after = |code| failed(fresh.clone(), &error(code), &settings, NOW).map(|status| status.resize_stage);
     let stages = [Code::OUT_OF_RANGE, Code::INTERNAL, Code::ABORTED].map(stage_after);
     assert_eq!(stages, [Some(INFEASIBLE.into()), Some(IN_PROGRESS.into()), None]);
 }
@@ -163,25 +182,34 @@ fn with_recovery_each_write_touches_its_own_fields() {
 #[test]
 fn without_recovery_only_conditions_and_capacity_are_written() {
     let settings = settings(false);
-    let begun = started(claim("", None, &["Other", FILESYSTEM_PENDING]).status, Bytes(REQUESTED), &settings, "now");
+    let begun = started(claim("", None, &["Other", FILESYSTEM_PENDING]).status, Bytes(REQUESTED), &settings, NOW);
     assert_eq!(kinds(&begun), ["Other", RESIZING]);
-    assert_eq!(refused(begun.clone(), &refusal(Code::OUT_OF_RANGE), &settings, "now"), None);
-    for (needs_node, capacity, conditions) in
+    assert_eq!(failed(begun.clone(), &error(Code::OUT_OF_RANGE), &settings, NOW), None);
+    for (node_expansion_required, capacity, conditions) in
         [(true, 10, vec!["Other", FILESYSTEM_PENDING]), (false, 32, vec!["Other"])]
     {
-        let end = finished(begun.clone(), Grown { size: Bytes(32), needs_node }, &settings, "now");
+        let end = finished(
+            begun.clone(),
+            Expanded { from: Bytes(10), size: Bytes(32), node_expansion_required },
+            &settings,
+            NOW,
+        );
         assert_eq!(
-            (end.capacity.0, kinds(&end), end.allocated, &*end.resize_status, end.node_expansion_not_required),
+            (end.capacity.0, kinds(&end), end.allocated, &*end.resize_stage, end.node_expansion_not_required),
             (capacity, conditions, None, "", false)
         );
     }
 }
 
 #[test]
-fn a_short_answer_is_a_final_error_that_gives_both_sizes() {
+fn a_reply_below_the_target_is_a_final_error_that_gives_both_sizes() {
     for capacity_bytes in [-1, 0, 29] {
-        let error = judge(Bytes(30), ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true })
-            .unwrap_err();
+        let error = check_reply(
+            Bytes(10),
+            Bytes(30),
+            ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true },
+        )
+        .unwrap_err();
         assert_eq!(error.finality(), Finality::Final);
         assert!(error.to_string().contains(&format!("{capacity_bytes} bytes, less than the 30")));
     }
@@ -189,116 +217,92 @@ fn a_short_answer_is_a_final_error_that_gives_both_sizes() {
 
 #[test]
 fn an_answer_is_recorded_again_unless_the_kubelet_has_overtaken_it() {
-    let grown = Grown { size: Bytes(ALLOCATED), needs_node: true };
+    let expanded = Expanded { from: Bytes(10), size: Bytes(ALLOCATED), node_expansion_required: true };
     let (mut claim, volume) = (claim("", Some(ALLOCATED), &[]), fixtures::volume(ALLOCATED));
     let next = |claim: &ClaimRecord| {
         plan(
             claim,
             &volume,
-            &RetryState { grown: Some(grown), ..RetryState::default() },
+            &RetryState { expanded: Some(expanded), ..RetryState::default() },
             &settings(true),
             Instant::now(),
         )
     };
-    assert_eq!(next(&claim), Plan::Record(grown));
-    claim.status.capacity = grown.size;
-    assert_eq!(next(&claim), Plan::Grow(Bytes(REQUESTED)));
+    assert_eq!(next(&claim), Plan::Record(expanded));
+    claim.status.capacity = expanded.size;
+    assert_eq!(next(&claim), Plan::Expand(Bytes(REQUESTED)));
 }
 
-#[derive(Clone, Debug)]
-enum Event {
-    Ask(i64),
-    /// A pass that gets through this many steps, and then either fails a write or crashes.
-    Reconciliation {
-        steps: usize,
-        crashes: bool,
-        loses_reply: bool,
-    },
-    Kubelet,
-}
-
-struct Run {
-    claim: ClaimRecord,
-    volume: VolumeRecord,
-    state: RetryState,
-    settings: Settings,
-    needs_node: bool,
-    disk: Bytes,
-    file_system: Bytes,
-}
-
-impl Run {
-    fn pass(&mut self, steps: usize, loses_reply: bool) -> Option<()> {
-        let mut steps = 0..steps;
-        let grown = match plan(&self.claim, &self.volume, &self.state, &self.settings, Instant::now()) {
-            Plan::Nothing | Plan::Hold(_) => return None,
-            Plan::Record(grown) => grown,
-            Plan::Grow(target) => {
-                steps.next()?;
-                self.claim.status = started(self.claim.status.clone(), target, &self.settings, "now");
-                steps.next()?;
-                self.disk = self.disk.max(target);
-                if loses_reply {
-                    self.state = RetryState::after(Finality::Open, Instant::now(), &self.settings);
-                    return None;
-                }
-                Grown { size: self.disk, needs_node: self.needs_node }
+/// Takes the steps before the call with requests that succeed. Gives their names, and the step that follows them.
+fn prepare(attempt: &mut Attempt, cluster: &mut Cluster, is_used: bool, secret: Fate) -> (Vec<&'static str>, Step) {
+    let mut names = Vec::new();
+    loop {
+        match attempt.next(cluster.observe()) {
+            Step::GetVolume(target) => {
+                attempt.got_volume(target, cluster.volume.get(Fate::Succeeds));
+                names.push("PV");
             }
+            Step::SyncPods => {
+                attempt.synced_pods(Ok(PodUse::Known(Synced::assume(is_used))));
+                names.push("pods");
+            }
+            Step::ReadSecret(reference) => {
+                attempt.read_secret(secret.of_secret(reference));
+                names.push("Secret");
+            }
+            Step::MarkResizing(status) => {
+                attempt.marked_resizing(&status, cluster.patch_claim(Fate::Succeeds, &status));
+                names.push("claim");
+            }
+            other => return (names, other),
+        }
+    }
+}
+
+#[test]
+fn the_claim_is_patched_last_before_a_call_and_even_if_no_call_can_follow() {
+    let (settings, wait) = (settings(true), Outcome::Wait(Duration::from_mins(1)));
+    let rows: [(_, _, _, &[&str], _); 4] = [
+        (false, false, Fate::Succeeds, &["PV", "Secret", "claim"], None),
+        (false, false, Fate::Fails, &["PV", "Secret", "claim"], Some(Outcome::Retry)),
+        (true, false, Fate::Succeeds, &["PV", "pods", "Secret", "claim"], None),
+        (true, true, Fate::Succeeds, &["PV", "pods", "claim"], Some(wait)),
+    ];
+    for (was_in_use, is_used, secret, expected, instead_of_call) in rows {
+        let mut attempt =
+            Attempt::new(&settings, "u", &"pv".into(), RetryState { was_in_use, ..RetryState::default() });
+        let mut cluster = Cluster::new(claim("", None, &[]), fixtures::volume(10));
+        let (names, last) = prepare(&mut attempt, &mut cluster, is_used, secret);
+        let outcome = match last {
+            Step::Call { .. } => None,
+            Step::Finish(end) => Some(end.outcome),
+            other => panic!("{other:?}"),
         };
-        self.state.grown = Some(grown);
-        steps.next()?;
-        self.volume.capacity = self.volume.capacity.max(grown.size);
-        steps.next()?;
-        self.claim.status = finished(self.claim.status.clone(), grown, &self.settings, "now");
-        self.state.grown = None;
-        Some(())
-    }
-
-    fn happen(&mut self, event: &Event) {
-        match *event {
-            Event::Ask(more) => self.claim.requested.0 += more,
-            Event::Reconciliation { steps, crashes, loses_reply } => {
-                if self.pass(steps, loses_reply).is_none() && crashes {
-                    self.state = RetryState::default();
-                }
-            }
-            Event::Kubelet if self.claim.status.condition(FILESYSTEM_PENDING).is_some() => {
-                self.file_system = self.volume.capacity;
-                let status = &mut self.claim.status;
-                (status.capacity, status.resize_status, status.conditions) =
-                    (self.file_system, String::new(), Vec::new());
-            }
-            Event::Kubelet => {}
-        }
-        let usable = if self.needs_node { self.file_system } else { self.disk };
-        assert!(
-            self.claim.status.capacity <= usable && self.volume.capacity <= self.disk,
-            "a size was promised too early"
-        );
+        assert_eq!((names.as_slice(), outcome), (expected, instead_of_call));
     }
 }
 
-fn event() -> impl Strategy<Value = Event> {
-    let pass = (0..6_usize, any::<bool>(), any::<bool>())
-        .prop_map(|(steps, crashes, loses_reply)| Event::Reconciliation { steps, crashes, loses_reply });
-    prop_oneof![1 => (1..9_i64).prop_map(Event::Ask), 4 => pass, 1 => Just(Event::Kubelet)]
+#[test]
+fn the_pv_gets_its_size_and_its_annotation_although_the_claim_is_deleted_during_the_call() {
+    let settings = Settings { annotates: true, ..settings(true) };
+    let mut attempt = Attempt::new(&settings, "u", &"pv".into(), RetryState::default());
+    let mut cluster = Cluster::new(claim("", None, &[]), fixtures::volume(10));
+    prepare(&mut attempt, &mut cluster, false, Fate::Succeeds);
+    let reply = ControllerExpandVolumeResponse { capacity_bytes: 32, node_expansion_required: true };
+    attempt.called(Bytes(REQUESTED), Ok(reply), Instant::now());
+    let Step::PatchVolume(patch) = attempt.next(Observed { claim: None, ..cluster.observe() }) else { panic!() };
+    assert_eq!(patch["spec"], json!({"capacity": {"storage": "32"}}));
+    assert_eq!(patch["metadata"], json!({"annotations": {PRE_RESIZE_CAPACITY: "10"}}));
 }
 
-proptest! {
-    #![proptest_config(seeded(1024))]
-
-    #[test]
-    fn after_any_crashes_the_claim_gets_its_size_and_its_node_step(
-        events in prop::collection::vec(event(), 0..16), recovers: bool, needs_node: bool,
-    ) {
-        let (claim, volume, state) = (claim("", None, &[]), fixtures::volume(10), RetryState::default());
-        let mut run = Run { claim, volume, state, settings: settings(recovers), needs_node, disk: Bytes(10), file_system: Bytes(10) };
-        let calm = [Event::Reconciliation { steps: 4, crashes: false, loses_reply: false }, Event::Kubelet];
-        for event in events.iter().chain(calm.iter().cycle().take(6)) {
-            run.happen(event);
-        }
-        let Run { claim, volume, .. } = run;
-        prop_assert_eq!((claim.status.capacity, volume.capacity), (claim.requested, claim.requested));
-        prop_assert_eq!((&*claim.status.resize_status, claim.status.conditions), ("", Vec::new()));
+#[test]
+fn the_annotation_is_obsolete_once_the_pvs_own_claim_has_its_size() {
+    for (is_annotated, uid, capacity, expected) in
+        [(true, "u", 20, true), (true, "u", 10, false), (true, "other", 20, false), (false, "u", 20, false)]
+    {
+        let (mut claim, mut volume) = (claim("", None, &[]), fixtures::volume(20));
+        (claim.uid, claim.status.capacity) = (uid.into(), Bytes(capacity));
+        volume.pre_resize_claim = is_annotated.then(|| Box::new("ns/claim".into()));
+        assert_eq!(is_obsolete(&claim, &volume), expected, "{is_annotated} {uid} {capacity}");
     }
 }

@@ -1,68 +1,73 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use outrigger_common::{
+    cluster::{
+        queue::{Outcome, SlowRetry},
+        store::Synced,
+    },
     driver::{CallError, Code},
-    testing::seeded,
 };
-use proptest::prelude::*;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::plan::*;
-use crate::records::{ClaimRecord, fixtures};
+use super::{
+    attempt::{Attempt, Settings, Step},
+    plan::*,
+};
+use crate::{
+    records::{ClaimRecord, fixtures},
+    simulation::{Cluster, Fate},
+    status::Status,
+};
+
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
 fn claim(wanted: &str, recorded: Option<(&str, &str)>) -> ClaimRecord {
-    let status = json!({
-        "currentVolumeAttributesClassName": "old",
-        "modifyVolumeStatus": recorded.map(|(status, target)| json!({"status": status, "targetVolumeAttributesClassName": target})),
-    });
-    ClaimRecord { wanted_class: wanted.into(), ..fixtures::claim(1, status) }
+    let recorded =
+        recorded.map(|(status, target)| json!({"status": status, "targetVolumeAttributesClassName": target}));
+    let status = json!({"currentVolumeAttributesClassName": "old", "modifyVolumeStatus": recorded});
+    ClaimRecord { wanted_class: wanted.into(), ..fixtures::claim(0, status) }
 }
 
 #[test]
-fn the_first_rule_that_matches_decides() {
-    let now = Instant::now();
-    let until = now + Duration::from_secs(1);
-    let (unsure, sure) = (RetryState::default(), RetryState { is_certain: true, held_until: None });
-    let held = RetryState { held_until: Some(until), ..sure };
+fn the_plan_follows_from_the_wanted_class_the_status_and_the_last_error() {
+    let (now, second) = (Instant::now(), Duration::from_secs(1));
+    let (unsure, sure) = (RetryState::default(), RetryState { no_call_is_open: true, ..RetryState::default() });
+    let infeasible_until = |until| RetryState { slow_retry: SlowRetry::new("a", until), ..sure };
     let (start, resume) = (|name: &str| Plan::Start(name.into()), |name: &str| Plan::Resume(name.into()));
     let rows = [
-        ("a", Some((INFEASIBLE, "a")), held, Plan::Hold(until)),
-        ("a", Some((INFEASIBLE, "a")), RetryState { held_until: Some(now), ..sure }, start("a")),
+        ("a", Some((INFEASIBLE, "a")), infeasible_until(now + second), Plan::Wait(second)),
+        ("a", Some((INFEASIBLE, "a")), infeasible_until(now), start("a")),
         ("a", Some((INFEASIBLE, "a")), unsure, start("a")),
-        ("old", Some((INFEASIBLE, "a")), held, start("old")),
+        ("old", Some((INFEASIBLE, "a")), infeasible_until(now + second), start("old")),
         ("old", None, unsure, Plan::Nothing),
         ("", None, unsure, Plan::Nothing),
         ("", Some((PENDING, "")), sure, Plan::Nothing),
         ("", Some((IN_PROGRESS, "a")), sure, resume("a")),
         ("b", Some((IN_PROGRESS, "a")), unsure, resume("a")),
         ("b", Some((IN_PROGRESS, "a")), sure, start("b")),
-        ("absent", None, unsure, Plan::AwaitClass("absent".into())),
         ("a", Some((PENDING, "")), unsure, start("a")),
         ("a", None, unsure, start("a")),
     ];
     for (wanted, recorded, state, expected) in rows {
-        assert_eq!(
-            plan(&claim(wanted, recorded), |name| name != "absent", state, now),
-            expected,
-            "{wanted:?} {recorded:?}"
-        );
+        assert_eq!(plan(&claim(wanted, recorded), state, now), expected, "{wanted:?} {recorded:?}");
     }
 }
 
 #[test]
 fn emptying_the_class_cancels_once_and_keeps_the_error() {
     let mut claim = claim("", None);
-    claim.status = refused(claim.status, "a", &CallError::answer(Code::INVALID_ARGUMENT, "no"), "now");
-    assert_eq!(plan(&claim, |_| true, RetryState::default(), Instant::now()), Plan::Cancel);
+    claim.status = failed(claim.status, "a", &CallError::answer(Code::INVALID_ARGUMENT, "no"), NOW);
+    assert_eq!(plan(&claim, RetryState::default(), Instant::now()), Plan::Cancel);
     claim.status = cancelled(claim.status);
-    assert_eq!(plan(&claim, |_| true, RetryState::default(), Instant::now()), Plan::Nothing);
+    assert_eq!(plan(&claim, RetryState::default(), Instant::now()), Plan::Nothing);
     assert!(claim.status.condition(ERROR).is_some() && claim.status.modification.is_some());
 }
 
 #[test]
-fn each_class_of_error_leaves_its_own_state() {
-    for (code, resize_status, is_certain, holds) in [
+fn an_errors_code_decides_the_status_and_the_next_attempt() {
+    for (code, stage, no_call_is_open, retries_slowly) in [
         (Code::INVALID_ARGUMENT, INFEASIBLE, true, true),
         (Code::NOT_FOUND, IN_PROGRESS, true, false),
         (Code::OUT_OF_RANGE, IN_PROGRESS, true, false),
@@ -70,88 +75,83 @@ fn each_class_of_error_leaves_its_own_state() {
         (Code::DEADLINE_EXCEEDED, IN_PROGRESS, false, false),
     ] {
         let error = CallError::answer(code, "why");
-        let (status, state) =
-            (refused(claim("a", None).status, "a", &error, "now"), RetryState::after(&error, Instant::now()));
-        let shown = status.condition(ERROR).unwrap();
-        assert_eq!((&shown.reason, &*shown.message), (&code.to_string(), "why"));
+        let status = failed(claim("a", None).status, "a", &error, NOW);
+        let state = RetryState::after(&error, "a", Instant::now());
+        let shown = status.condition(ERROR).unwrap().clone();
+        assert_eq!((shown.reason, shown.message), (Some(code.to_string()), Some("why".into())));
         assert_eq!(
-            (&*status.modification.unwrap().status, state.is_certain, state.held_until.is_some()),
-            (resize_status, is_certain, holds)
+            (&*status.modification.unwrap().status, state.no_call_is_open, state.slow_retry != SlowRetry::default()),
+            (stage, no_call_is_open, retries_slowly)
         );
     }
 }
 
 #[test]
-fn a_transition_time_moves_only_with_the_reason_and_waiting_keeps_the_target() {
-    let fail = |status, code, now| refused(status, "a", &CallError::answer(code, ""), now);
-    let status = fail(fail(started(claim("a", None).status, "a", "1"), Code::INTERNAL, "2"), Code::INTERNAL, "3");
-    let times = |status: &crate::status::Status, kind| {
-        let found = status.condition(kind).unwrap().clone();
-        [found.last_transition_time.unwrap(), found.last_probe_time.unwrap()].join(" ")
+fn a_conditions_transition_time_moves_only_with_its_reason() {
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let fail = |status, code, second| failed(status, "a", &CallError::answer(code, ""), at(second));
+    let status = fail(fail(started(claim("a", None).status, "a", at(1)), Code::INTERNAL, 2), Code::INTERNAL, 3);
+    let times = |status: &Status, type_| {
+        let found = status.condition(type_).unwrap().clone();
+        [found.last_transition_time, found.last_probe_time].map(|time| time.unwrap().0.as_second())
     };
-    assert_eq!([times(&status, MODIFYING), times(&status, ERROR)], ["1 3", "2 3"]);
-    assert_eq!(times(&fail(status.clone(), Code::ABORTED, "4"), ERROR), "4 4");
-    assert_eq!(pending(status).modification, claim("", Some((PENDING, "a"))).status.modification);
+    assert_eq!([times(&status, MODIFYING), times(&status, ERROR)], [[1, 3], [2, 3]]);
+    assert_eq!(times(&fail(status, Code::ABORTED, 4), ERROR), [4, 4]);
 }
 
-struct Run {
-    claim: ClaimRecord,
-    state: RetryState,
-    on_disk: String,
-    on_volume: String,
-    /// A call that got no answer, and takes effect at some later time.
-    straggler: Option<String>,
+#[test]
+fn a_pending_modification_keeps_its_earlier_target() {
+    let status = pending(claim("b", Some((INFEASIBLE, "a"))).status);
+    assert_eq!(status, claim("b", Some((PENDING, "a"))).status);
 }
 
-impl Run {
-    /// None if the process crashes.
-    fn pass(&mut self, steps: usize, times_out: bool) -> Option<()> {
-        let mut steps = 0..steps;
-        let target = match plan(&self.claim, |_| true, self.state, Instant::now()) {
-            Plan::Resume(target) => target,
-            Plan::Start(target) => {
-                steps.next()?;
-                self.claim.status = started(self.claim.status.clone(), &target, "now");
-                self.state.is_certain = true;
-                target
+/// Takes the steps of a new process with requests that succeed, up to the call or the end, and gives their names.
+fn steps(cached: ClaimRecord, live: Option<ClaimRecord>) -> Vec<&'static str> {
+    let (settings, fate) = (Settings::default(), Fate::Succeeds);
+    let mut attempt = Attempt::new(&settings, &"ns/claim".into(), &"pv".into(), RetryState::default());
+    let mut cluster = Cluster::new(cached, fixtures::volume(0));
+    if let Some(live) = live {
+        cluster.claim.edit(|claim| *claim = live);
+    }
+    let mut names = Vec::new();
+    loop {
+        let (name, ()) = match attempt.next(cluster.observe()) {
+            Step::SyncClass(target) => {
+                let class = Synced::assume((target != "absent").then(Arc::default));
+                ("class", attempt.synced_class(target, Ok(class)))
             }
-            _ => return Some(()),
+            Step::GetVolume => ("PV", attempt.got_volume(cluster.volume.get(fate))),
+            Step::ReadSecret(reference) => ("Secret", attempt.read_secret(fate.of_secret(reference))),
+            Step::GetClaim => ("get claim", attempt.got_claim(cluster.claim.get(fate))),
+            Step::MarkModifying(status) => {
+                ("patch claim", attempt.marked_modifying(cluster.patch_claim(fate, &status)))
+            }
+            Step::MarkLast(status, end) => {
+                ("patch claim", attempt.marked_last(end, cluster.patch_claim(fate, &status)))
+            }
+            Step::Call { .. } => return [names, vec!["call"]].concat(),
+            Step::Finish(end) if end.outcome == Outcome::Idle => return names,
+            Step::Finish(_) => return [names, vec!["warn"]].concat(),
+            Step::PatchVolume(_) => panic!("the PV is patched only after a call"),
         };
-        steps.next()?;
-        assert!(self.straggler.as_ref().is_none_or(|running| *running == target), "two targets race in the driver");
-        self.straggler = Some(target.clone());
-        steps.next()?;
-        if times_out {
-            self.state = RetryState::after(&CallError::unanswered(Code::DEADLINE_EXCEEDED, ""), Instant::now());
-            return Some(());
-        }
-        self.on_disk = self.straggler.take()?;
-        steps.next()?;
-        self.on_volume.clone_from(&target);
-        steps.next()?;
-        self.claim.status = finished(self.claim.status.clone(), &target);
-        Some(())
+        names.push(name);
     }
 }
 
-proptest! {
-    #![proptest_config(seeded(1024))]
-
-    #[test]
-    fn after_any_crashes_disk_volume_and_claim_agree_on_the_last_class(
-        passes in prop::collection::vec((prop::sample::select(&["old", "a", "b"][..]), 0..7_usize, any::<bool>()), 0..10),
-    ) {
-        let mut run =
-            Run { claim: claim("old", None), state: RetryState::default(), on_disk: "old".into(), on_volume: "old".into(), straggler: None };
-        for (wanted, steps, times_out) in passes {
-            run.claim.wanted_class = wanted.into();
-            if run.pass(steps, times_out).is_none() {
-                run.state = RetryState::default();
-            }
-        }
-        run.pass(5, false).and_then(|()| run.pass(5, false)).unwrap();
-        let Run { claim, on_disk, on_volume, straggler, .. } = run;
-        prop_assert_eq!([&on_disk, &on_volume, &claim.status.current_class], [&claim.wanted_class; 3]);
-        prop_assert_eq!((straggler, claim.status.modification, claim.status.conditions), (None, None, Vec::new()));
+#[test]
+fn neither_a_call_nor_a_warning_rests_on_a_cached_claim() {
+    let settled = || Some(claim("old", None));
+    let rows: [(_, _, &[&str]); 8] = [
+        (claim("a", None), None, &["class", "PV", "Secret", "patch claim", "call"]),
+        (claim("a", None), settled(), &["class", "PV", "Secret", "patch claim"]),
+        (claim("a", Some((IN_PROGRESS, "a"))), None, &["class", "PV", "Secret", "get claim", "call"]),
+        (claim("a", Some((IN_PROGRESS, "a"))), settled(), &["class", "PV", "Secret", "get claim"]),
+        (claim("absent", None), None, &["class", "patch claim", "warn"]),
+        (claim("absent", None), settled(), &["class", "patch claim"]),
+        (claim("a", Some((IN_PROGRESS, "absent"))), None, &["class", "get claim", "warn"]),
+        (claim("a", Some((IN_PROGRESS, "absent"))), settled(), &["class", "get claim"]),
+    ];
+    for (row, (cached, live, expected)) in rows.into_iter().enumerate() {
+        assert_eq!(steps(cached, live), expected, "row {row}");
     }
 }

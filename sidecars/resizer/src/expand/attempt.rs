@@ -1,0 +1,299 @@
+//! One reconcile of a claim's size, as a series of steps. It makes every decision, and does no I/O.
+//!
+//! Before the driver is called, the PV is read, then the Secret, and then the claim is patched under its version. The
+//! plan is made again after each of these, so the call never rests on a cached object.
+
+use std::fmt::Display;
+
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::api::resource::Quantity};
+use outrigger_common::{
+    cluster::{
+        Key,
+        queue::{Outcome, SlowRetry},
+        secrets::SecretRef,
+        store::Synced,
+    },
+    driver::{CallError, Origin},
+    storage::Bytes,
+};
+use outrigger_proto::csi::{CapacityRange, ControllerExpandVolumeRequest, ControllerExpandVolumeResponse};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::plan::{self, ExpandError, Expanded, Plan, RetryState, Settings};
+use crate::{
+    records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord},
+    status::Status,
+    step::{End, Observed, Patched, RESIZE_FAILED, SecretRead},
+};
+
+/// Each step names the method of [`Attempt`] that takes its result.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Begins the preparation for this target size. [`Attempt::got_volume`].
+    GetVolume(Bytes),
+    /// [`Attempt::synced_pods`].
+    SyncPods,
+    /// [`Attempt::read_secret`].
+    ReadSecret(Option<SecretRef>),
+    /// Patches the claim's status. [`Attempt::marked_resizing`].
+    MarkResizing(Status),
+    /// The executor adds the Secret to the request. [`Attempt::called`].
+    Call {
+        target: Bytes,
+        origin: Origin,
+        request: Box<ControllerExpandVolumeRequest>,
+    },
+    /// Stands in for the call, with a driver that expands only on the node. [`Attempt::skipped_call`].
+    SkipCall(Bytes),
+    /// Patches the claim's status. [`Attempt::marked_failed`].
+    MarkFailed(Status),
+    /// [`Attempt::patched_volume`].
+    PatchVolume(Value),
+    /// Patches the claim's status. [`Attempt::marked_expanded`].
+    MarkExpanded(Status, Expanded),
+    Finish(End),
+}
+
+/// What the pods say of a claim.
+pub enum PodUse {
+    /// Whether a pod that has not ended names the claim.
+    Known(Synced<bool>),
+    /// The role may not list pods, so only the driver can tell whether the volume is in use.
+    Forbidden,
+}
+
+/// What has been done so far towards a call for one target size.
+#[derive(Default)]
+struct Preparation {
+    /// Set once the PV has been read.
+    target: Option<Bytes>,
+    pods: Option<PodUse>,
+    secret: Option<SecretRead>,
+    /// The claim's capacity when it was marked as resizing, once that has been done.
+    marked_at: Option<Bytes>,
+}
+
+enum Phase {
+    Preparing,
+    Failed(ExpandError),
+    Expanded(Expanded),
+    Ended(End),
+}
+
+pub struct Attempt<'a> {
+    settings: &'a Settings,
+    claim_uid: String,
+    volume_name: Key,
+    state: RetryState,
+    preparation: Preparation,
+    phase: Phase,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(settings: &'a Settings, claim_uid: &str, volume_name: &Key, state: RetryState) -> Self {
+        Self {
+            settings,
+            claim_uid: claim_uid.into(),
+            volume_name: volume_name.clone(),
+            state,
+            preparation: Preparation::default(),
+            phase: Phase::Preparing,
+        }
+    }
+
+    pub fn next(&self, observed: Observed) -> Step {
+        match &self.phase {
+            Phase::Preparing => {
+                let (Some(claim), Some(volume)) = (observed.claim, observed.volume) else {
+                    return Step::Finish(End::IDLE);
+                };
+                match plan::plan(claim, volume, &self.state, self.settings, observed.now) {
+                    Plan::Nothing => Step::Finish(End::IDLE),
+                    Plan::Wait(pause) => Step::Finish(End::silent(Outcome::Wait(pause))),
+                    Plan::Expand(target) => self.prepare_call(target, claim, volume, observed),
+                    Plan::Record(expanded) => self.record(expanded, observed),
+                }
+            }
+            Phase::Failed(error) => {
+                let failed =
+                    |claim: &ClaimRecord| plan::failed(claim.status.clone(), error, self.settings, observed.timestamp);
+                observed.claim.and_then(failed).map_or_else(|| Step::Finish(self.failure(error)), Step::MarkFailed)
+            }
+            Phase::Expanded(expanded) => self.record(*expanded, observed),
+            Phase::Ended(end) => Step::Finish(end.clone()),
+        }
+    }
+
+    /// Whatever prevents the call is reported only after the claim has been marked, as upstream leaves it.
+    fn prepare_call(&self, target: Bytes, claim: &ClaimRecord, volume: &VolumeRecord, observed: Observed) -> Step {
+        let Preparation { target: prepared_for, pods, secret, marked_at } = &self.preparation;
+        if *prepared_for != Some(target) {
+            return Step::GetVolume(target);
+        }
+        if self.state.was_in_use && pods.is_none() {
+            return Step::SyncPods;
+        }
+        let is_in_use = matches!(pods, Some(PodUse::Known(is_used)) if **is_used);
+        if let Ok(csi) = &volume.csi
+            && !self.settings.node_only
+            && !is_in_use
+            && secret.as_ref().is_none_or(|read| read.reference != csi.settings.expand_secret)
+        {
+            return Step::ReadSecret(csi.settings.expand_secret.clone());
+        }
+        if marked_at.is_none() {
+            return Step::MarkResizing(plan::started(claim.status.clone(), target, self.settings, observed.timestamp));
+        }
+        if is_in_use {
+            let message = "the driver cannot expand the volume while it is in use; waiting for its pods to end";
+            return Step::Finish(End::warning(Outcome::Wait(self.settings.slow_retry), RESIZE_FAILED, message.into()));
+        }
+        if self.settings.node_only {
+            return Step::SkipCall(target);
+        }
+        match self.request(target, volume) {
+            Ok(request) => Step::Call { target, origin: volume.origin, request: request.into() },
+            Err(error) => Step::Finish(self.failure(error)),
+        }
+    }
+
+    fn request(&self, target: Bytes, volume: &VolumeRecord) -> Result<ControllerExpandVolumeRequest, String> {
+        let csi = volume.csi.as_ref().map_err(ToString::to_string)?;
+        if let Some(read) = &self.preparation.secret {
+            read.result.clone()?;
+        }
+        let capability = csi.settings.usage.capability(self.settings.single_node_multi_writer);
+        Ok(ControllerExpandVolumeRequest {
+            volume_id: csi.handle.to_string(),
+            capacity_range: Some(CapacityRange { required_bytes: target.0, limit_bytes: 0 }),
+            volume_capability: Some(capability.map_err(|error| error.to_string())?),
+            ..Default::default()
+        })
+    }
+
+    /// The PV comes first, and gets its size even if the claim has been deleted meanwhile.
+    fn record(&self, expanded: Expanded, observed: Observed) -> Step {
+        if let Some(patch) = observed.volume.and_then(|volume| self.volume_patch(expanded, volume)) {
+            return Step::PatchVolume(patch);
+        }
+        match observed.claim {
+            // A kubelet that saw the larger PV may have finished already, and must not be asked again.
+            Some(claim) if claim.status.capacity < expanded.size || !expanded.node_expansion_required => {
+                let status = plan::finished(claim.status.clone(), expanded, self.settings, observed.timestamp);
+                Step::MarkExpanded(status, expanded)
+            }
+            _ => Step::Finish(self.success(expanded)),
+        }
+    }
+
+    fn volume_patch(&self, expanded: Expanded, volume: &VolumeRecord) -> Option<Value> {
+        if !volume.is_bound_to(&self.claim_uid) {
+            return None;
+        }
+        let mut patch = core::PersistentVolume::default();
+        if volume.capacity < expanded.size {
+            let capacity = [("storage".into(), Quantity(expanded.size.to_string()))];
+            patch.spec.get_or_insert_default().capacity = Some(capacity.into());
+        }
+        if self.settings.annotates && expanded.node_expansion_required && volume.pre_resize_claim.is_none() {
+            patch.metadata.annotations = Some([(PRE_RESIZE_CAPACITY.into(), expanded.from.to_string())].into());
+        }
+        (patch != core::PersistentVolume::default()).then(|| json!(patch))
+    }
+
+    fn success(&self, expanded: Expanded) -> End {
+        let (outcome, done) = (Outcome::Done("expand"), format!("Expanded {} to {}", self.volume_name, expanded.size));
+        if expanded.node_expansion_required {
+            End::normal(outcome, "FileSystemResizeRequired", format!("{done}; the kubelet must expand the file system"))
+        } else {
+            End::normal(outcome, "VolumeResizeSuccessful", done)
+        }
+    }
+
+    pub fn failure(&self, error: impl Display) -> End {
+        End::warning(Outcome::Retry, RESIZE_FAILED, format!("cannot expand {}: {error}", self.volume_name))
+    }
+
+    fn fail(&mut self, error: impl Display) {
+        self.phase = Phase::Ended(self.failure(error));
+    }
+
+    pub fn got_volume(&mut self, target: Bytes, result: Result<(), String>) {
+        match result {
+            Ok(()) => self.preparation = Preparation { target: Some(target), ..Preparation::default() },
+            Err(error) => self.fail(error),
+        }
+    }
+
+    pub fn synced_pods(&mut self, result: Result<PodUse, String>) {
+        match result {
+            Ok(pods) => self.preparation.pods = Some(pods),
+            Err(error) => self.fail(format!("cannot tell whether a pod uses the volume: {error}")),
+        }
+    }
+
+    pub fn read_secret(&mut self, read: SecretRead) {
+        self.preparation.secret = Some(read);
+        self.preparation.marked_at = None;
+    }
+
+    pub fn marked_resizing(&mut self, status: &Status, patched: Patched) {
+        match patched {
+            Patched::Applied => self.preparation.marked_at = Some(status.capacity),
+            Patched::Outdated => {}
+            Patched::Failed(error) => self.fail(format!("cannot mark the claim as resizing: {error}")),
+        }
+    }
+
+    pub fn called(&mut self, target: Bytes, reply: Result<ControllerExpandVolumeResponse, CallError>, now: Instant) {
+        let from = self.preparation.marked_at.unwrap_or_default();
+        match reply.map_err(ExpandError::from).and_then(|reply| plan::check_reply(from, target, reply)) {
+            Ok(expanded) => {
+                self.state = RetryState { expanded: Some(expanded), ..RetryState::default() };
+                self.phase = Phase::Expanded(expanded);
+            }
+            Err(error) => {
+                self.state = RetryState::after(&error, target, self.settings, now);
+                self.phase = Phase::Failed(error);
+            }
+        }
+    }
+
+    pub fn skipped_call(&mut self, target: Bytes, now: Instant) {
+        let reply = ControllerExpandVolumeResponse { capacity_bytes: target.0, node_expansion_required: true };
+        self.called(target, Ok(reply), now);
+    }
+
+    pub fn marked_failed(&mut self, patched: Patched) {
+        let Phase::Failed(error) = &self.phase else { return };
+        match patched {
+            Patched::Applied => self.phase = Phase::Ended(self.failure(error)),
+            Patched::Outdated => {}
+            Patched::Failed(unrecorded) => {
+                self.fail(format!("{error}; the claim's status cannot be written: {unrecorded}"));
+                // The claim would not show why it waits, so the call is repeated after the ordinary back-off.
+                self.state.slow_retry = SlowRetry::default();
+            }
+        }
+    }
+
+    pub fn patched_volume(&mut self, patched: Patched) {
+        if let Patched::Failed(error) = patched {
+            self.fail(format!("cannot record the new size: {error}"));
+        }
+    }
+
+    pub fn marked_expanded(&mut self, expanded: Expanded, patched: Patched) {
+        match patched {
+            Patched::Applied => self.phase = Phase::Ended(self.success(expanded)),
+            Patched::Outdated => {}
+            Patched::Failed(error) => self.fail(format!("cannot record the new size: {error}")),
+        }
+    }
+
+    /// What the next reconcile of the claim begins with.
+    pub fn state_after(&self, end: &End) -> RetryState {
+        if matches!(end.outcome, Outcome::Idle | Outcome::Done(_)) { RetryState::default() } else { self.state }
+    }
+}

@@ -1,0 +1,148 @@
+//! The queue of claims to expand, and the executor of their steps.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{
+        Key,
+        queue::{Outcome, Queue},
+        store::Change,
+    },
+    controller::Driver,
+    storage::Bytes,
+};
+use tokio::time::Instant;
+
+use super::{
+    annotation,
+    attempt::{Attempt, Step},
+    plan::{self, RetryState, Settings},
+    pods::PodWatches,
+};
+use crate::{
+    context::Context,
+    options::{ANNOTATE_FS_RESIZE, Options, RECOVER_EXPANSION_FAILURE},
+    profile::{Expansion, Profile},
+    reconcile::{MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
+    records::ClaimRecord,
+    step::End,
+};
+
+pub struct Expander {
+    pub queue: Arc<Queue>,
+    context: Context,
+    driver: Driver,
+    settings: Settings,
+    pods: PodWatches,
+    states: PerClaim<RetryState>,
+}
+
+impl Expander {
+    pub fn new(
+        context: &Context,
+        driver: &Driver,
+        queue: Arc<Queue>,
+        options: &Options,
+        profile: &Profile,
+    ) -> Arc<Self> {
+        let gates = &options.common.gates;
+        Arc::new(Self {
+            settings: Settings {
+                driver: driver.name.to_string(),
+                recovers: gates.is_on(RECOVER_EXPANSION_FAILURE),
+                annotates: gates.is_on(ANNOTATE_FS_RESIZE),
+                node_only: profile.expansion == Some(Expansion::NodeOnly),
+                single_node_multi_writer: profile.single_node_multi_writer,
+                handles_in_use: options.handle_in_use_error,
+                slow_retry: options.common.backoff.max,
+            },
+            context: context.clone(),
+            driver: driver.with_timeout(options.resize_timeout),
+            pods: PodWatches::new(&context.term, &queue),
+            states: PerClaim::default(),
+            queue,
+        })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        self.context.term.work(&self.queue, self, Self::reconcile);
+    }
+
+    /// A new request ends the claim's back-off. A change of its status, which may be our own write, does not.
+    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<ClaimRecord>>) {
+        let (Some(old), Some(new)) = (old, new) else { return self.queue.enqueue_now(key) };
+        let is_same_request = old.uid == new.uid
+            && old.requested == new.requested
+            && old.storage_resizer == new.storage_resizer
+            && old.selected_node == new.selected_node;
+        if !is_same_request || !new.wants_expansion() {
+            self.queue.enqueue_now(key);
+        } else if plan::progress(&old.status) != plan::progress(&new.status) {
+            self.queue.enqueue(key);
+        }
+    }
+
+    async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
+        // The annotation of an earlier expansion must go first, or the next one would leave the wrong size in it.
+        if self.settings.annotates
+            && let Err(error) = annotation::remove_if_obsolete(&self.context, &key).await
+        {
+            tracing::warn!(err = %error, "Cannot remove the pre-resize capacity from the PV");
+            return Outcome::Retry;
+        }
+        let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
+            self.states.remove(&key);
+            self.pods.release(&key);
+            return Outcome::Idle;
+        };
+        let before = self.states.get(&reconcile.claim_reference);
+        let mut attempt = Attempt::new(&self.settings, &reconcile.claim_reference.uid, &reconcile.volume_name, before);
+        let end = self.execute(&mut attempt, &mut reconcile).await;
+
+        let after = attempt.state_after(&end);
+        self.states.set(&reconcile.claim_reference, after);
+        if !after.was_in_use {
+            self.pods.release(&key);
+        } else if !before.was_in_use {
+            // The next reconcile starts to watch the pods, so that the end of the last one need not wait for a back-off.
+            self.queue.enqueue_now(&key);
+        }
+        reconcile.finish(end)
+    }
+
+    async fn execute(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
+        for _ in 0..MAX_STEPS {
+            match attempt.next(reconcile.observe()) {
+                Step::GetVolume(target) => attempt.got_volume(target, reconcile.get_volume().await),
+                Step::SyncPods => {
+                    let sync = self.pods.sync(&reconcile.claim_reference.key);
+                    let Some(result) = self.context.term.unless_closing(sync).await else { return End::IDLE };
+                    attempt.synced_pods(result.map_err(|error| error.to_string()));
+                }
+                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference).await),
+                Step::MarkResizing(status) => attempt.marked_resizing(&status, reconcile.patch_claim(&status).await),
+                Step::Call { target, origin, mut request } => {
+                    announce(reconcile, target);
+                    request.secrets = std::mem::take(&mut reconcile.secret).into_request_field();
+                    let reply = self.driver.call(origin, *request).await;
+                    attempt.called(target, reply, Instant::now());
+                }
+                Step::SkipCall(target) => {
+                    announce(reconcile, target);
+                    attempt.skipped_call(target, Instant::now());
+                }
+                Step::MarkFailed(status) => attempt.marked_failed(reconcile.patch_claim(&status).await),
+                Step::PatchVolume(patch) => attempt.patched_volume(reconcile.patch_volume(patch).await),
+                Step::MarkExpanded(status, expanded) => {
+                    attempt.marked_expanded(expanded, reconcile.patch_claim(&status).await);
+                }
+                Step::Finish(end) => return end,
+            }
+        }
+        attempt.failure(TOO_MANY_STEPS)
+    }
+}
+
+fn announce(reconcile: &Reconcile, target: Bytes) {
+    reconcile.normal_event("Resizing", &format!("Expanding {} to {target}", reconcile.volume_name));
+}

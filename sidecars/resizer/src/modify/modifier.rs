@@ -1,0 +1,121 @@
+//! The queue of claims to modify, and the executor of their steps.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{
+        Key,
+        queue::{Outcome, Queue},
+        store::Change,
+    },
+    controller::Driver,
+    driver::Origin,
+};
+use tokio::time::Instant;
+
+use super::{
+    attempt::{Attempt, Settings, Step},
+    classes::Classes,
+    plan::{PENDING, RetryState},
+};
+use crate::{
+    context::Context,
+    options::Options,
+    reconcile::{MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
+    records::{ClaimRecord, class_index_key},
+    step::End,
+};
+
+pub struct Modifier {
+    pub queue: Arc<Queue>,
+    context: Context,
+    driver: Driver,
+    settings: Settings,
+    classes: Classes,
+    states: PerClaim<RetryState>,
+}
+
+impl Modifier {
+    pub fn new(context: &Context, driver: &Driver, queue: Arc<Queue>, options: &Options) -> Arc<Self> {
+        Arc::new(Self {
+            queue,
+            context: context.clone(),
+            driver: driver.with_timeout(options.modify_timeout),
+            settings: Settings {
+                extra_metadata: options.extra_modify_metadata,
+                slow_retry: options.common.backoff.max,
+            },
+            classes: Classes::default(),
+            states: PerClaim::default(),
+        })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let (this, term) = (self.clone(), &self.context.term);
+        let (claims, queue) = (self.context.claims.clone(), self.queue.clone());
+        let enqueue_its_claims = move |class: &Key| {
+            for claim in claims.lookup(&class_index_key(class.as_str())) {
+                queue.enqueue_now(&claim);
+            }
+        };
+        term.spawn(async move { this.classes.run(&this.context.term, &this.queue, enqueue_its_claims).await });
+        term.work(&self.queue, self, Self::reconcile);
+    }
+
+    /// Only a new request ends the claim's back-off. A change of its status may be our own write.
+    pub fn claim_changed(&self, Change { key, old, new }: &Change<Arc<ClaimRecord>>) {
+        let [old, new] = [old, new].map(|claim| claim.as_ref().filter(|claim| claim.wants_modification()));
+        let [old_request, new_request] =
+            [old, new].map(|claim| claim.map(|claim| (&claim.uid, &claim.wanted_class, &claim.selected_node)));
+        if old_request != new_request {
+            self.queue.enqueue_now(key);
+            return;
+        }
+        // After one modification the claim may name yet another class. A pending one waits for its class instead.
+        let [old, new] = [old, new].map(|claim| claim.and_then(|claim| claim.status.modification.as_ref()));
+        if old != new && new.is_none_or(|new| new.status != PENDING) {
+            self.queue.enqueue(key);
+        }
+    }
+
+    async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
+        let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
+            self.states.remove(&key);
+            return Outcome::Idle;
+        };
+        let state = self.states.get(&reconcile.claim_reference);
+        let mut attempt = Attempt::new(&self.settings, &key, &reconcile.volume_name, state);
+        let end = self.execute(&mut attempt, &mut reconcile).await;
+        self.states.set(&reconcile.claim_reference, attempt.state_after(&end));
+        reconcile.finish(end)
+    }
+
+    async fn execute(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
+        for _ in 0..MAX_STEPS {
+            match attempt.next(reconcile.observe()) {
+                Step::SyncClass(target) => {
+                    let sync = self.classes.sync(&target);
+                    let Some(result) = self.context.term.unless_closing(sync).await else { return End::IDLE };
+                    attempt.synced_class(target, result.map_err(|error| error.to_string()));
+                }
+                Step::GetVolume => attempt.got_volume(reconcile.get_volume().await),
+                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference).await),
+                Step::GetClaim => attempt.got_claim(reconcile.get_claim().await),
+                Step::MarkModifying(status) => attempt.marked_modifying(reconcile.patch_claim(&status).await),
+                Step::Call { target, is_resumed, mut request } => {
+                    if !is_resumed {
+                        let message = format!("Changing {} to the class {target}", reconcile.volume_name);
+                        reconcile.normal_event("VolumeModify", &message);
+                    }
+                    request.secrets = std::mem::take(&mut reconcile.secret).into_request_field();
+                    let reply = self.driver.call(Origin::Native, request).await;
+                    attempt.called(target, reply.map(drop), Instant::now());
+                }
+                Step::PatchVolume(patch) => attempt.patched_volume(reconcile.patch_volume(patch).await),
+                Step::MarkLast(status, end) => attempt.marked_last(end, reconcile.patch_claim(&status).await),
+                Step::Finish(end) => return end,
+            }
+        }
+        attempt.failure(TOO_MANY_STEPS)
+    }
+}
