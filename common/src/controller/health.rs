@@ -17,8 +17,8 @@ where
     P: Clone + Send + Sync + 'static,
 {
     let is_ready = move || {
-        let away = (StatusCode::SERVICE_UNAVAILABLE, "the CSI driver is not connected".to_owned());
-        ready(if gate.is_open() { Ok(()) } else { Err(away) })
+        let not_ready = (StatusCode::SERVICE_UNAVAILABLE, "the CSI driver is not connected".to_owned());
+        ready(if gate.is_open() { Ok(()) } else { Err(not_ready) })
     };
     let routes = Routes::default().metrics(metrics_path).check("/healthz", || ready(Ok(()))).check("/readyz", is_ready);
     let Some(validity) = validity else { return routes };

@@ -2,6 +2,7 @@
 
 use std::{future::pending, time::Duration};
 
+use anyhow::anyhow;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
@@ -28,20 +29,20 @@ pub struct Leadership<P, S> {
 }
 
 impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadership<P, S> {
-    /// A leader whose gate stays closed for `patience` gives up the Lease, so that another replica can work.
-    pub async fn run(&self, elector: Option<Elector>, patience: Duration) -> Result<(), Fatal> {
+    /// A leader whose gate stays closed for `gate_timeout` gives up the Lease, so that another replica can work.
+    pub async fn run(&self, elector: Option<Elector>, gate_timeout: Duration) -> Result<(), Fatal> {
         let Some(mut elector) = elector else { return self.serve().await.map(drop) };
         while self.shutdown.run_until_cancelled(self.campaign(&mut elector)).await.is_some() {
-            let release = tokio::select! {
+            let may_release = tokio::select! {
                 biased;
                 () = elector.hold() => false,
                 stopped = self.serve() => stopped? == Stopped::Drained,
-                () = self.gate_closed_for(patience) => {
-                    tracing::warn!("The CSI driver stays away; giving up the Lease");
+                () = self.gate_closed_for(gate_timeout) => {
+                    tracing::warn!("The CSI driver has not reconnected; giving up the Lease");
                     true
                 }
             };
-            if release {
+            if may_release {
                 elector.release().await;
             } else {
                 elector.step_down();
@@ -50,7 +51,7 @@ impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadershi
         Ok(())
     }
 
-    /// Only a replica that could work stands for election.
+    /// Tries for the Lease only while the gate is open, so that a replica without a driver never becomes the leader.
     async fn campaign(&self, elector: &mut Elector) {
         let mut gate = self.gate.clone();
         loop {
@@ -62,11 +63,11 @@ impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadershi
         }
     }
 
-    async fn gate_closed_for(&self, patience: Duration) {
+    async fn gate_closed_for(&self, gate_timeout: Duration) {
         let mut gate = self.gate.clone();
         loop {
             gate.until_closed().await;
-            if timeout(patience, gate.until_open()).await.is_err() {
+            if timeout(gate_timeout, gate.until_open()).await.is_err() {
                 return;
             }
         }
@@ -95,6 +96,7 @@ impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadershi
                 () = self.shutdown.cancelled() => return Ok(term.drain().await),
                 () = profile_changes => term.drain().await,
                 failure = start => return failure,
+                () = term.until_panicked() => return Err(anyhow!("a bug stopped an informer or another background task").into()),
             };
         }
         Ok(Stopped::Drained)

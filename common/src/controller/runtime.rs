@@ -24,7 +24,7 @@ pub struct Identity {
     pub host: String,
 }
 
-/// A controller that has its credentials and serves HTTP, and does not work yet.
+/// A controller that has its credentials and serves HTTP, and has not begun to reconcile.
 pub struct Runtime<'a, P> {
     options: &'a Options,
     program: &'static str,

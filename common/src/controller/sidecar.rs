@@ -19,7 +19,7 @@ use crate::{
     process::{Fatal, Shutdown},
 };
 
-const FIRST_CONTACT_PAUSE: Duration = Duration::from_secs(1);
+const IDENTIFY_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a sidecar adds to the engine.
 #[expect(async_fn_in_trait, reason = "these futures never leave the main task")]
@@ -67,8 +67,10 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
     let (set_gate, gate) = ReadinessGate::closed();
     let runtime = Runtime::start(sidecar.options(), S::PROGRAM, S::STARTUP_EXIT_CODE, gate).await?;
     gauge!("csi_sidecar_driver_connected").set(0);
-    let Some(met) = shutdown.run_until_cancelled(first_contact(&sidecar, &dialer)).await else { return Ok(()) };
-    let (name, first) = met?;
+    let Some(identified) = shutdown.run_until_cancelled(wait_for_driver(&sidecar, &dialer)).await else {
+        return Ok(());
+    };
+    let (name, first) = identified?;
 
     let session = watch::Sender::new(None::<Session<S>>);
     let publish = |current: Option<Session<S>>| {
@@ -111,8 +113,8 @@ fn local_dialer(options: &driver::Options) -> anyhow::Result<Dialer> {
     Ok(dialer)
 }
 
-/// Learns the driver's name and profile. A driver that is away or busy is waited for; only its final answer is fatal.
-async fn first_contact<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(String, Session<S>), Fatal> {
+/// Learns the driver's name and profile. It waits for a driver that is unreachable or busy; only a final error is fatal.
+async fn wait_for_driver<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(String, Session<S>), Fatal> {
     loop {
         match identify(sidecar, dialer).await {
             Err(fatal) if fatal.cause().is_some_and(CallError::may_be_running) => {
@@ -120,7 +122,7 @@ async fn first_contact<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(Stri
             }
             outcome => return outcome,
         }
-        tokio::time::sleep(FIRST_CONTACT_PAUSE).await;
+        tokio::time::sleep(IDENTIFY_RETRY_PAUSE).await;
     }
 }
 

@@ -1,8 +1,11 @@
 //! A term: the time in which one process leads and its driver's capabilities stay the same.
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 use tokio_util::{
@@ -37,7 +40,9 @@ pub struct Term {
     /// Stops the queues from starting more work.
     closing: CancellationToken,
     /// Stops everything, at once.
-    over: CancellationToken,
+    ended: CancellationToken,
+    /// Cancelled when one of the term's tasks panics.
+    panicked: CancellationToken,
     workers: TaskTracker,
     shutdown_hooks: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
 }
@@ -46,7 +51,7 @@ pub struct Term {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Stopped {
     Drained,
-    Cut,
+    TimedOut,
 }
 
 impl Term {
@@ -57,26 +62,38 @@ impl Term {
         validity: Option<LeaseValidity>,
         is_open: watch::Receiver<bool>,
     ) -> (Self, DropGuard) {
-        let over = CancellationToken::new();
+        let ended = CancellationToken::new();
         let term = Self {
             api: api.clone(),
             events: events.clone(),
             validity,
             is_open,
             closing: CancellationToken::new(),
-            over: over.clone(),
+            ended: ended.clone(),
+            panicked: CancellationToken::new(),
             workers: TaskTracker::new(),
             shutdown_hooks: Arc::default(),
         };
-        (term, over.drop_guard())
+        (term, ended.drop_guard())
     }
 
-    /// Runs `task` until the term ends.
+    /// Runs `task` until the term ends. A panic in it ends the process, because a leader that has lost an informer or a
+    /// queue would keep the Lease and do no work.
     pub fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) {
-        tokio::spawn(self.over.clone().run_until_cancelled_owned(task));
+        let (task, panicked) = (self.ended.clone().run_until_cancelled_owned(task), self.panicked.clone());
+        tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |outcome| {
+            if outcome.is_err() {
+                panicked.cancel();
+            }
+        }));
     }
 
-    /// Runs `hook` when the term ends in good order, after the last reconcile. It gets only a moment.
+    /// Waits until a task of [`Self::spawn`] has panicked.
+    pub(super) async fn until_panicked(&self) {
+        self.panicked.cancelled().await;
+    }
+
+    /// Runs `hook` when the term has drained, after the last reconcile. All hooks together get one second.
     pub fn on_shutdown(&self, hook: impl Future<Output = ()> + Send + 'static) {
         self.shutdown_hooks.lock().push(Box::pin(hook));
     }
@@ -135,7 +152,7 @@ impl Term {
                         changed = is_open.changed() => if changed.is_err() { return },
                         () = queue.dispatch(&mut running, &reconcile), if may_run => {}
                     }
-                    // What failed for want of the driver need not sit out its back-off.
+                    // Reconciles that failed because the driver was disconnected need not wait for their back-off.
                     queue.retry_all_now();
                 }
             };
@@ -156,7 +173,7 @@ impl Term {
             tracing::warn!(
                 "Work is still running after {DRAIN_TIMEOUT:?}; stopping it, and leaving any Lease to expire"
             );
-            return Stopped::Cut;
+            return Stopped::TimedOut;
         }
         let hooks = std::mem::take(&mut *self.shutdown_hooks.lock());
         let _ = timeout(SHUTDOWN_HOOK_TIMEOUT, join_all(hooks)).await;

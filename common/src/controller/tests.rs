@@ -66,3 +66,16 @@ async fn a_gate_that_opens_again_ends_back_offs_and_another_profile_begins_a_new
     };
     assert_eq!(reconciled(gate, script).await, ["1", "1", "2"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_a_background_task_ends_the_controller() {
+    let (api, _server) = mock::pair();
+    let start = async |term: &Term, (): &()| {
+        term.every(SECOND, || panic!("a bug"));
+        Ok(())
+    };
+    let (events, gate) = (Recorder::start(&api, "test"), ReadinessGate::always_open());
+    let leadership = Leadership { api, events, gate, validity: None, shutdown: Shutdown::new(), start };
+    let outcome = tokio::time::timeout(3600 * SECOND, Box::pin(leadership.run(None, SECOND))).await;
+    assert!(outcome.unwrap().unwrap_err().to_string().contains("a bug stopped"));
+}

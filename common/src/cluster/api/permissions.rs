@@ -71,7 +71,7 @@ impl Permissions {
         }
     }
 
-    /// Tells whether the rule was missing before.
+    /// Records whether the rule is missing, and tells whether it was missing before.
     fn note(&self, rule: &Rule, is_missing: bool) -> bool {
         let mut known = self.0.lock();
         let before = known.get(rule).map(|history| (history.is_missing, history.last_refused));

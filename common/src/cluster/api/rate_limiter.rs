@@ -59,12 +59,12 @@ enum Admission {
 pub struct RateLimiter {
     rate: Option<Rate>,
     state: Mutex<State>,
-    /// Normal requests hold this in order of arrival while they wait.
+    /// The normal request that has waited longest holds this lock, so they are admitted in order of arrival.
     line: tokio::sync::Mutex<()>,
     request_ended: Notify,
 }
 
-/// A place among the requests in flight.
+/// Counts as one request in flight until it is dropped.
 pub struct Permit<'a>(&'a RateLimiter);
 
 impl RateLimiter {
@@ -132,6 +132,7 @@ impl RateLimiter {
         state.paused_until = state.paused_until.max(now + pause);
     }
 
+    /// Allows one more request in flight, after a reply that asked for no pause.
     pub fn speed_up(&self) {
         let mut state = self.state.lock();
         state.window = (state.window + 1).min(MAX_IN_FLIGHT);

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::cluster::{Kind, ResourceVersion, fingerprint};
 
-/// A page costs only the API server's memory, and for each page etcd counts all the objects that are left.
+/// Pages are large, because for each page etcd counts all the objects that are left. We never hold a whole page.
 const PAGE_SIZE: u32 = 10_000;
 /// The API server ends a watch at its timeout. One that outlasts it by this much is on a dead connection.
 const WATCH_OVERRUN: Duration = Duration::from_secs(5);
@@ -27,7 +27,7 @@ pub enum Consistency {
     Any,
 }
 
-/// What a list, or one page of it, said beside its objects.
+/// What a list, or one page of it, said in its `metadata`, and how long it took.
 pub struct Page {
     pub version: ResourceVersion,
     /// Empty on the last page.
@@ -133,7 +133,7 @@ pub struct Watch {
 impl Watch {
     /// The next change or bookmark, or `None` at the watch's end. Nothing is lost if this is cancelled.
     ///
-    /// Silence means nothing, because the API server promises no bookmarks.
+    /// Silence is no error until the watch's timeout has passed, because the API server promises no bookmarks.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
         loop {
             match self.decoder.next_event()? {
@@ -143,7 +143,10 @@ impl Watch {
                 Some(event) => return Ok(Some(event)),
                 None => {}
             }
-            match timeout_at(self.deadline, next_chunk(&mut self.body)).await.unwrap_or(Ok(None))? {
+            let Ok(chunk) = timeout_at(self.deadline, next_chunk(&mut self.body)).await else {
+                return Err(ApiError::Unreachable("the watch has outlasted its timeout".into()));
+            };
+            match chunk? {
                 Some(chunk) => self.decoder.feed(&chunk),
                 None => return Ok(None),
             }

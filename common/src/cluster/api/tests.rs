@@ -159,8 +159,31 @@ async fn an_endless_object_or_list_is_refused() {
 
     let (listed, ()) = join!(api.list(WIDGET, &all, |_| {}), async {
         for _ in 0..2 {
-            server.expect("GET").await.reply(&json!({"metadata": {"resourceVersion": "1", "continue": "again"}}));
+            server
+                .expect("GET")
+                .await
+                .reply(&json!({"metadata": {"resourceVersion": "1", "continue": "again"}, "items": []}));
         }
     });
     assert!(listed.unwrap_err().to_string().contains("repeats a continue token"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_create_succeeds_only_if_the_reply_is_a_stored_object() {
+    let (stored, sent) = (object("a", 1).to_string(), json!({"metadata": {"name": "a"}}));
+    for body in [&stored, "{}", "<html>", &sent.to_string(), &object("", 1).to_string()] {
+        let (api, mut server) = mock::pair();
+        let answer = async { server.expect("POST").await.reply_with(201, &[], body) };
+        assert_eq!(join!(api.create_as(WIDGET, "ns", &sent), answer).0.is_ok(), body == stored, "{body}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_without_items_is_not_an_empty_list() {
+    let null_items = json!({"metadata": {"resourceVersion": "1"}, "items": null});
+    for (body, is_list) in [(null_items, true), (object("a", 1), false)] {
+        let ((api, mut server), all) = (mock::pair(), Selector::default());
+        let answer = async { server.expect("GET").await.reply(&body) };
+        assert_eq!(join!(api.list(WIDGET, &all, |_| {}), answer).0.is_ok(), is_list, "{body}");
+    }
 }

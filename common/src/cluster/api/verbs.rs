@@ -104,7 +104,7 @@ impl Api {
         unless_not_found(self.fetch(&request).await).map(drop)
     }
 
-    /// Asks whether the role allows `verb` on a kind in all namespaces, for when trying would be too late.
+    /// Asks whether the role allows `verb` on a kind in all namespaces, where a refusal of the real request would come too late.
     pub async fn may(&self, verb: &'static str, kind: Kind) -> Result<bool, ApiError> {
         let attributes = ResourceAttributes {
             verb: Some(verb.into()),
@@ -114,9 +114,11 @@ impl Api {
         };
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
         let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        // A review is not stored, so its reply has no name or version for `Self::create` to check.
+        let request = Request::create(Kind::of::<SelfSubjectAccessReview>(), "", &review)?;
         let (rule, mut refusals) = (Rule::new(verb, kind), Refusals::default());
         loop {
-            let answer: SelfSubjectAccessReview = self.create("", &review).await?.decode()?;
+            let answer: SelfSubjectAccessReview = Encoded::json(self.fetch(&request).await?).decode()?;
             if answer.status.is_some_and(|status| status.allowed) {
                 self.permissions.allowed(&rule);
                 return Ok(true);
@@ -127,17 +129,22 @@ impl Api {
         }
     }
 
-    /// Whether the API server is at work: `/readyz` passes, or it lists `kind` although one of its checks fails.
+    /// Whether the API server is serving: `/readyz` passes, or it lists `kind` although one of its checks fails.
     pub async fn is_serving(&self, kind: Kind) -> bool {
         let Ok(list) = Request::list(kind, &Selector::default(), ListParams::default().limit(1)) else { return false };
         self.is_ready().await || self.answers(&list).await
     }
 
-    /// Slim types give every field a default, so a gateway's `{}` would otherwise read as an empty object.
+    /// Sends `request`, and checks that the reply is a stored object, with the name that the request gave, if any. Slim
+    /// types give every field a default, so a gateway's `{}` would otherwise pass for a successful read or write.
     pub(super) async fn fetch_object(&self, request: &Request) -> Result<Encoded<'static>, ApiError> {
         let object = Encoded::json(self.fetch(request).await?);
-        if !request.name.is_empty() && !object.identity().is_ok_and(|(key, _)| key.name() == request.name) {
+        let name = object.identity().map(|(key, _)| key.name().to_owned()).unwrap_or_default();
+        if !request.name.is_empty() && name != request.name {
             return Err(ApiError::Undecodable(format!("it is not the object {:?}", request.name)));
+        }
+        if name.is_empty() {
+            return Err(ApiError::Undecodable("it is not the object that was created".into()));
         }
         Ok(object)
     }

@@ -33,13 +33,13 @@ use crate::{
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The Lease as last read or written. The raw form carries others' annotations and owners back in an update.
-struct Known {
+/// The Lease as last read or written. Updates are built on the raw form, so that others' annotations and owners survive.
+struct ObservedLease {
     raw: Map<String, Value>,
     lease: Lease,
 }
 
-impl Known {
+impl ObservedLease {
     fn decode(reply: &Encoded) -> Result<Self, ApiError> {
         Ok(Self { raw: reply.decode()?, lease: reply.decode()? })
     }
@@ -47,6 +47,7 @@ impl Known {
 
 enum Attempt {
     Won,
+    /// Another replica holds the Lease, which expires then unless it is renewed.
     HeldUntil(Instant),
 }
 
@@ -59,7 +60,7 @@ pub struct Elector {
     timing: Timing,
     labels: StringMap,
     observer: Observer,
-    known: Option<Known>,
+    known: Option<ObservedLease>,
     validity: LeaseValidity,
 }
 
@@ -114,7 +115,7 @@ impl Elector {
                 Ok(Attempt::Won) => return,
                 Ok(Attempt::HeldUntil(expiry)) => next_attempt = next_attempt.min(expiry),
                 Err(error) if error.is_conflict() || error.lacks_permission() || !last_error.is_new(&error) => {}
-                Err(error) => tracing::warn!(lease = %self.key, err = %error, "Cannot campaign; trying again"),
+                Err(error) => tracing::warn!(lease = %self.key, err = %error, "Cannot acquire the Lease; trying again"),
             }
             let _ = timeout_at(next_attempt, changed.notified()).await;
         }
@@ -196,12 +197,12 @@ impl Elector {
     }
 
     async fn read(&mut self) -> Result<(), ApiError> {
-        self.known = self.api.get_raw(Lease::KIND, &self.key).await?.as_ref().map(Known::decode).transpose()?;
+        self.known = self.api.get_raw(Lease::KIND, &self.key).await?.as_ref().map(ObservedLease::decode).transpose()?;
         Ok(())
     }
 
     async fn write(&mut self, spec: LeaseSpec) -> Result<(), ApiError> {
-        let reply = if let Some(Known { raw, lease }) = &self.known {
+        let reply = if let Some(ObservedLease { raw, lease }) = &self.known {
             let (mut object, mut labels) = (Value::Object(raw.clone()), lease.metadata.labels.clone());
             labels.extend(self.labels.clone());
             object["metadata"]["labels"] = json!(labels);
@@ -212,7 +213,7 @@ impl Elector {
             let metadata = ObjectMeta { name, labels, ..Default::default() };
             self.api.create(self.key.namespace(), &coordination::Lease { metadata, spec: Some(spec) }).await?
         };
-        self.known = Some(Known::decode(&reply)?);
+        self.known = Some(ObservedLease::decode(&reply)?);
         Ok(())
     }
 

@@ -37,12 +37,13 @@ impl Timing {
         (self.retry + self.renew_deadline).min(written.mul_f64(0.85))
     }
 
+    /// The pause between renewals, which leaves at least half of the validity for trying again.
     pub(super) fn renewal_interval(self) -> Duration {
         self.retry.min(self.validity() / 2)
     }
 }
 
-/// Empty if the Lease is free.
+/// The Lease's `holderIdentity`, which is empty if the Lease is free.
 pub fn holder(spec: &LeaseSpec) -> &str {
     spec.holder_identity.as_deref().unwrap_or_default()
 }

@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use super::occurrence::Occurrence;
 use crate::cluster::token_bucket::TokenBucket;
 
-const REMEMBERED: NonZero<usize> = NonZero::new(4096).unwrap();
+const CACHE_SIZE: NonZero<usize> = NonZero::new(4096).unwrap();
+/// client-go's spam filter: one object gets this many Events of one type at once, and then one in each `REFILL`.
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_mins(5);
 /// Repeats only raise an Event's count, so those of all objects share one rate.
@@ -40,7 +41,7 @@ struct Similar {
 /// Keyed by hashes, because a collision costs no more than a folded Event.
 pub struct Correlator {
     hasher: RandomState,
-    allowances: LruCache<u64, TokenBucket>,
+    spam_filters: LruCache<u64, TokenBucket>,
     similar: LruCache<u64, Similar>,
     series: LruCache<u64, Series>,
     repeats: TokenBucket,
@@ -49,10 +50,10 @@ pub struct Correlator {
 impl Correlator {
     pub fn new() -> Self {
         let repeats = TokenBucket::full(Instant::now());
-        Self { hasher: RandomState::new(), allowances: cache(), similar: cache(), series: cache(), repeats }
+        Self { hasher: RandomState::new(), spam_filters: cache(), similar: cache(), series: cache(), repeats }
     }
 
-    /// `None` drops the occurrence, which still counts in the next one written.
+    /// Gives the Event to write. `None` drops the occurrence, which still raises the `count` of the next one written.
     pub fn admit(&mut self, occurrence: &Occurrence, now: Instant) -> Option<Series> {
         let Occurrence { component, object, severity, reason, message, time } = occurrence;
         let source = self.hasher.hash_one((component, &object.key, &object.uid, severity));
@@ -73,16 +74,16 @@ impl Correlator {
         let series = self.series.get_or_insert_mut(if combined { group } else { exact }, fresh);
         series.count = series.count.saturating_add(1);
 
-        let allowance = self.allowances.get_or_insert_mut(source, || TokenBucket::full(now));
+        let spam_filter = self.spam_filters.get_or_insert_mut(source, || TokenBucket::full(now));
         let is_within_repeat_rate = series.count == 1 || self.repeats.take(REPEAT_INTERVAL, REPEAT_BURST, now).is_ok();
-        (is_within_repeat_rate && allowance.take(REFILL, BURST, now).is_ok()).then_some(*series)
+        (is_within_repeat_rate && spam_filter.take(REFILL, BURST, now).is_ok()).then_some(*series)
     }
 }
 
 /// `LruCache::new` would take the memory of a full cache at once.
 fn cache<V>() -> LruCache<u64, V> {
     let mut cache = LruCache::unbounded();
-    cache.resize(REMEMBERED);
+    cache.resize(CACHE_SIZE);
     cache
 }
 

@@ -1,4 +1,4 @@
-//! Core v1 Events, written in the background with the requests that other work leaves.
+//! Core v1 Events, written in the background with the share of the API rate limit that other requests leave unused.
 
 mod correlator;
 mod occurrence;

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{cluster::api::Api, text};
 
-const BACKLOG: usize = 1000;
-const AT_ONCE: usize = 4;
+const MAX_QUEUED: usize = 1000;
+const MAX_CONCURRENT_WRITES: usize = 4;
 const MAX_MESSAGE: usize = 8 * 1024;
 
 struct Outbox {
@@ -66,7 +66,7 @@ impl Recorder {
         let mut outbox = self.outbox.lock();
         let Some(series) = outbox.correlator.admit(&event, Instant::now()) else { return };
         let waiting = &mut outbox.waiting[severity as usize];
-        if waiting.len() < BACKLOG {
+        if waiting.len() < MAX_QUEUED {
             waiting.push_back((event, series));
             self.busy.send_replace(true);
         }
@@ -86,7 +86,7 @@ impl Recorder {
         }
     }
 
-    /// A repeat goes alone, because the Event that it counts must be there first.
+    /// A repeat is written alone, because it patches an Event that an earlier write must have created.
     fn next_batch(&self) -> Option<Vec<(Occurrence, Series)>> {
         let mut outbox = self.outbox.lock();
         let Some(waiting) = outbox.waiting.iter_mut().find(|waiting| !waiting.is_empty()) else {
@@ -94,7 +94,7 @@ impl Recorder {
             self.busy.send_replace(false);
             return None;
         };
-        let count = waiting.iter().take(AT_ONCE).take_while(|(_, series)| series.count == 1).count();
+        let count = waiting.iter().take(MAX_CONCURRENT_WRITES).take_while(|(_, series)| series.count == 1).count();
         Some(waiting.drain(..count.max(1)).collect())
     }
 }

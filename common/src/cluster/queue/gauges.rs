@@ -23,7 +23,7 @@ impl QueueGauges {
         Self { name, operation, shown: [0.; 3], due: Instant::now() }
     }
 
-    /// Gives the time at which the gauges are next out of date.
+    /// Updates the gauges if they are due, and gives the time of the next update. An empty queue needs none.
     pub fn update(&mut self, schedule: &mut Schedule, now: Instant) -> Option<Instant> {
         counter!("workqueue_adds_total", "name" => self.name.clone()).increment(schedule.take_adds());
         if schedule.is_empty() || now >= self.due {
@@ -36,7 +36,7 @@ impl QueueGauges {
     fn show(&mut self, backlog: &Backlog) {
         let names =
             ["workqueue_depth", "workqueue_unfinished_work_seconds", "workqueue_longest_running_processor_seconds"];
-        // Whole 1024ths of a second add up and cancel exactly.
+        // A float holds multiples of 1/1024 exactly, so adding a share and taking it back leaves no rounding error.
         let seconds = |time: Duration| (time.as_secs_f64() * 1024.).round() / 1024.;
         let values = [f64::from(backlog.depth), seconds(backlog.running_total), seconds(backlog.running_longest)];
         for ((name, value), shown) in names.into_iter().zip(values).zip(self.shown) {

@@ -4,10 +4,11 @@ use std::collections::{HashMap, VecDeque};
 
 use crate::cluster::Key;
 
-/// Workers that a node with work running must leave free. Two, so that one is left for each direction.
-const RESERVE: usize = 2;
+/// A Node that has a reconcile running gets no more of the last free workers. They are two, one for each direction.
+const RESERVED_WORKERS: usize = 2;
 
-/// Work that competes with other work for one pool. Items without a lane are served in order of arrival.
+/// The Node and the direction of a VolumeAttachment's work, by which the workers are shared out fairly. Items without
+/// a lane are served in order of arrival.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lane {
     /// What the work does to the node.
@@ -25,33 +26,39 @@ pub enum Direction {
     Detach,
 }
 
-/// Items by node; the nodes take turns.
-struct Ring<T> {
+/// The ready items of each Node. The Nodes take turns, and `None` stands for the items without a lane.
+struct RoundRobin<T> {
     turns: VecDeque<Option<Key>>,
     items: HashMap<Option<Key>, VecDeque<T>>,
 }
 
 pub struct Lanes<T> {
     workers: usize,
-    /// First tries, then retries; each by direction.
-    rings: [[Ring<T>; 2]; 2],
+    /// Indexed by priority, with first tries before retries and resyncs, and then by direction.
+    queues: [[RoundRobin<T>; 2]; 2],
     running: usize,
-    by_direction: [usize; 2],
-    by_node: HashMap<Key, usize>,
+    running_by_direction: [usize; 2],
+    running_by_node: HashMap<Key, usize>,
 }
 
 impl<T> Lanes<T> {
     pub fn new(workers: usize) -> Self {
-        let directions = || [(); 2].map(|()| Ring { turns: VecDeque::new(), items: HashMap::new() });
-        Self { workers, rings: [directions(), directions()], running: 0, by_direction: [0; 2], by_node: HashMap::new() }
+        let directions = || [(); 2].map(|()| RoundRobin { turns: VecDeque::new(), items: HashMap::new() });
+        Self {
+            workers,
+            queues: [directions(), directions()],
+            running: 0,
+            running_by_direction: [0; 2],
+            running_by_node: HashMap::new(),
+        }
     }
 
     pub fn push(&mut self, item: T, lane: Option<&Lane>, is_retry: bool) {
-        let ring = &mut self.rings[usize::from(is_retry)][lane.map_or(0, |lane| lane.direction as usize)];
+        let queue = &mut self.queues[usize::from(is_retry)][lane.map_or(0, |lane| lane.direction as usize)];
         let node = lane.map(|lane| lane.node.clone());
-        let waiting = ring.items.entry(node.clone()).or_default();
+        let waiting = queue.items.entry(node.clone()).or_default();
         if waiting.is_empty() {
-            ring.turns.push_back(node);
+            queue.turns.push_back(node);
         }
         waiting.push_back(item);
     }
@@ -59,23 +66,24 @@ impl<T> Lanes<T> {
     /// The next item that may start. The caller says with [`Self::started`] if it does.
     pub fn pop(&mut self) -> Option<T> {
         let free = self.workers.checked_sub(self.running).filter(|free| *free > 0)?;
-        let directions = if self.by_direction[1] < self.by_direction[0] { [1, 0] } else { [0, 1] };
-        for rings in &mut self.rings {
+        let directions = if self.running_by_direction[1] < self.running_by_direction[0] { [1, 0] } else { [0, 1] };
+        for by_direction in &mut self.queues {
             for direction in directions {
-                if self.workers > 1 && self.by_direction[direction] + 1 >= self.workers {
+                if self.workers > 1 && self.running_by_direction[direction] + 1 >= self.workers {
                     continue;
                 }
-                let ring = &mut rings[direction];
-                let may_start =
-                    |node: &Option<Key>| free > RESERVE || node.as_ref().is_none_or(|n| !self.by_node.contains_key(n));
-                let Some(turn) = ring.turns.iter().position(may_start) else { continue };
-                let node = ring.turns.remove(turn)?;
-                let waiting = ring.items.get_mut(&node)?;
+                let queue = &mut by_direction[direction];
+                let may_start = |node: &Option<Key>| {
+                    free > RESERVED_WORKERS || node.as_ref().is_none_or(|n| !self.running_by_node.contains_key(n))
+                };
+                let Some(turn) = queue.turns.iter().position(may_start) else { continue };
+                let node = queue.turns.remove(turn)?;
+                let waiting = queue.items.get_mut(&node)?;
                 let item = waiting.pop_front();
                 if waiting.is_empty() {
-                    ring.items.remove(&node);
+                    queue.items.remove(&node);
                 } else {
-                    ring.turns.push_back(node);
+                    queue.turns.push_back(node);
                 }
                 return item;
             }
@@ -86,18 +94,18 @@ impl<T> Lanes<T> {
     pub fn started(&mut self, lane: Option<&Lane>) {
         self.running += 1;
         if let Some(lane) = lane {
-            self.by_direction[lane.direction as usize] += 1;
-            *self.by_node.entry(lane.node.clone()).or_default() += 1;
+            self.running_by_direction[lane.direction as usize] += 1;
+            *self.running_by_node.entry(lane.node.clone()).or_default() += 1;
         }
     }
 
     pub fn finished(&mut self, lane: Option<&Lane>) {
         self.running -= 1;
         let Some(lane) = lane else { return };
-        self.by_direction[lane.direction as usize] -= 1;
-        match self.by_node.get_mut(&lane.node) {
+        self.running_by_direction[lane.direction as usize] -= 1;
+        match self.running_by_node.get_mut(&lane.node) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.by_node.remove(&lane.node)),
+            _ => drop(self.running_by_node.remove(&lane.node)),
         }
     }
 }

@@ -32,7 +32,7 @@ pub enum Outcome {
     Wait(Duration),
 }
 
-/// Why a key is enqueued.
+/// Why a key is enqueued, from the weakest reason to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trigger {
     /// A periodic resync, which goes behind new work and ends no pause.
@@ -44,8 +44,11 @@ pub enum Trigger {
 }
 
 enum State {
+    /// It waits for a worker. `ticket` names its entry in [`Schedule::ready`].
     Ready { since: Instant, ticket: u64 },
+    /// `trigger` is the strongest that has come since the reconcile began.
     Running { since: Instant, lane: Option<Lane>, trigger: Option<Trigger> },
+    /// It is in a back-off or a wait, which a trigger at least as strong as `ends_on` ends early.
     Parked { until: Instant, ends_on: Trigger },
 }
 
@@ -106,6 +109,7 @@ impl Schedule {
         }
     }
 
+    /// Puts a key that is not queued into its first back-off. One that is queued is only enqueued again.
     pub fn park_failed(&mut self, key: &Key, now: Instant) {
         if self.items.contains_key(key) {
             return self.trigger(key, Trigger::Enqueue, None, now);
@@ -116,14 +120,14 @@ impl Schedule {
         self.parked.insert((until, key.clone()));
     }
 
-    /// Ends every pause.
+    /// Ends every back-off and wait.
     pub fn retry_parked_now(&mut self, now: Instant) {
         for (_, key) in std::mem::take(&mut self.parked) {
             self.make_ready(&key, true, now);
         }
     }
 
-    /// Has each running reconcile followed by another, should it fail or wait.
+    /// Has each running reconcile followed at once by another, however it ends.
     pub fn retry_running_now(&mut self) {
         for item in self.items.values_mut() {
             if let State::Running { trigger, .. } = &mut item.state {

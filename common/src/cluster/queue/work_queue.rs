@@ -62,13 +62,14 @@ impl Queue {
         self.changed.notify_one();
     }
 
-    /// Ends every pause, and those that running reconciles are about to begin, when a cause common to all has gone.
+    /// Ends every back-off and wait, and repeats the reconciles that are running. Call it when a cause of failure that all
+    /// keys share has gone.
     pub fn retry_all_now(&self) {
         self.schedule.lock().retry_running_now();
         self.retry_parked_now();
     }
 
-    /// Ends every pause.
+    /// Ends every back-off and wait.
     pub fn retry_parked_now(&self) {
         self.schedule.lock().retry_parked_now(Instant::now());
         self.changed.notify_one();

@@ -1,4 +1,4 @@
-//! The store itself: its settings, its records, and who hears of their changes.
+//! The store itself: its settings, its records, and the listener that is told of their changes.
 
 use std::sync::Arc;
 
@@ -29,8 +29,9 @@ pub struct Store<R> {
     pub(super) listener: Mutex<Option<Listener<R>>>,
     pub(super) demand: watch::Sender<Demand>,
     pub(super) progress: watch::Sender<Progress>,
-    /// Rings after each watch event.
+    /// Notified after each watch event, which may have moved the table's position.
     pub(super) advanced: Notify,
+    /// Changes when a list succeeds after a failure, or the last object that did not decode is mended or deleted.
     recovered: watch::Sender<()>,
 }
 
@@ -41,9 +42,8 @@ impl<R: Record> Store<R> {
             let object: O = encoded.decode()?;
             let meta = object.meta();
             let (key, version) = (meta.key(), meta.resource_version);
-            let is_finalized = meta.is_deleting() && meta.finalizers.is_empty();
             let content = reduce(object).map_or(Content::Nothing, Content::Record);
-            Ok(Observation { key, version, content, is_finalized })
+            Ok(Observation { key, version, content })
         };
         Self {
             kind: O::KIND,
@@ -78,7 +78,7 @@ impl<R: Record> Store<R> {
         Self { first_list: Consistency::Any, ..self }
     }
 
-    /// Names what is lost if the role may not list the kind.
+    /// Sets the text that the log gives as the consequence if the role may not list the kind.
     #[must_use]
     pub fn if_forbidden(self, consequence: &'static str) -> Self {
         Self { consequence, ..self }
@@ -140,7 +140,7 @@ impl<R: Record> Store<R> {
     pub(super) fn observe(&self, object: &Encoded) -> Result<Observation<R>, ApiError> {
         (self.reduce)(object).or_else(|error| {
             let (key, version) = object.identity()?;
-            Ok(Observation { key, version, content: Content::Undecodable(error.to_string()), is_finalized: false })
+            Ok(Observation { key, version, content: Content::Undecodable(error.to_string()) })
         })
     }
 
@@ -148,11 +148,11 @@ impl<R: Record> Store<R> {
         match event.r#type {
             EventType::Added | EventType::Modified => {
                 let observation = self.observe(&event.object())?;
-                self.change(|table| table.watched(observation));
+                self.change(|table| table.apply_event(observation));
             }
             EventType::Deleted => {
                 let (key, version) = event.object().identity()?;
-                self.change(|table| table.watched(Observation::gone(key, version)));
+                self.change(|table| table.apply_event(Observation::gone(key, version)));
             }
             EventType::Bookmark | EventType::Error => {
                 let (_, version) = event.object().identity()?;
@@ -178,7 +178,7 @@ impl<R: Record> Store<R> {
         }
     }
 
-    /// Notes that a list has succeeded, and that the store is current for the callers up to `ticket`.
+    /// Notes that a list has succeeded, and lets the calls of [`Self::sync`] up to number `ticket` return.
     pub(super) fn report_success(&self, ticket: u64) {
         let synced_ticket = ticket.max(self.progress.borrow().synced_ticket);
         let before = self.progress.send_replace(Progress { status: Status::Ready, synced_ticket, failure: None });
@@ -187,6 +187,7 @@ impl<R: Record> Store<R> {
         }
     }
 
+    /// Notes that a list has failed. Every call of [`Self::sync`] fails until one succeeds.
     pub(super) fn report_failure(&self, error: &ApiError) {
         self.progress.send_modify(|progress| {
             progress.status = Status::after(error).unwrap_or(progress.status);

@@ -29,8 +29,8 @@ enum State {
     Open { pause: Duration },
     /// Apply the watch's events until it ends.
     Watch { watch: Watch, opened: Instant, timeout: Duration },
-    /// The kind can be listed but not watched, so list it again after `pause`.
-    Poll { pause: Duration },
+    /// No watch can go on from the store's position, or the kind cannot be watched at all. List it again after `pause`.
+    WaitToRelist { pause: Duration },
 }
 
 impl State {
@@ -109,7 +109,7 @@ impl<R: Record> Informer<'_, R> {
                     Err(error) => self.after_failed_watch(&error),
                 }
             }
-            State::Poll { pause } => {
+            State::WaitToRelist { pause } => {
                 wait(pause).await;
                 State::relist(Duration::ZERO)
             }
@@ -121,13 +121,13 @@ impl<R: Record> Informer<'_, R> {
         let tickets = store.demand.borrow().tickets;
         store.demand.send_replace(Demand { tickets, ..Demand::default() });
         store.table.lock().begin_list();
-        let mut nameless = None;
+        let mut unidentified = None;
         let mut each = |object: &Encoded| match store.observe(object) {
-            Ok(observation) => store.change(|table| table.listed(observation)),
-            Err(error) => nameless = Some(error),
+            Ok(observation) => store.change(|table| table.apply_list_item(observation)),
+            Err(error) => unidentified = Some(error),
         };
         let list = self.api.list_all(store.kind, &store.selector, consistency, &mut each).await?;
-        if let Some(error) = nameless {
+        if let Some(error) = unidentified {
             return Err(error);
         }
         store.change(|table| table.end_list(list.version));
@@ -145,16 +145,16 @@ impl<R: Record> Informer<'_, R> {
 
     fn after_failed_watch(&mut self, error: &ApiError) -> State {
         let pause = self.count_failure(error);
-        if Status::after(error).is_some() {
-            State::Poll { pause }
-        } else if needs_list(error) {
-            State::relist(pause)
+        if Status::after(error).is_some() || needs_list(error) {
+            self.store.demand.send_modify(|demand| demand.was_interrupted = true);
+            // Every watch may fail in this way, so these lists are spaced as those for a sync are.
+            State::WaitToRelist { pause: pause.max(self.last_list.remaining_pause()) }
         } else {
             self.reopen(pause)
         }
     }
 
-    /// A watch breaks when the API server restarts, and it may come back on a restored etcd.
+    /// Resumes a broken watch, and asks for a probe: the API server may have restarted on a restored etcd.
     fn reopen(&self, pause: Duration) -> State {
         self.store.demand.send_modify(|demand| (demand.needs_probe, demand.was_interrupted) = (true, true));
         State::Open { pause }
@@ -173,7 +173,7 @@ impl<R: Record> Informer<'_, R> {
     }
 }
 
-/// The listener usually holds what holds the store, so it must go when the informer does.
+/// Drops the listener. It usually holds an `Arc` of the controller that owns the store, which is a reference cycle.
 impl<R> Drop for Informer<'_, R> {
     fn drop(&mut self) {
         self.store.listener.lock().take();

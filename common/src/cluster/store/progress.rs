@@ -19,7 +19,7 @@ pub enum Status {
 }
 
 impl Status {
-    /// What a failed list shows, if it is more than a passing fault.
+    /// The status that a failed list or watch implies. `None` for a transient error, which leaves the status as it is.
     pub(super) fn after(error: &ApiError) -> Option<Self> {
         match error.code()? {
             StatusCode::FORBIDDEN => Some(Self::Forbidden),
@@ -34,11 +34,12 @@ impl Status {
 pub struct Demand {
     /// How many times `sync` has been called. Each call's number is its ticket.
     pub tickets: u64,
-    /// The API server has contradicted the store, so only a list can repair it.
+    /// A reply has shown that etcd was restored, so only a full list can repair the store.
     pub needs_list: bool,
     /// A watch has broken, so the store's version must be checked against the API server's.
     pub needs_probe: bool,
-    /// A watch has broken since the last list. etcd may have been restored meanwhile and have passed our version again.
+    /// A watch has broken since the last list, so no watch can prove the store current. etcd may have been restored
+    /// meanwhile and have reached our version again, and a watch from that version would miss the difference.
     pub was_interrupted: bool,
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     cache::Store,
-    table::{Baseline, Content, Observation, Record},
+    table::{Baseline, Content, Record},
 };
 use crate::cluster::{
     Key, Object, ResourceVersion,
@@ -32,7 +32,7 @@ impl<R: Record> Store<R> {
     ) -> Result<Encoded<'static>, ApiError> {
         let reply = api.create_as(self.kind, namespace, object).await?;
         let observation = self.observe(&reply)?;
-        self.change(|table| table.replied(observation));
+        self.change(|table| table.apply_reply(observation));
         Ok(reply)
     }
 
@@ -92,24 +92,26 @@ impl<R: Record> Store<R> {
         let baseline = self.table.lock().baseline(key);
         let reply = request.await?;
         match (&reply, baseline.known) {
-            (Some(object), _) => self.apply_reply(self.observe(object)?, baseline),
-            (None, Some(version)) => self.change(|table| table.replied(Observation::gone(key.clone(), version))),
+            (Some(object), _) => self.apply_reply(object, baseline)?,
+            (None, Some(version)) => self.change(|table| table.apply_not_found(key, version)),
             (None, None) => {}
         }
         Ok(reply)
     }
 
-    fn apply_reply(&self, mut observation: Observation<R>, baseline: Baseline) {
+    fn apply_reply(&self, object: &Encoded, baseline: Baseline) -> Result<(), ApiError> {
+        let mut observation = self.observe(object)?;
         // The write that removes a last finalizer is answered with the object, although it is gone.
-        if observation.is_finalized {
+        if object.is_finalized() {
             observation.content = Content::Nothing;
         }
         if baseline.is_contradicted_by(observation.version) {
-            tracing::warn!(kind = self.kind.name, object = %observation.key, "An object has gone back; listing again");
+            tracing::warn!(kind = self.kind.name, object = %observation.key, "An object's resourceVersion shows that etcd was restored; listing again");
             self.demand.send_modify(|demand| demand.needs_list = true);
             self.change(|table| table.overwrite(observation));
         } else {
-            self.change(|table| table.replied(observation));
+            self.change(|table| table.apply_reply(observation));
         }
+        Ok(())
     }
 }

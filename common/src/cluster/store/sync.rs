@@ -3,6 +3,8 @@
 //! A consistent list shows every write that finished before it began, and gives that state's version. A watch delivers
 //! one kind's changes in order. So a store that has applied that version lacks none of those writes. The timers here
 //! choose how the version is reached, and never whether it was.
+//!
+//! A *probe* is the first page of such a list, which is enough to learn the version.
 
 use std::{ops::Deref, time::Duration};
 
@@ -19,13 +21,15 @@ use crate::{
 };
 
 /// A kind with no more objects than this is read whole by each probe.
-const SMALL_KIND: u32 = 500;
-/// How long the open watch has to reach a version before a second one is asked.
-const WATCH_PATIENCE: Duration = Duration::from_millis(100);
+const SMALL_KIND_OBJECTS: u32 = 500;
+/// How long the open watch has to reach a version before a second watch is opened.
+const OPEN_WATCH_WAIT: Duration = Duration::from_millis(100);
 /// The API server sends a bookmark two seconds before a watch's timeout, so this is the shortest that gets one.
 const CATCH_UP_SECONDS: u32 = 3;
 /// After a list, the next one waits for this many times its duration, which bounds the API server's load.
 const SPACING: u32 = 4;
+/// A list may have been slow only because its connection stalled, and that must not hold up every sync for long.
+const MAX_SPACING: Duration = Duration::from_mins(1);
 const BACKOFF: Backoff = Backoff { start: Duration::from_millis(100), max: Duration::from_secs(5) };
 /// For a missing permission or API, which is often installed moments after the sidecar but may never be.
 const REFUSAL_BACKOFF: Backoff = Backoff { max: Duration::from_secs(10), ..BACKOFF };
@@ -62,7 +66,7 @@ pub enum SyncError {
     Undecodable(&'static str, Key, String),
 }
 
-/// What the latest full list says of the cost of another.
+/// What the latest list or probe showed: whether the kind fits in a probe, and when the next may be sent.
 #[derive(Clone, Copy)]
 pub(super) struct LastList {
     is_small: bool,
@@ -73,12 +77,17 @@ impl LastList {
     pub fn none() -> Self {
         Self { is_small: true, next_allowed: Instant::now() }
     }
+
+    /// How long the next list must still wait.
+    pub fn remaining_pause(self) -> Duration {
+        self.next_allowed.saturating_duration_since(Instant::now())
+    }
 }
 
 impl From<&Page> for LastList {
     fn from(page: &Page) -> Self {
-        let is_small = page.total.is_some_and(|total| total <= SMALL_KIND as usize);
-        Self { is_small, next_allowed: Instant::now() + page.duration * SPACING }
+        let is_small = page.total.is_some_and(|total| total <= SMALL_KIND_OBJECTS as usize);
+        Self { is_small, next_allowed: Instant::now() + (page.duration * SPACING).min(MAX_SPACING) }
     }
 }
 
@@ -101,10 +110,10 @@ impl<R: Record> Store<R> {
             demand.tickets += 1;
             ticket = demand.tickets;
         });
-        let mut progress = self.progress.subscribe();
-        let _ = progress.wait_for(|progress| progress.synced_ticket >= ticket || progress.failure.is_some()).await;
-        if let Some(error) = &progress.borrow().failure {
-            return Err(SyncError::List(self.kind.plural, error.clone()));
+        let mut updates = self.progress.subscribe();
+        let outcome = updates.wait_for(|progress| progress.synced_ticket >= ticket || progress.failure.is_some()).await;
+        if let Some(error) = outcome.ok().and_then(|progress| progress.failure.clone()) {
+            return Err(SyncError::List(self.kind.plural, error));
         }
         if let Some((key, problem)) = self.table.lock().first_undecodable() {
             return Err(SyncError::Undecodable(self.kind.name, key.clone(), problem.into()));
@@ -112,7 +121,7 @@ impl<R: Record> Store<R> {
         Ok(Synced(read(self)))
     }
 
-    /// Serves the callers of [`Self::sync`] beside the watch. Returns when it is time for a full list.
+    /// Answers calls of [`Self::sync`] while the watch runs. Returns when only a full list can do so, and one is allowed.
     pub(super) async fn answer_syncs(&self, api: &Api, last_list: LastList) {
         let mut last_probe = LastList { next_allowed: Instant::now(), ..last_list };
         let mut failures = 0;
@@ -130,12 +139,19 @@ impl<R: Record> Store<R> {
             }
             let is_current = match self.probe(api, &mut last_probe).await {
                 Ok(Probe::Restored) => {
-                    tracing::warn!(kind = self.kind.name, "The API server's state has gone back; listing again");
+                    tracing::warn!(
+                        kind = self.kind.name,
+                        "The resourceVersion has gone down, so etcd was restored; listing again"
+                    );
                     break;
                 }
-                Ok(Probe::Behind(_) | Probe::Current) if demand.tickets == synced => true,
+                // No sync is waiting, so the probe only had to rule out a lower version.
+                Ok(Probe::Behind(_)) if demand.tickets == synced => true,
                 Ok(Probe::Current) => true,
-                Ok(Probe::Behind(version)) => !demand.was_interrupted && self.reach(api, version).await,
+                Ok(Probe::Behind(version)) => {
+                    // The watch may break while we wait, so this is checked again afterwards.
+                    !self.was_interrupted() && self.catch_up_to(api, version).await && !self.was_interrupted()
+                }
                 Err(error) => {
                     self.report_failure(&error);
                     failures += 1;
@@ -152,10 +168,14 @@ impl<R: Record> Store<R> {
         sleep_until(last_list.next_allowed).await;
     }
 
+    fn was_interrupted(&self) -> bool {
+        self.demand.borrow().was_interrupted
+    }
+
     /// Reads the first page of a consistent list, and applies it if it is the whole kind.
     async fn probe(&self, api: &Api, last_probe: &mut LastList) -> Result<Probe, ApiError> {
         let newest_seen = self.table.lock().newest_seen();
-        let params = ListParams::default().limit(if last_probe.is_small { SMALL_KIND } else { 1 });
+        let params = ListParams::default().limit(if last_probe.is_small { SMALL_KIND_OBJECTS } else { 1 });
         let mut objects = Vec::new();
         let page = api.list_page(self.kind, &self.selector, params, &mut |it| objects.push(self.observe(it))).await?;
         *last_probe = LastList::from(&page);
@@ -170,9 +190,9 @@ impl<R: Record> Store<R> {
         Ok(Probe::Current)
     }
 
-    /// Whether a watch brings the store up to `version`: the open one, or else a short one that ends in a bookmark.
-    async fn reach(&self, api: &Api, version: ResourceVersion) -> bool {
-        if timeout(WATCH_PATIENCE, self.applied(version)).await.is_ok() {
+    /// Tells whether a watch brings the store up to `version`: the open one, or else a short one that ends in a bookmark.
+    async fn catch_up_to(&self, api: &Api, version: ResourceVersion) -> bool {
+        if timeout(OPEN_WATCH_WAIT, self.until_applied(version)).await.is_ok() {
             return true;
         }
         let catch_up = async {
@@ -184,13 +204,13 @@ impl<R: Record> Store<R> {
             Ok::<_, ApiError>(())
         };
         tokio::select! {
-            () = self.applied(version) => {}
+            () = self.until_applied(version) => {}
             _ = timeout(Duration::from_secs(CATCH_UP_SECONDS.into()) * 2, catch_up) => {}
         }
         self.table.lock().position() >= version
     }
 
-    async fn applied(&self, version: ResourceVersion) {
+    async fn until_applied(&self, version: ResourceVersion) {
         loop {
             let advanced = self.advanced.notified();
             if self.table.lock().position() >= version {

@@ -34,10 +34,9 @@ pub struct Observation<R> {
     pub key: Key,
     pub version: ResourceVersion,
     pub content: Content<R>,
-    /// It has been deleted, and has no finalizer left.
-    pub is_finalized: bool,
 }
 
+/// What there is to keep of an object.
 pub enum Content<R> {
     Record(R),
     /// The object is gone, or of no interest.
@@ -48,19 +47,22 @@ pub enum Content<R> {
 
 impl<R> Observation<R> {
     pub fn gone(key: Key, version: ResourceVersion) -> Self {
-        Self { key, version, content: Content::Nothing, is_finalized: false }
+        Self { key, version, content: Content::Nothing }
     }
 }
 
 /// What the table knew of one object when a request for it was sent.
 #[derive(Clone, Copy)]
 pub struct Baseline {
+    /// The object's version, if the table had the object.
     pub known: Option<ResourceVersion>,
+    /// The table's position.
     position: ResourceVersion,
 }
 
 impl Baseline {
-    /// Whether only a restored etcd explains an answer at `version`: it is older than ours, or the watch skipped it.
+    /// Whether only a restored etcd explains a reply at `version`. Either it is older than the cached object, or it is
+    /// a change that the watch should have delivered by then.
     pub fn is_contradicted_by(self, version: ResourceVersion) -> bool {
         self.known.is_some_and(|known| version < known || (known < version && version <= self.position))
     }
@@ -73,6 +75,7 @@ struct Row<R> {
     listed: bool,
 }
 
+/// The records of one kind, with their index.
 pub struct Table<R> {
     rows: HashMap<Key, Row<R>>,
     /// The objects that do not decode, each with the reason.
@@ -80,9 +83,9 @@ pub struct Table<R> {
     indexer: Indexer<R>,
     /// Pairs of an index key and an object's key.
     index: BTreeSet<(Key, Key)>,
-    /// Every change up to this version has been applied. Zero during a list.
+    /// Every change up to this resourceVersion has been applied, so a watch resumes from it. Zero during a list.
     position: ResourceVersion,
-    /// Objects that we have seen at a version beyond the position.
+    /// The version of each reply that is ahead of the watch. Events and lists up to it must not undo the reply.
     ahead: HashMap<Key, ResourceVersion>,
 }
 
@@ -119,6 +122,7 @@ impl<R: Record> Table<R> {
         self.position
     }
 
+    /// The highest version that any list, event or reply has shown.
     pub fn newest_seen(&self) -> ResourceVersion {
         self.ahead.values().copied().fold(self.position, Ord::max)
     }
@@ -127,16 +131,18 @@ impl<R: Record> Table<R> {
         Baseline { known: self.version_of(key), position: self.position }
     }
 
-    /// A list is at least as new as all that came before it, even if its versions are lower after an etcd restore.
+    /// Forgets the position. A consistent list overrules all that came before it, even if its versions are lower, as
+    /// they are after an etcd restore.
     pub fn begin_list(&mut self) {
         self.position = ResourceVersion(0);
         self.ahead.clear();
         self.mark_all_unlisted();
     }
 
-    pub fn listed(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+    /// Applies one item of a list, and marks it so that [`Self::end_list`] keeps it.
+    pub fn apply_list_item(&mut self, observation: Observation<R>) -> Option<Change<R>> {
         let key = observation.key.clone();
-        let change = if self.has_passed(&observation) { None } else { self.overwrite(observation) };
+        let change = if self.is_superseded_by_reply(&observation) { None } else { self.overwrite(observation) };
         if let Some(row) = self.rows.get_mut(&key) {
             row.listed = true;
         } else if let Some(row) = self.undecodable.get_mut(&key) {
@@ -154,28 +160,29 @@ impl<R: Record> Table<R> {
         gone.into_iter().filter_map(|key| self.overwrite(Observation::gone(key, version))).collect()
     }
 
-    /// Applies a whole list at once, beside a watch. Its `version` must not be below the position.
+    /// Applies a whole list at once, while the watch stays open. Its `version` must not be below the position.
     pub fn replace(&mut self, objects: Vec<Observation<R>>, version: ResourceVersion) -> Vec<Change<R>> {
         self.advance(version);
         self.mark_all_unlisted();
-        let mut changes: Vec<_> = objects.into_iter().filter_map(|object| self.listed(object)).collect();
+        let mut changes: Vec<_> = objects.into_iter().filter_map(|object| self.apply_list_item(object)).collect();
         changes.extend(self.end_list(version));
         changes
     }
 
-    /// A list or a second watch may have passed the event already.
-    pub fn watched(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+    /// Applies a watch event, unless a list, a second watch or a reply has shown that version or a newer one.
+    pub fn apply_event(&mut self, observation: Observation<R>) -> Option<Change<R>> {
         if observation.version <= self.position {
             return None;
         }
         self.position = observation.version;
-        if self.has_passed(&observation) {
+        if self.is_superseded_by_reply(&observation) {
             return None;
         }
         self.ahead.remove(&observation.key);
         self.overwrite(observation)
     }
 
+    /// Notes that every change up to `version` has been applied, as a bookmark or the end of a list says.
     pub fn advance(&mut self, version: ResourceVersion) {
         self.position = self.position.max(version);
         self.ahead.retain(|_, seen| *seen > self.position);
@@ -183,12 +190,12 @@ impl<R: Record> Table<R> {
     }
 
     /// Applies the reply to a read or write of our own, unless something newer has come meanwhile.
-    pub fn replied(&mut self, observation: Observation<R>) -> Option<Change<R>> {
+    pub fn apply_reply(&mut self, observation: Observation<R>) -> Option<Change<R>> {
         let is_ahead = observation.version > self.position;
         let is_current = match self.version_of(&observation.key) {
             // An equal version counts: the write that removes a last finalizer is answered without a new one.
             Some(known) => observation.version >= known,
-            None => is_ahead && !self.has_passed(&observation),
+            None => is_ahead && !self.is_superseded_by_reply(&observation),
         };
         if !is_current {
             return None;
@@ -199,17 +206,30 @@ impl<R: Record> Table<R> {
         self.overwrite(observation)
     }
 
+    /// Drops an object that the API server says is gone, unless it has changed since we knew it at version `known`.
+    ///
+    /// That answer has no version of its own, and after an etcd restore `known` may be one that is still to come. So it
+    /// does not count as a reply that is ahead of the watch, which would hide a new object of the same name.
+    pub fn apply_not_found(&mut self, key: &Key, known: ResourceVersion) -> Option<Change<R>> {
+        if self.version_of(key) != Some(known) {
+            return None;
+        }
+        self.overwrite(Observation::gone(key.clone(), known))
+    }
+
     /// Takes the observation as true, whatever its version.
-    pub fn overwrite(&mut self, Observation { key, version, content, .. }: Observation<R>) -> Option<Change<R>> {
-        let was_undecodable = self.undecodable.remove(&key).is_some();
+    pub fn overwrite(&mut self, Observation { key, version, content }: Observation<R>) -> Option<Change<R>> {
+        let undecodable = self.undecodable.remove(&key);
+        let listed =
+            self.rows.get(&key).is_some_and(|row| row.listed) || undecodable.as_ref().is_some_and(|row| row.listed);
         let new = match content {
             Content::Record(record) => Some(record),
             Content::Nothing => None,
             Content::Undecodable(problem) => {
-                if !was_undecodable {
+                if undecodable.is_none() {
                     tracing::warn!(object = %key, err = problem, "An object does not decode");
                 }
-                self.undecodable.insert(key.clone(), Row { version, record: problem, listed: false });
+                self.undecodable.insert(key.clone(), Row { version, record: problem, listed });
                 None
             }
         };
@@ -219,7 +239,6 @@ impl<R: Record> Table<R> {
         }
         // The key that the table has is shared with queues and the index, so it is the one to keep.
         let (key, old) = self.rows.remove_entry(&key).map_or((key, None), |(shared, row)| (shared, Some(row)));
-        let listed = old.as_ref().is_some_and(|row| row.listed);
         let old = old.map(|row| row.record);
         for index_key in old.iter().flat_map(self.indexer) {
             self.index.remove(&(index_key, key.clone()));
@@ -242,7 +261,7 @@ impl<R: Record> Table<R> {
         self.undecodable.values_mut().for_each(|row| row.listed = false);
     }
 
-    fn has_passed(&self, observation: &Observation<R>) -> bool {
+    fn is_superseded_by_reply(&self, observation: &Observation<R>) -> bool {
         self.ahead.get(&observation.key).is_some_and(|version| *version >= observation.version)
     }
 }
@@ -259,7 +278,7 @@ mod tests {
 
     fn seen(key: &str, version: u64, record: Option<u64>) -> Observation<u64> {
         let content = record.map_or(Content::Nothing, Content::Record);
-        Observation { key: key.into(), version: ResourceVersion(version), content, is_finalized: false }
+        Observation { key: key.into(), version: ResourceVersion(version), content }
     }
 
     fn record(table: &Table<u64>, key: &str) -> Option<u64> {
@@ -269,11 +288,11 @@ mod tests {
     #[test]
     fn a_relist_reports_only_differences_and_keeps_what_we_wrote_meanwhile() {
         let mut table = table();
-        table.watched(seen("same", 1, Some(1)));
-        table.watched(seen("gone", 2, Some(3)));
+        table.apply_event(seen("same", 1, Some(1)));
+        table.apply_event(seen("gone", 2, Some(3)));
         table.begin_list();
-        table.replied(seen("written", 11, Some(5)));
-        assert_eq!(table.listed(seen("same", 9, Some(1))), None);
+        table.apply_reply(seen("written", 11, Some(5)));
+        assert_eq!(table.apply_list_item(seen("same", 9, Some(1))), None);
         assert_eq!(table.end_list(ResourceVersion(10)), [Change { key: "gone".into(), old: Some(3), new: None }]);
         assert_eq!(table.lookup(&"1".into()).map(Key::as_str).collect::<Vec<_>>(), ["same", "written"]);
         assert_eq!(table.get("same").unwrap().version, ResourceVersion(9));
@@ -282,22 +301,22 @@ mod tests {
     #[test]
     fn a_list_with_lower_versions_wins() {
         let mut table = table();
-        table.replied(seen("a", 100, Some(1)));
+        table.apply_reply(seen("a", 100, Some(1)));
         table.begin_list();
-        table.listed(seen("a", 5, Some(2)));
+        table.apply_list_item(seen("a", 5, Some(2)));
         table.end_list(ResourceVersion(5));
-        table.watched(seen("a", 6, Some(3)));
+        table.apply_event(seen("a", 6, Some(3)));
         assert_eq!(record(&table, "a"), Some(3));
     }
 
     #[test]
-    fn an_object_that_our_write_ended_is_not_revived() {
+    fn late_events_do_not_revive_an_object_whose_last_finalizer_we_removed() {
         let mut table = table();
-        table.watched(seen("a", 1, Some(1)));
-        table.replied(seen("a", 3, Some(2)));
-        table.replied(seen("a", 3, None));
-        assert_eq!(table.watched(seen("a", 2, Some(7))), None);
-        assert_eq!(table.watched(seen("a", 3, Some(2))), None);
+        table.apply_event(seen("a", 1, Some(1)));
+        table.apply_reply(seen("a", 3, Some(2)));
+        table.apply_reply(seen("a", 3, None));
+        assert_eq!(table.apply_event(seen("a", 2, Some(7))), None);
+        assert_eq!(table.apply_event(seen("a", 3, Some(2))), None);
         assert_eq!(record(&table, "a"), None);
     }
 
@@ -317,7 +336,7 @@ mod tests {
             let (mut table, mut watch, mut newest) = (table(), 0..exists.len(), None);
             for reply in replies.into_iter().chain(exists.iter().map(|_| None)) {
                 let Some(index) = reply.map(|index| index % exists.len()).or_else(|| watch.next()) else { continue };
-                if reply.is_some() { table.replied(at(index)) } else { table.watched(at(index)) };
+                if reply.is_some() { table.apply_reply(at(index)) } else { table.apply_event(at(index)) };
                 newest = newest.max(Some(index));
                 prop_assert_eq!(record(&table, "a"), newest.and_then(|index| exists[index].then_some(index as u64 + 1)));
                 prop_assert_eq!(table.index.len(), table.rows.len());

@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::{join, task::JoinHandle, time::sleep};
+use tokio::{
+    join,
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
 
 use super::{Status, Store};
 use crate::cluster::{
@@ -173,9 +177,103 @@ async fn after_a_broken_watch_a_large_kind_is_listed_only_for_a_sync() {
 
 #[tokio::test(start_paused = true)]
 async fn a_watch_without_bookmarks_is_only_renewed_at_its_timeout() {
-    let (mut it, _silent) = Fixture::watching().await;
-    it.assert_quiet_for(Duration::from_mins(3)).await;
-    it.expect_watch(10).await;
+    let mut it = Fixture::new(|store| store);
+    it.server.expect("limit=10000").await.reply(&whole(10, &[]));
+    let request = it.server.expect("watch=true").await;
+    let (_, rest) = request.line.split_once("timeoutSeconds=").unwrap();
+    let timeout = Duration::from_secs(rest.split('&').next().unwrap().parse().unwrap());
+    let silent = request.stream();
+    it.assert_quiet_for(timeout).await;
+    drop(silent);
+    let _renewed = it.expect_watch(10).await;
+    it.assert_quiet_for(Duration::from_mins(2)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_that_outlasts_its_timeout_counts_as_broken() {
+    let (mut it, _dead) = Fixture::watching().await;
+    it.server.expect("limit=500").await.reply(&first_page(4));
+    it.answer_list(4, &[]).await;
+    assert_eq!(it.store.get("a"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_that_breaks_during_a_sync_proves_nothing() {
+    let (mut it, watch) = Fixture::watching().await;
+    let sync = it.sync("b");
+    it.server.expect("limit=500").await.reply(&first_page(20));
+    let short = it.expect_watch(10).await;
+    drop(watch);
+    let _reopened = it.expect_watch(10).await;
+    // etcd was restored, and `b` was made at a version that the store had passed before.
+    short.send("BOOKMARK", &json!({"metadata": {"resourceVersion": "20"}}));
+    it.answer_list(20, &[widget("b", 7, 2)]).await;
+    assert_eq!(sync.await.unwrap(), Ok(Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lists_are_spaced_by_their_duration_up_to_a_minute_while_every_watch_fails() {
+    for code in [403, 410, 500, 504] {
+        let mut it = Fixture::new(|store| store);
+        let mut list = it.server.expect("limit=10000").await;
+        for (duration, spacing) in [(10, 40), (50, 60)] {
+            sleep(Duration::from_secs(duration)).await;
+            list.reply(&whole(10, &[]));
+            let answered = Instant::now();
+            it.server.expect("watch=true").await.fail(code, "no");
+            list = it.server.expect("limit=10000").await;
+            assert_eq!(answered.elapsed().as_secs(), spacing, "{code}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_does_not_decode_is_not_forgotten_when_it_is_read_during_a_list() {
+    let (mut it, key, huge) = (Fixture::new(|store| store), "a".into(), widget("a", 5, "huge"));
+    let mut page = first_page(10);
+    page["items"] = json!([huge]);
+    it.server.expect("limit=10000").await.reply(&page);
+    let last_page = it.server.expect("continue=more").await;
+    let answer = async { it.server.expect("widgets/a").await.reply(&huge) };
+    join!(it.store.refresh(&it.api, &key), answer).0.unwrap();
+    last_page.reply(&whole(10, &[]));
+    let _watch = it.expect_watch(10).await;
+    let sync = it.sync("a");
+    it.server.expect("limit=500").await.reply(&first_page(10));
+    assert!(sync.await.unwrap().unwrap_err().starts_with("the Widget a does not decode"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_not_found_during_the_list_after_a_restore_does_not_hide_a_new_object_of_that_name() {
+    let ((mut it, watch), key) = (Fixture::watching().await, "a".into());
+    watch.send("ERROR", &json!({"code": 504, "message": "Too large resource version"}));
+    let list = it.server.expect("limit=10000").await;
+    let details = json!({"name": "a", "group": "example.test", "kind": "widgets"});
+    let not_found = json!({"reason": "NotFound", "message": "m", "details": details}).to_string();
+    let answer = async { it.server.expect("widgets/a").await.reply_with(404, &[], &not_found) };
+    join!(it.store.refresh(&it.api, &key), answer).0.unwrap();
+    assert_eq!(it.store.get("a"), None);
+    list.reply(&whole(4, &[]));
+    let watch = it.expect_watch(4).await;
+    watch.send("ADDED", &widget("a", 6, 2));
+    watch.send("ADDED", &widget("b", 20, 3));
+    let sync = it.sync("a");
+    it.server.expect("limit=500").await.reply(&first_page(20));
+    assert_eq!(sync.await.unwrap(), Ok(Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_object_keeps_its_record_while_it_has_a_finalizer_or_a_grace_period() {
+    for (finalizers, seconds, expected) in [(json!(["f"]), 0, Some(2)), (json!([]), 30, Some(2)), (json!([]), 0, None)]
+    {
+        let ((mut it, _watch), key, mut deleted) = (Fixture::watching().await, "a".into(), widget("a", 11, 2));
+        deleted["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
+        deleted["metadata"]["deletionGracePeriodSeconds"] = json!(seconds);
+        deleted["metadata"]["finalizers"] = finalizers;
+        let answer = async { it.server.expect("widgets/a").await.reply(&deleted) };
+        join!(it.store.refresh(&it.api, &key), answer).0.unwrap();
+        assert_eq!(it.store.get("a"), expected, "{deleted}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

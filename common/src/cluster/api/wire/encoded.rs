@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use crate::cluster::{Key, ObjectMeta, ResourceVersion, api::error::ApiError};
 
@@ -48,6 +51,25 @@ impl<'a> Encoded<'a> {
         }
         let Identity { namespace, name, resource_version } = self.decode::<AnyObject>()?.metadata;
         Ok((Key::new(&namespace, &name), resource_version))
+    }
+
+    /// Whether the object is deleted, and neither a finalizer nor a grace period, such as a Pod's, keeps it.
+    pub(crate) fn is_finalized(&self) -> bool {
+        #[derive(Deserialize)]
+        struct AnyObject {
+            metadata: Lifecycle,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct Lifecycle {
+            deletion_timestamp: Option<IgnoredAny>,
+            deletion_grace_period_seconds: i64,
+            finalizers: Vec<IgnoredAny>,
+        }
+        let Ok(AnyObject { metadata }) = self.decode() else { return false };
+        metadata.deletion_timestamp.is_some()
+            && metadata.deletion_grace_period_seconds == 0
+            && metadata.finalizers.is_empty()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Takes a JSON list apart as it arrives, so that no more than one of its objects is held at a time.
 
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::encoded::check_size;
 use crate::cluster::{ResourceVersion, api::error::ApiError};
@@ -13,9 +13,9 @@ pub struct ListDecoder {
     /// The list with an empty `items`.
     envelope: Vec<u8>,
     /// The start of an object that the last chunk did not finish.
-    begun: Vec<u8>,
+    partial_item: Vec<u8>,
     depth: usize,
-    /// Whether the field of the list that is open is an array, which only `items` is.
+    /// Whether the top-level field that is being read is an array, which only `items` is.
     in_array: bool,
     in_string: bool,
     is_escaped: bool,
@@ -39,37 +39,39 @@ impl ListDecoder {
         while at < chunk.len() {
             if in_item(self) {
                 at += self.skip_item(&chunk[at..]);
-                if !in_item(self) && self.begun.is_empty() {
+                if !in_item(self) && self.partial_item.is_empty() {
                     each(&chunk[start..at]);
                 } else if !in_item(self) {
-                    self.begun.extend_from_slice(&chunk[start..at]);
-                    each(&std::mem::take(&mut self.begun));
+                    self.partial_item.extend_from_slice(&chunk[start..at]);
+                    each(&std::mem::take(&mut self.partial_item));
                 }
                 continue;
             }
-            let (byte, was_between) = (chunk[at], self.in_array && self.depth == IN_ITEMS);
+            let (byte, was_between_items) = (chunk[at], self.in_array && self.depth == IN_ITEMS);
             self.step(byte);
             if self.depth < IN_ITEMS {
                 self.in_array = false;
             } else if self.depth == IN_ITEMS && byte == b'[' && !self.in_string {
                 self.in_array = true;
             }
-            if !was_between || !self.in_array {
+            if !was_between_items || !self.in_array {
                 self.envelope.push(byte);
             }
             (start, at) = (at, at + 1);
         }
         if in_item(self) {
-            self.begun.extend_from_slice(&chunk[start..]);
+            self.partial_item.extend_from_slice(&chunk[start..]);
         }
-        check_size(self.begun.len().max(self.envelope.len()))
+        check_size(self.partial_item.len().max(self.envelope.len()))
     }
 
-    /// Fails for a list that was cut short.
+    /// Fails for a list that was cut short, and for a reply without `items`, which must not pass for an empty list.
     pub fn finish(self) -> Result<ListMeta, ApiError> {
         #[derive(Deserialize)]
         struct Envelope {
             metadata: ListMeta,
+            #[serde(rename = "items")]
+            _items: IgnoredAny,
         }
         Ok(serde_json::from_slice::<Envelope>(&self.envelope)?.metadata)
     }
