@@ -42,17 +42,23 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     if !is_plain && observed.live.is_none() {
         return Step::ReadClaimAndClass(intent.class.clone());
     }
-    let claim_waits = observed.unbound_claim().is_some();
+    let claim_waits = observed.waiting_claim().is_some();
     if claim_waits && created.rejection.is_none() && observed.written.is_empty() {
-        return write(observed, created, PvForm::Usual);
+        let mut volume = usual_pv(observed, created);
+        // A StorageClass is replaced by a delete and a create, so one that is missing may come back with `Retain`.
+        if observed.class().is_none() && !state.history.is_single_call() {
+            volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
+        }
+        return Step::WritePv(PvForm::Usual, volume.into());
     }
 
     let Some(aliases) = &observed.aliases else {
         return Step::FindAliases { ids: volume_ids(observed, created), name: intent.name.clone() };
     };
     let Some(existing) = &observed.existing_pv else { return Step::ReadPv(intent.name.clone()) };
-    if existing.as_ref().is_some_and(|existing| is_same_volume(observed, created, existing)) {
-        return provisioned(created);
+    if let Some(existing) = existing.as_ref().filter(|existing| is_same_volume(observed, created, existing)) {
+        let is_orphan = existing.metadata.labels.contains_key(orphan::LABEL);
+        return if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
     }
     if let Some(alias) = aliases.first() {
         tracing::info!(volume = intent.name, pv = %alias, "Another PV records the volume");
@@ -94,14 +100,11 @@ fn after_write(observed: &Observed, state: &mut State, created: &Arc<Created>) -
     let (form, outcome) = observed.written.last()?;
     let error = match (form, outcome) {
         (PvForm::Usual, Ok(())) => return Some(provisioned(created)),
-        (_, Ok(())) => {
-            let report = Report::Orphaned(created.clone(), orphan_name(observed, created));
-            return Some(Ending::new(Outcome::Idle).clearing(&created.intent).reporting(report).into());
-        }
+        (_, Ok(())) => return Some(orphaned(created, orphan_name(observed, created))),
         (_, Err(error)) => error,
     };
     let has_alternative = match form {
-        PvForm::Usual => error.is_conflict() || (error.is_invalid() && observed.unbound_claim().is_none()),
+        PvForm::Usual => error.is_conflict() || (error.is_invalid() && observed.waiting_claim().is_none()),
         PvForm::Orphan => error.is_invalid(),
         PvForm::BareOrphan => false,
     };
@@ -121,12 +124,17 @@ fn write_orphan(observed: &Observed, created: &Created) -> Step {
     write(observed, created, if was_invalid { PvForm::BareOrphan } else { PvForm::Orphan })
 }
 
-fn write(observed: &Observed, created: &Created, form: PvForm) -> Step {
+/// If the StorageClass's policy has changed since the request was built, `Retain` wins.
+fn usual_pv(observed: &Observed, created: &Created) -> PersistentVolume {
     let mut volume = created.volume.clone();
-    // If the StorageClass's policy has changed since the request was built, `Retain` wins.
     if observed.class().is_some_and(|class| class.reclaim_policy != ReclaimPolicy::Delete) {
         volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
     }
+    volume
+}
+
+fn write(observed: &Observed, created: &Created, form: PvForm) -> Step {
+    let mut volume = usual_pv(observed, created);
     if form != PvForm::Usual {
         let is_deleted = matches!(observed.live, Some(Live { claim: ClaimState::Deleted | ClaimState::Replaced, .. }));
         orphan::mark(&mut volume, !is_deleted);
@@ -142,10 +150,10 @@ fn write(observed: &Observed, created: &Created, form: PvForm) -> Step {
     Step::WritePv(form, volume.into())
 }
 
-/// The volume's own name, unless another volume's PV has that.
+/// The volume's own name, unless another volume's PV has it, or another provisioner will need it for the claim.
 fn orphan_name(observed: &Observed, created: &Created) -> String {
     let name = &created.intent.name;
-    if !matches!(observed.existing_pv, Some(Some(_))) {
+    if !matches!(observed.existing_pv, Some(Some(_))) && observed.unbound_claim().is_none() {
         return name.clone();
     }
     // Two nodes' drivers may give their volumes the same handle.
@@ -170,8 +178,8 @@ fn is_same_volume(observed: &Observed, created: &Created, existing: &PersistentV
         && VolumeId::of(scope.plugin, existing.clone()).is_some_and(|id| volume_ids(observed, created).contains(&id))
 }
 
-/// Upstream deletes a volume that is too small or was not filled, and keeps one that has no in-tree form. A volume that
-/// is retained against its intent's policy may hold data.
+/// Upstream deletes a volume that is too small or was not filled, and keeps one that has no in-tree form. If the policy
+/// was forced to `Retain`, an earlier request may have made the volume, so it may hold data.
 fn may_discard(created: &Created, rejection: &Rejection) -> bool {
     !matches!(rejection, Rejection::Untranslatable(_))
         && created.volume.spec.persistent_volume_reclaim_policy == created.intent.policy
@@ -198,6 +206,10 @@ fn provisioned(created: &Arc<Created>) -> Step {
         .clearing(&created.intent)
         .reporting(Report::Provisioned(created.clone()))
         .into()
+}
+
+fn orphaned(created: &Arc<Created>, name: String) -> Step {
+    Ending::new(Outcome::Idle).clearing(&created.intent).reporting(Report::Orphaned(created.clone(), name)).into()
 }
 
 /// Keeps the volume for another attempt to write its PV, with no further call. Each cause is reported once.

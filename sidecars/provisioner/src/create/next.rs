@@ -11,13 +11,17 @@ use super::{
     conclude::conclude,
     failure::{LAST_TRIES, after_call_error, after_failure, give_up},
     node_election::compete,
-    observed::Observed,
+    observed::{ClaimState, Observed},
     state::{Attempt, History, State},
     step::{Ending, Order, Report, Step},
     trust::{self, Objection, Vetted},
 };
 use crate::{
-    intent::Intent,
+    intent::{
+        Intent,
+        class::ResolvedClass,
+        secrets::{self, Names},
+    },
     journal::{self, Entry, Found, Recorded},
     records::{class_name, scheduled_node, selected_node},
 };
@@ -67,7 +71,7 @@ fn decide(observed: &Observed, state: &mut State) -> Step {
 /// Takes up a journal entry: our own after a failed call, or one that another process left.
 fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
     let (intent, history, settings) = (&found.entry.intent, state.history, observed.settings);
-    // Whatever made the entry needless, a claim that still waits gets a reconcile without it.
+    // If the claim is still pending, it is reconciled again once the entry is cleared.
     let outcome = if observed.waiting_claim().is_some() { Outcome::Wait(Duration::ZERO) } else { Outcome::Idle };
     let cleared = Ending::new(outcome).clearing(intent);
 
@@ -75,8 +79,18 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         Some(volume) => volume.as_ref().is_some_and(|volume| settings.scope.is_here(volume)),
         None => observed.cache.volume.as_ref().is_some_and(|volume| volume.id.is_some()),
     };
+    let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
     if is_recorded {
-        return cleared.into();
+        let may_be_another_volume = history.was_open && is_class_replaced;
+        return if may_be_another_volume { cleared.reporting(request_changed(intent)) } else { cleared }.into();
+    }
+
+    // Upstream gives up a claim that is bound to another PV or has moved, even if that claim is deleted later.
+    if observed.waiting_claim().is_none() && history.is_open && !history.is_incomplete && !history.had_final_error {
+        match &observed.live {
+            None => return Step::ReadClaimAndClass(intent.class.clone()),
+            Some(live) => state.history.is_incomplete = !matches!(live.claim, ClaimState::Deleted),
+        }
     }
 
     // Another process may have written a PV that the cache lacks, and its entry is checked against the live claim.
@@ -96,9 +110,10 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         vetted => vetted,
     };
 
-    let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
     match observed.waiting_claim() {
-        Some(claim) if !history.is_open || is_class_replaced => return build_afresh(observed, state, claim),
+        Some(claim) if !history.is_open || is_class_replaced || names_another_secret(observed, claim, intent) => {
+            return build_afresh(observed, state, claim);
+        }
         None if !history.was_open => return cleared.into(),
         None if !history.is_open && history.last_tries >= LAST_TRIES => {
             return cleared.reporting(give_up(intent)).into();
@@ -113,6 +128,15 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
     }
 }
 
+/// A StorageClass can take the Secret's name from the claim's annotations, and its owner can correct those.
+fn names_another_secret(observed: &Observed, claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
+    let Some(class) = observed.class() else { return false };
+    let names = Names { volume: &intent.name, claim: &claim.metadata.key(), annotations: &claim.metadata.annotations };
+    ResolvedClass::of(class, observed.settings.scope.plugin)
+        .and_then(|resolved| secrets::for_provisioner(&resolved.class.parameters, &names))
+        .is_ok_and(|secret| secret != intent.secrets.provisioner)
+}
+
 fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
     let (intent, settings) = (&found.entry.intent, observed.settings);
     if found.is_trusted {
@@ -121,7 +145,8 @@ fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
     if observed.source_matches == Some(false) {
         return Err(Objection::Overruled("its claim's source has another ID"));
     }
-    let (claim, class) = (observed.unbound_claim().map(|it| &**it), observed.class().map(|it| &**it));
+    let claim = observed.unbound_claim().map(|claim| &**claim);
+    let class = observed.class().map(|class| &**class).filter(|class| settings.scope.is_our_name(&class.provisioner));
     trust::vet(intent, claim, class, &settings.naming, settings.scope.plugin)
 }
 
@@ -176,8 +201,8 @@ fn build_afresh(observed: &Observed, state: &mut State, claim: &Arc<PersistentVo
         Some(Recorded::Superseded) => return Ending::new(Outcome::Retry).into(),
         Some(Recorded::Durably | Recorded::InMemory) => {}
     }
-    // A stale claim may have had a volume that was retained, and this call would bring it back under the policy
-    // `Delete`. After any later call, the same reads come before the PV is written.
+    // The cached claim may already be deleted, and its volume retained. CreateVolume would return that volume and its
+    // new PV would say `Delete`, so the claim is read first. After any later call, it is read before the PV is written.
     if state.history.is_blank() && observed.live.is_none() {
         return Step::ReadClaimAndClass(intent.class.clone());
     }
@@ -246,12 +271,13 @@ fn replacement(
     // The driver may answer the new request with the volume that the old one made.
     entry.retains =
         old.retains || (old.intent.policy == ReclaimPolicy::Retain && intent.policy != ReclaimPolicy::Retain);
-    let warning = (old.intent.class_uid != intent.class_uid && !old.intent.has_same_request(intent)).then(|| {
-        let message = "its StorageClass was replaced while a call was open; the old request may have made a volume of \
-                       this name that no PV will record";
-        Report::Unfinished(old.intent.clone(), message.into())
-    });
-    (entry, warning)
+    (entry, (!old.intent.has_same_request(intent)).then(|| request_changed(&old.intent)))
+}
+
+fn request_changed(old: &Arc<Intent>) -> Report {
+    let message = "a call was open, and then its StorageClass was replaced or its request changed; the old request may \
+                   have made a volume of this name that no PV will record";
+    Report::Unfinished(old.clone(), message.into())
 }
 
 fn failed(cause: String) -> Step {

@@ -20,7 +20,7 @@ pub enum Step {
     ReadClaimAndClass(String),
     /// Reads the PV of this name.
     ReadPv(String),
-    /// Syncs the PVs, and finds those that name one of the volumes but do not have the name.
+    /// Syncs the PVs, and finds those, other than `name`, that have one of these handles.
     FindAliases {
         ids: Vec<VolumeId>,
         name: String,

@@ -34,7 +34,9 @@ enum NameMatch {
 pub enum Objection {
     #[error("{0}")]
     Overruled(&'static str),
-    #[error("only a live StorageClass can name the Secrets of the PV, and {0:?} is missing or unusable")]
+    #[error(
+        "only a live StorageClass can confirm the parameters and Secrets in the journal, and {0:?} is missing or unusable"
+    )]
     NeedsClass(String),
 }
 
@@ -75,6 +77,12 @@ pub fn vet(
     };
     let is_vouched_for = same_request && resolved.as_ref().is_some_and(yields_secret);
 
+    // Parameters and mount options can name another's data, so on the entry's word alone no claim gets the volume.
+    let has_unchecked_parameters = !same_request && !intent.parameters.is_empty();
+    if claim.is_some() && (has_unchecked_parameters || (class.is_none() && !intent.usage.mount_options.is_empty())) {
+        return Err(Objection::NeedsClass(intent.class.clone()));
+    }
+
     let mut overrides = PvOverrides { secrets: intent.secrets.provisioner_only(), ..intent.overrides() };
     match resolved.as_ref().map(|resolved| resolved.secrets(&names)) {
         Some(Ok(live)) => overrides.secrets = secrets::Secrets { provisioner: overrides.secrets.provisioner, ..live },
@@ -86,7 +94,7 @@ pub fn vet(
     if let Some(class) = class {
         overrides.mount_options.clone_from(&class.mount_options);
     }
-    if name_match == NameMatch::Doubtful && claim.is_none() {
+    if claim.is_none() && (name_match == NameMatch::Doubtful || has_unchecked_parameters) {
         overrides.policy = ReclaimPolicy::Retain;
     }
     Ok(Vetted { overrides, is_vouched_for })
@@ -183,8 +191,8 @@ mod tests {
         assert!(vouched(|_| {}) && vouched(|case| case.claim = None));
         assert!(!vouched(|case| case.intent.secrets.provisioner = Some(secret("theirs"))));
         assert!(!vouched(|case| case.class = None));
-        assert!(!vouched(|case| (case.intent.class_uid, case.intent.parameters) =
-            ("replaced".into(), [("a".into(), "b".into())].into())));
+        assert!(!vouched(|case| (case.claim, case.intent.class_uid, case.intent.parameters) =
+            (None, "replaced".into(), [("a".into(), "b".into())].into())));
     }
 
     #[test]
@@ -200,6 +208,19 @@ mod tests {
         let without_class =
             verdict(|case| (case.class, case.intent.secrets.node_stage) = (None, Some(secret("theirs"))));
         assert_eq!(without_class, Err(Objection::NeedsClass("c".into())));
+    }
+
+    #[test]
+    fn parameters_that_no_class_confirms_reach_no_claim_and_are_never_deletable() {
+        fn forge(case: &mut Case) {
+            (case.class, case.intent.parameters) = (None, [("folder".into(), "theirs".into())].into());
+        }
+        assert_eq!(verdict(forge), Err(Objection::NeedsClass("c".into())));
+        let without_claim = verdict(|case| {
+            forge(case);
+            case.claim = None;
+        });
+        assert_eq!(without_claim.unwrap().overrides.policy, ReclaimPolicy::Retain);
     }
 
     #[test]

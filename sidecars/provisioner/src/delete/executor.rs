@@ -14,7 +14,7 @@ use metrics::{counter, gauge, histogram};
 use outrigger_common::{
     cluster::{
         Key, Object,
-        api::{Patch, Subresource},
+        api::{Encoded, Patch, Selector, Subresource},
         events::ObjectReference,
         finalizers,
         queue::{Outcome, PerKey, Queue},
@@ -217,6 +217,8 @@ impl Deleter {
             }
             Step::ExpireOrphan(orphan) => {
                 let mut patch = finalizers::add_strategic(&orphan.uid, &orphan.finalizers, FINALIZER);
+                // A person who sets `Retain` again then has the last word.
+                patch["metadata"]["annotations"] = json!({DELETABLE: null});
                 patch["spec"] = json!({"persistentVolumeReclaimPolicy": ReclaimPolicy::Delete});
                 self.patch_orphan(key, orphan, &patch).await?
             }
@@ -242,7 +244,8 @@ impl Deleter {
 
     async fn find_holders(self: &Arc<Self>, key: &Key, id: Option<VolumeId>, attached: bool) -> anyhow::Result<Update> {
         let volumes = &self.context.volumes;
-        let find_aliases = volumes.sync(|volumes| aliases(volumes, key, id));
+        let elsewhere = self.aliases_on_other_nodes(key, id).await?;
+        let find_aliases = volumes.sync(|volumes| [aliases(volumes, key, id), elsewhere].concat());
         if !attached {
             let aliases = find_aliases.await?;
             return Ok(Box::new(|observed| observed.aliases = Some(aliases)));
@@ -254,6 +257,34 @@ impl Deleter {
             attachments = self.attachments.sync(|it| attached_as(it, key, id, &aliases)).await?;
         }
         Ok(Box::new(|observed| (observed.aliases, observed.attachments) = (Some(aliases), Some(attachments))))
+    }
+
+    /// With `--node-deployment` the store lacks other nodes' PVs. A PV without affinity may name one of their volumes.
+    async fn aliases_on_other_nodes(&self, key: &Key, id: Option<VolumeId>) -> anyhow::Result<Vec<Alias>> {
+        let Context { scope, volumes, term, .. } = &*self.context;
+        let action = volumes.get(key.as_str()).and_then(|record| record.action);
+        let has_no_affinity = matches!(action.as_deref(), Some(PvAction::Delete(it)) if it.spec.affinity().is_empty());
+        let mut found = Vec::new();
+        if !has_no_affinity || id.is_none() || scope.local.as_ref().is_none_or(|local| local.segment.is_none()) {
+            return Ok(found);
+        }
+        let mut outcome = Ok(());
+        let check = |object: &Encoded| match object.decode::<PersistentVolume>() {
+            Ok(other) if scope.is_served(&other) && !scope.is_here(&other) => {
+                let name = other.metadata.key();
+                if VolumeId::of(scope.plugin, other) == id {
+                    found.push(Alias { name, is_to_be_deleted: false });
+                }
+            }
+            Ok(_) => {}
+            Err(error) => outcome = Err(error),
+        };
+        term.api
+            .list(PersistentVolume::KIND, &Selector::default(), check)
+            .await
+            .and(outcome)
+            .context("cannot list PVs")?;
+        Ok(found)
     }
 
     async fn patch(&self, key: &Key, patch: &Patch) -> anyhow::Result<Done> {

@@ -76,7 +76,7 @@ pub enum Step<'a> {
     /// Guarded by the PV's version, because its policy may be `Delete` again.
     RemoveFinalizerIfRetained,
     ReadSecret(&'a PersistentVolume),
-    /// Syncs the PVs and, if it is true, the VolumeAttachments.
+    /// Syncs the PVs and, if `attachments` is set, the VolumeAttachments.
     FindHolders {
         attachments: bool,
     },

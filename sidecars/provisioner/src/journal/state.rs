@@ -60,7 +60,7 @@ struct Stored {
 #[derive(Default)]
 pub struct JournalState {
     owner: String,
-    /// The shards' names, less their number.
+    /// The common prefix of the Leases' names.
     stem: Key,
     shards: BTreeMap<Key, Arc<Shard>>,
     stored: HashMap<Key, Stored>,
@@ -143,7 +143,9 @@ impl JournalState {
 
         let mut diff = Diff::default();
         for (key, stored) in &self.stored {
-            if stored.entry.owner != self.owner && !before.contains_key(key) {
+            // While we have an entry of our own for the claim, its key is in the queue already.
+            let has_new_owner = |old: &Stored| old.entry.owner != stored.entry.owner && !self.own.contains_key(key);
+            if stored.entry.owner != self.owner && before.get(key).is_none_or(has_new_owner) {
                 diff.added.push(key.clone());
             }
         }
