@@ -1,6 +1,9 @@
 //! Roles that grant less than the stock ones.
 
-use crate::prelude::*;
+use crate::{
+    fixtures::{NODE, attached, provisioned},
+    prelude::*,
+};
 
 scenarios! {
     differs: [
@@ -10,6 +13,7 @@ scenarios! {
         a_delete_waits_while_attachments_cannot_be_listed,
         a_claim_waits_while_nodes_cannot_be_listed,
         a_restore_needs_no_update_on_snapshots,
+        an_attacher_detaches_without_get_on_attachments,
     ],
 }
 
@@ -127,4 +131,18 @@ async fn a_restore_needs_no_update_on_snapshots(w: &mut World) -> Result<()> {
     }
     until_reported_missing(&provisioner, "update", "volumesnapshots").await?;
     check_logged_once(&provisioner, &[("update", "volumesnapshots")]).await
+}
+
+async fn an_attacher_detaches_without_get_on_attachments(w: &mut World) -> Result<()> {
+    w.restrict(Attacher, |resource, verb| (resource, verb) == ("volumeattachments", "get")).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    let attacher = w.start(Attacher, NO_RETRIES).await?;
+    w.class(json!({})).await?;
+    w.csi_node(NODE, &[]).await?;
+    let (_, volume) = provisioned(w, "data").await?;
+    let attachment = attached(w, "data", &volume).await?;
+    attachment.delete().await?;
+    attachment.until_gone().await?;
+    assert_eq!(w.driver.count::<Unpublish>(), 1);
+    check_logged_once(&attacher, &[("get", "volumeattachments")]).await
 }

@@ -30,6 +30,20 @@ impl Api {
         unless_not_found(self.fetch_object(&Request::get(kind, key)?).await)
     }
 
+    /// Like [`Self::get_raw`], for a watched kind. Release 0.1's chart lets some of those be listed but not read, and a
+    /// consistent list of the one name says the same.
+    pub(crate) async fn get_or_list(&self, kind: Kind, key: &Key) -> Result<Option<Encoded<'static>>, ApiError> {
+        match self.if_forbidden("each object is listed instead").get_raw(kind, key).await {
+            Err(error) if error.lacks_permission() => {}
+            outcome => return outcome,
+        }
+        let fields = Some(format!("metadata.name={}", key.name()));
+        let mut found = None;
+        let keep = |object: &Encoded| found = Some(object.to_static());
+        self.list(kind, &Selector { namespace: key.namespace().into(), labels: None, fields }, keep).await?;
+        Ok(found)
+    }
+
     /// Creates an object of a built-in kind. `namespace` is empty for a cluster-scoped one.
     pub async fn create<K>(&self, namespace: &str, object: &K) -> Result<Encoded<'static>, ApiError>
     where

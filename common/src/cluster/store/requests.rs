@@ -15,12 +15,12 @@ use crate::cluster::{
 impl<R: Record> Store<R> {
     /// Reads an object from the API server. `None` if it does not exist.
     pub async fn fetch<O: Object>(&self, api: &Api, key: &Key) -> Result<Option<O>, ApiError> {
-        self.send(key, api.get_raw(self.kind, key)).await?.map(|reply| reply.decode()).transpose()
+        self.send(key, api.get_or_list(self.kind, key)).await?.map(|reply| reply.decode()).transpose()
     }
 
     /// Brings one record up to date, for when a failed precondition shows that the watch is behind.
     pub async fn refresh(&self, api: &Api, key: &Key) -> Result<(), ApiError> {
-        self.send(key, api.get_raw(self.kind, key)).await.map(drop)
+        self.send(key, api.get_or_list(self.kind, key)).await.map(drop)
     }
 
     /// Creates an object. `namespace` is empty for a cluster-scoped one.

@@ -20,6 +20,10 @@ impl<'a> Encoded<'a> {
         Self(bytes.into())
     }
 
+    pub(crate) fn to_static(&self) -> Encoded<'static> {
+        Encoded(Cow::Owned(self.0.to_vec()))
+    }
+
     /// Decodes the fields that `T` has.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         Ok(serde_json::from_slice(&self.0)?)
