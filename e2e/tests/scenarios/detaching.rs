@@ -229,7 +229,8 @@ async fn a_stale_attachment_is_not_published_after_its_deletion(w: &mut World) -
     proxy.hold_watches(Some("volumeattachments"));
     attachment.delete().await?;
     let before = w.driver.count::<Publish>();
-    register(w, "n", "id-n").await?;
+    // The return of the driver ends the back-off.
+    w.driver.listen()?;
     attachment.until_gone().await?;
     assert_eq!(w.driver.count::<Publish>(), before);
     assert!(published_on(w, "id-v").is_empty());
