@@ -24,8 +24,9 @@ scenarios! {
         a_vendors_chart_bundles_the_library,
         another_chart_can_hold_two_drivers,
         each_account_gets_the_rules_of_the_sidecars_in_its_pod,
-        a_node_provisions_with_the_per_node_layouts_flags_and_roles,
+        a_node_provisions_and_expands_with_the_per_node_layouts_flags_and_roles,
         the_per_node_journal_policy_admits_only_provisioners,
+        the_controllers_take_every_flag_that_the_chart_can_give,
     ],
 }
 
@@ -322,7 +323,7 @@ async fn install_per_node(w: &World) -> Result<Workload> {
     Workload::install(w, values, "node").await
 }
 
-async fn a_node_provisions_with_the_per_node_layouts_flags_and_roles(w: &mut World) -> Result<()> {
+async fn a_node_provisions_and_expands_with_the_per_node_layouts_flags_and_roles(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     w.driver.storage().node_topology = [(key.clone(), "local".into())].into();
     w.node(NODE_NAME, &key, "local").await?;
@@ -337,6 +338,9 @@ async fn a_node_provisions_with_the_per_node_layouts_flags_and_roles(w: &mut Wor
     // The journal's policy let the provisioner through.
     assert!(requests(w, "create", "leases") > 0);
     assert_eq!(provisioner.metric("csi_sidecar_journal_active", &[]), Some(1.));
+    let _resizer = node.start(w, "csi-resizer").await?;
+    claim.patch(sized("2Gi")).await?;
+    volume.until_field("/spec/capacity/storage", "2Gi").await?;
     claim.delete().await?;
     volume.until_gone().await?;
     assert_eq!(w.driver.count::<Delete>(), 1);
@@ -367,5 +371,25 @@ async fn the_per_node_journal_policy_admits_only_provisioners(w: &mut World) -> 
         let admitted = [&node, &other_provisioner, &attacher].map(|writer| is_admitted(writer, &metadata).unwrap());
         assert_eq!(admitted, expected, "{metadata}");
     }
+    Ok(())
+}
+
+async fn the_controllers_take_every_flag_that_the_chart_can_give(w: &mut World) -> Result<()> {
+    let sidecars = merged(example("everything")?["outrigger"].take(), json!({"features": {"capacity": false}}));
+    let values = json!({"outrigger": sidecars, "storageClasses": [{"name": w.own("class")}]});
+    let controller = Workload::install(w, merged(example("minimal")?, values), "controller").await?;
+    assert!(has(&controller.pod["containers"][1]["args"], "--delete-orphans-after=720h"));
+    let mut running = Vec::new();
+    for program in ["csi-provisioner", "csi-attacher", "csi-resizer"] {
+        running.push(controller.start(w, program).await?);
+    }
+    let labels = json!({"team": "a", "billing.example.com/unit": "b", "other": "c"});
+    let metadata = json!({"labels": labels, "annotations": {"example.com/backup": "daily"}});
+    w.bound(&w.claim("data", json!({"metadata": metadata})).await?).await?;
+    let parameters = w.driver.calls::<Create>().remove(0).parameters;
+    let passed: Vec<_> = parameters.keys().filter_map(|key| key.strip_prefix("csi.storage.k8s.io/pvc/")).collect();
+    let expected =
+        ["annotation/example.com/backup", "label/billing.example.com/unit", "label/team", "name", "namespace"];
+    assert_eq!(passed, expected);
     Ok(())
 }
