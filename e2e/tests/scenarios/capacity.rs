@@ -1,22 +1,27 @@
 //! CSIStorageCapacity objects.
 
+use outrigger_e2e::proxy::Proxy;
 use outrigger_proto::csi::GetCapacityRequest;
 
-use crate::prelude::*;
+use crate::{fixtures::undecodable, prelude::*, topology::nodes_without_topology};
 
 scenarios! {
     same: [each_class_has_one_capacity_object_in_each_segment, a_node_publishes_its_own_segment],
-    differs: [existing_capacity_objects_are_adopted_and_get_their_owner, a_new_nodes_capacity_is_published_before_two_thousand_others_are_refreshed @ Heavy],
+    differs: [
+        existing_capacity_objects_are_adopted_and_get_their_owner,
+        a_new_nodes_capacity_is_published_before_two_thousand_others_are_refreshed @ Heavy,
+        nodes_in_bad_order_hold_up_no_other_segment,
+        an_object_is_kept_while_its_node_or_class_does_not_decode,
+        an_object_is_kept_when_a_stale_cache_lacks_its_node,
+    ],
 }
 
 const KIND: &str = "CSIStorageCapacity";
 const LATE: &str = "WaitForFirstConsumer";
+const FLAGS: &str = "--enable-capacity --capacity-ownerref-level=-1 --kube-api-capacity-qps=1000";
 
 async fn start(w: &World, flags: &str) -> Result<Sidecar> {
-    let launch = w
-        .launch(Provisioner)
-        .await?
-        .flags("--enable-capacity --capacity-ownerref-level=-1 --kube-api-capacity-qps=1000");
+    let launch = w.launch(Provisioner).await?.flags(FLAGS);
     launch.flags(flags).env("NAMESPACE", &w.name).env("POD_NAME", "pod").env("NODE_NAME", "n1").start().await
 }
 
@@ -169,5 +174,91 @@ async fn a_new_nodes_capacity_is_published_before_two_thousand_others_are_refres
         first.accessibility_requirements.as_ref().unwrap().requisite.len() == 2001
             && w.driver.call::<Create>(2).await? == first
     );
+    Ok(())
+}
+
+async fn nodes_in_bad_order_hold_up_no_other_segment(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    nodes_without_topology(w, &key).await?;
+    for (node, zone) in [("n1", "a"), ("n2", "failing"), ("n3", "negative"), ("n4", "z")] {
+        w.node(node, &key, zone).await?;
+    }
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    let zone_key = key.clone();
+    w.driver.script(move |request: &GetCapacityRequest| {
+        match request.accessible_topology.as_ref().unwrap().segments.get(&zone_key).map(String::as_str) {
+            Some("failing") => Act::fail(Code::Internal),
+            Some("negative") => Act::<GetCapacityRequest>::Alter(|reply| reply.available_capacity = -1),
+            _ => Act::Serve,
+        }
+    });
+    let _provisioner = start(w, NO_RETRIES).await?;
+    until_published(w, &["class - 1Ti", "class a 1Ti", "class negative 0", "class z 1Ti"]).await?;
+
+    w.api.object("CSINode", &w.own("keyless")).patch(json!({"spec": {"drivers": []}})).await?;
+    w.api.object("Node", &w.own("unlabelled")).patch(json!({"metadata": {"labels": {&key: "b"}}})).await?;
+    w.api.object("Node", &w.own("n4")).patch(json!({"metadata": {"labels": {&key: null}}})).await?;
+    until_published(w, &["class a 1Ti", "class b 1Ti", "class negative 0"]).await.map(drop)
+}
+
+async fn start_through(w: &World, proxy: &Proxy) -> Result<Sidecar> {
+    let launch = w.launch(Provisioner).await?.path("--kubeconfig", &proxy.kubeconfig).flags(FLAGS).flags(NO_RETRIES);
+    launch.env("NAMESPACE", &w.name).start().await
+}
+
+async fn uids(w: &World) -> Result<Vec<Value>> {
+    Ok(w.api.list(KIND).await?.into_iter().map(|mut object| object["metadata"]["uid"].take()).collect())
+}
+
+async fn an_object_is_kept_while_its_node_or_class_does_not_decode(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.node("odd", &key, "a").await?;
+    let class = w.class(json!({"volumeBindingMode": LATE})).await?;
+    let provisioner = start(w, "").await?;
+    until_published(w, &["class a 1Ti"]).await?;
+    provisioner.terminate().await?;
+    let before = uids(w).await?;
+
+    for (resource, name) in [("nodes", w.own("odd")), ("csinodes", w.own("odd")), ("storageclasses", class.name)] {
+        let proxy = w.proxy(Provisioner).await?;
+        proxy.judge(undecodable(resource, name));
+        let provisioner = start_through(w, &proxy).await?;
+        provisioner.until_logged("Keeping the CSIStorageCapacity").await?;
+
+        // Other classes and nodes come and go meanwhile.
+        let other = w.named_class("other", json!({"volumeBindingMode": LATE})).await?;
+        let node = w.node("other", &key, "b").await?;
+        let has_other = |all: &[Value]| all.iter().any(|object| object["storageClassName"] == other.name);
+        w.api.until_listed(KIND, "the other class's object", has_other).await?;
+        other.delete().await?;
+        w.api.until_listed(KIND, "the other class's objects to go", |all| !has_other(all)).await?;
+        for object in node {
+            object.delete().await?;
+        }
+        provisioner.terminate().await?;
+        assert!(uids(w).await?.contains(&before[0]), "{resource}");
+    }
+    let _provisioner = start(w, "").await?;
+    until_published(w, &["class a 1Ti"]).await?;
+    assert_eq!(uids(w).await?, before);
+    Ok(())
+}
+
+async fn an_object_is_kept_when_a_stale_cache_lacks_its_node(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    let proxy = w.proxy(Provisioner).await?;
+    proxy.freeze_cache(&w.api, "nodes").await?;
+    w.node("n1", &key, "a").await?;
+    let provisioner = start(w, "").await?;
+    until_published(w, &["class a 1Ti"]).await?;
+    provisioner.terminate().await?;
+    let before = uids(w).await?;
+
+    w.driver.storage().free_bytes = GIB;
+    let provisioner = start_through(w, &proxy).await?;
+    until_published(w, &["class a 1Gi"]).await?;
+    provisioner.until_idle("csitopology").await?;
+    assert_eq!((uids(w).await?, requests(w, "delete", "csistoragecapacities")), (before, 0));
     Ok(())
 }

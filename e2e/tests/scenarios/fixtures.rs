@@ -66,3 +66,19 @@ pub async fn with_at_most<R: Call, T>(
 pub fn warnings(sidecar: &Sidecar) -> Vec<String> {
     sidecar.log().lines().filter(|line| line.starts_with(['W', 'E'])).map(String::from).collect()
 }
+
+/// Gives the object `name` labels that do not decode, in every list and watch event of `resource`.
+pub fn undecodable(resource: &'static str, name: String) -> impl FnMut(&str) -> Verdict {
+    let spoil = move |object: &mut Value| {
+        if object["metadata"]["name"] == name {
+            object["metadata"]["labels"] = json!(7);
+        }
+    };
+    let spoil_all = move |answer: &mut Value| match answer.get_mut("items").and_then(Value::as_array_mut) {
+        Some(items) => items.iter_mut().for_each(&spoil),
+        None => spoil(&mut answer["object"]),
+    };
+    move |line| {
+        if line.contains(&format!("/{resource}?")) { Verdict::rewrite(spoil_all.clone()) } else { Verdict::Pass }
+    }
+}

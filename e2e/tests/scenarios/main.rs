@@ -26,6 +26,7 @@ mod attaching;
 mod capacity;
 mod certificates;
 mod charts;
+mod claim_metadata;
 mod credentials;
 mod deleting;
 mod detaching;
@@ -68,6 +69,7 @@ mod starting;
 mod streams;
 mod topology;
 mod unfinished_copies;
+mod waiting;
 mod windows;
 mod wire;
 
@@ -95,6 +97,8 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         stale_lists::ALL,
         refusals::ALL,
         endless_objects::ALL,
+        waiting::ALL,
+        claim_metadata::ALL,
         capacity::ALL,
         roles::ALL,
         starting::ALL,

@@ -2,7 +2,7 @@
 
 use outrigger_proto::csi::{GetCapacityRequest, Topology};
 
-use crate::prelude::*;
+use crate::{fixtures::undecodable, prelude::*};
 
 scenarios! {
     same: [
@@ -14,7 +14,13 @@ scenarios! {
         nodes_with_room_compete_for_an_immediate_claim,
         without_immediate_binding_a_node_waits_to_be_selected,
     ],
-    differs: [a_claim_starts_when_its_nodes_driver_registers, a_node_competes_without_topology_and_for_a_beta_class_annotation],
+    differs: [
+        a_claim_starts_when_its_nodes_driver_registers,
+        a_node_competes_without_topology_and_for_a_beta_class_annotation,
+        each_node_is_offered_with_the_keys_that_the_driver_registered_on_it,
+        a_claim_on_a_node_without_topology_is_rescheduled_after_the_longest_retry_interval,
+        a_node_that_does_not_decode_holds_up_only_its_own_claims,
+    ],
 }
 
 const LATE: &str = "WaitForFirstConsumer";
@@ -223,5 +229,118 @@ async fn a_node_competes_without_topology_and_for_a_beta_class_annotation(w: &mu
     let class = w.class(json!({})).await?;
     let special = json!({"metadata": {"annotations": {"volume.beta.kubernetes.io/storage-class": class.name}}, "spec": {"storageClassName": null}});
     assert_eq!(w.bound(&w.claim("data", special).await?).await?.read().await?["spec"]["storageClassName"], class.name);
+    Ok(())
+}
+
+/// The requisite segments that a new claim is offered, each as its values, separated by spaces.
+async fn offered(w: &World, node: Option<&str>) -> Result<String> {
+    let name = format!("claim{}", w.driver.count::<Create>());
+    let volume = w.bound(&w.claim(&name, node.map_or(json!({}), |node| on_node(w, node))).await?).await?;
+    let request = w.driver.calls::<Create>().into_iter().find(|call| call.name == volume.name).unwrap();
+    let requisite = request.accessibility_requirements.unwrap().requisite;
+    Ok(requisite.into_iter().map(|it| it.segments.into_values().collect()).collect::<Vec<String>>().join(" "))
+}
+
+async fn until_offered(w: &World, node: Option<&str>, expected: &str) -> Result<()> {
+    wait::find(expected, async || Ok((offered(w, node).await? == expected).then_some(()))).await
+}
+
+async fn each_node_is_offered_with_the_keys_that_the_driver_registered_on_it(w: &mut World) -> Result<()> {
+    let zone = w.enable_topology();
+    let region = zone.replace("/zone", "/region");
+    let (both, only_region) = ([&*region, &*zone], [&*region]);
+    let nodes = [("n1", "1", "a"), ("n2", "1", "b"), ("coarse", "2", "c"), ("driverless", "3", "d")];
+    for (name, in_region, in_zone) in nodes {
+        w.api
+            .create("Node", &w.own(name), json!({"metadata": {"labels": {&region: in_region, &zone: in_zone}}}))
+            .await?;
+    }
+    w.csi_node("n1", &both).await?;
+    let second = w.csi_node("n2", &both).await?;
+    let coarse = w.csi_node("coarse", &only_region).await?;
+    let _provisioner = w.start(Provisioner, "").await?;
+    w.class(json!({})).await?;
+    assert_eq!(offered(w, None).await?, "2 1a 1b");
+    assert_eq!(offered(w, Some("n1")).await?, "1a 1b");
+    assert_eq!(offered(w, Some("coarse")).await?, "1 2");
+
+    // Only CSINodes change here, and no Node does.
+    coarse.delete().await?;
+    w.csi_node("coarse", &both).await?;
+    second.patch(json!({"spec": {"drivers": []}})).await?;
+    until_offered(w, None, "1a 2c").await?;
+    assert_eq!(offered(w, Some("n1")).await?, "1a 2c");
+    w.api.object("Node", &w.own("coarse")).patch(json!({"metadata": {"labels": {&zone: "e"}}})).await?;
+    until_offered(w, Some("n1"), "1a 2e").await
+}
+
+/// Makes a node for each way of having no topology. Gives their names, each with the cause in its claim's event.
+pub async fn nodes_without_topology(w: &World, key: &str) -> Result<[(&'static str, &'static str); 4]> {
+    let labelled = json!({"metadata": {"labels": {key: "x"}}});
+    w.api.create("Node", &w.own("driverless"), labelled.clone()).await?;
+    w.api.create("CSINode", &w.own("driverless"), json!({"spec": {"drivers": []}})).await?;
+    w.api.create("Node", &w.own("keyless"), labelled).await?;
+    w.csi_node("keyless", &[]).await?;
+    w.api.create("Node", &w.own("unlabelled"), json!({})).await?;
+    w.csi_node("unlabelled", &[key]).await?;
+    w.csi_node("gone", &[key]).await?;
+    Ok([
+        ("driverless", "lists the driver"),
+        ("keyless", "no topology keys"),
+        ("unlabelled", "lacks the topology label"),
+        ("gone", "does not exist"),
+    ])
+}
+
+async fn a_claim_on_a_node_without_topology_is_rescheduled_after_the_longest_retry_interval(
+    w: &mut World,
+) -> Result<()> {
+    let key = w.enable_topology();
+    w.node("good", &key, "a").await?;
+    w.class(json!({"volumeBindingMode": LATE})).await?;
+    let claims = nodes_without_topology(w, &key).await?;
+    let provisioner = w.start(Provisioner, "--retry-interval-start=50ms --retry-interval-max=10m").await?;
+    for (node, cause) in &claims {
+        w.claim(node, on_node(w, node)).await?.event("ProvisioningFailed", cause).await?;
+    }
+    assert_eq!(offered(w, Some("good")).await?, "a");
+    w.until_claims_reconciled(&provisioner).await?;
+    let claim = |node| w.api.object("PersistentVolumeClaim", node);
+    for (node, _) in &claims {
+        assert_eq!(claim(node).read().await?["metadata"]["annotations"][SELECTED_NODE], w.own(node));
+    }
+    provisioner.terminate().await?;
+
+    let _provisioner = w.start(Provisioner, "--retry-interval-max=2s").await?;
+    for (node, _) in &claims {
+        claim(node).until("no selected node", |it| it["metadata"]["annotations"][SELECTED_NODE].is_null()).await?;
+    }
+    assert_eq!(w.driver.count::<Create>(), 1);
+    claim("driverless").patch(on_node(w, "good")).await?;
+    w.bound(&claim("driverless")).await.map(drop)
+}
+
+async fn a_node_that_does_not_decode_holds_up_only_its_own_claims(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    w.node("good", &key, "a").await?;
+    w.node("odd", &key, "b").await?;
+    nodes_without_topology(w, &key).await?;
+    w.class(json!({})).await?;
+    for (resource, kind) in [("nodes", "Node"), ("csinodes", "CSINode")] {
+        let proxy = w.proxy(Provisioner).await?;
+        proxy.judge(undecodable(resource, w.own("odd")));
+        let provisioner = w.start_through(&proxy, Provisioner, QUICK_RETRIES).await?;
+        let waiting = w.claim(resource, on_node(w, "odd")).await?;
+        waiting.event("ProvisioningFailed", &format!("the {kind} {} does not decode", w.own("odd"))).await?;
+        assert_eq!([offered(w, None).await?, offered(w, Some("good")).await?], ["a", "a"]);
+        let moved = w.claim(&format!("{resource}-moved"), on_node(w, "driverless")).await?;
+        // Once it has no node, this class binds it at once.
+        w.bound(&moved).await?;
+        assert_eq!(waiting.read().await?["metadata"]["annotations"][SELECTED_NODE], w.own("odd"));
+
+        proxy.judge(|_| Verdict::Pass);
+        w.bound(&waiting).await?;
+        provisioner.terminate().await?;
+    }
     Ok(())
 }

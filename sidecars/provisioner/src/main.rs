@@ -15,6 +15,7 @@ mod protection;
 mod provisioner;
 mod records;
 mod scope;
+mod segment_index;
 
 use std::process::ExitCode;
 

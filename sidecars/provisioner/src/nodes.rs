@@ -1,21 +1,23 @@
-//! The topology of the cluster's nodes, kept so that no claim has to scan them.
+//! The topology of the cluster's nodes, from their Node and CSINode objects.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{HashMap, HashSet},
     sync::Arc,
 };
 
-use anyhow::{Context, bail, ensure};
 use outrigger_common::{
     cluster::{
         Interner, Key, StringMap,
-        store::{Change, Status, Store, SyncError, Synced},
+        store::{Record, Status, Store, SyncError, Synced},
     },
     storage::{CsiNode, Node},
 };
 use parking_lot::Mutex;
 
-use crate::intent::topology::{Segment, Segments};
+use crate::{
+    intent::topology::{Segment, Segments},
+    segment_index::{SegmentChange, SegmentIndex},
+};
 
 /// The one node that a provisioner with `--node-deployment` knows.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,112 +26,156 @@ pub struct LocalNode {
     pub segment: Option<Segment>,
 }
 
-/// Most labels are the same on many nodes.
-pub type NodeLabels = Arc<[Arc<(String, String)>]>;
-type Keys = Arc<Vec<String>>;
-/// None if the CSINode does not list the driver.
-pub type NodeKeys = Option<Keys>;
+/// A Node's labels. Most are the same on many Nodes, so they are shared.
+type NodeLabels = Arc<[Arc<(String, String)>]>;
+/// The driver's topology keys in a CSINode, or None if it does not list the driver.
+type NodeKeys = Option<Arc<Vec<String>>>;
 
-/// Shows that an absence of a Node or a CSINode is real. With `--node-deployment` there are no stores to prove.
+/// Proves that the stores of Nodes and CSINodes are current. With `--node-deployment` there are no such stores.
 pub type SyncedNodes = Option<(Synced<()>, Synced<()>)>;
+
+/// Why a node is in no segment.
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error("the provisioner cannot list Nodes and CSINodes")]
+    NotListed,
+    #[error(transparent)]
+    Undecodable(#[from] SyncError),
+    #[error("the node {node:?} has no CSINode")]
+    NoCsiNode { node: String, node_exists: bool },
+    #[error("no CSINode {0:?} lists the driver")]
+    NoDriver(String),
+    #[error("the Node {0:?} does not exist")]
+    NoNode(String),
+    #[error("the Node {node:?} lacks the topology label {key}")]
+    NoLabel { node: String, key: String },
+}
 
 pub struct Nodes {
     pub labels: Arc<Store<NodeLabels>>,
     pub keys: Arc<Store<NodeKeys>>,
     local: Option<LocalNode>,
-    /// How many nodes have registered each set of keys.
-    census: Mutex<BTreeMap<Keys, usize>>,
-    /// The cluster's segments by set of keys, until a node's labels change.
-    clusters: Mutex<HashMap<Vec<String>, Arc<Segments>>>,
+    index: Mutex<SegmentIndex>,
 }
 
 impl Nodes {
     pub fn new(driver: Arc<str>, local: Option<LocalNode>) -> Self {
-        let (pairs, sets) = (Interner::default(), Interner::default());
+        let (pairs, key_sets) = (Interner::default(), Interner::default());
         let labels = Store::new(move |node: Node| {
             Some(node.metadata.labels.into_iter().map(|pair| pairs.share(pair)).collect())
         });
         let keys = Store::new(move |node: CsiNode| {
             Some(node.into_driver(&driver).map(|mut driver| {
                 driver.topology_keys.sort_unstable();
-                sets.share(driver.topology_keys)
+                key_sets.share(driver.topology_keys)
             }))
         });
+        let mut index = SegmentIndex::default();
+        if let Some(local) = &local {
+            index.set(&local.name.as_str().into(), Some(local.segment.clone().unwrap_or_default()));
+        }
         let (labels, keys) = (labels.starting_from_cache().into(), keys.starting_from_cache().into());
-        Self { labels, keys, local, census: Mutex::default(), clusters: Mutex::default() }
+        Self { labels, keys, local, index: index.into() }
     }
 
-    pub async fn sync(&self) -> Result<SyncedNodes, SyncError> {
-        if self.local.is_some() {
-            return Ok(None);
-        }
-        tokio::try_join!(self.labels.sync(|_| ()), self.keys.sync(|_| ())).map(Some)
+    /// Must be called after each change to a Node or a CSINode.
+    pub fn reindex(&self, name: &Key) -> SegmentChange {
+        let segment = self.cached_segment_of(name.as_str()).ok();
+        self.index.lock().set(name, segment)
     }
 
-    pub fn labels_changed(&self) {
-        self.clusters.lock().clear();
+    /// The segment with this [`Segment::id`], if a node is in it.
+    pub fn segment(&self, id: &str) -> Option<Arc<Segment>> {
+        self.index.lock().get(id)
     }
 
-    pub fn keys_changed(&self, Change { old, new, .. }: &Change<NodeKeys>) {
-        let [old, new] = [old, new].map(|keys| keys.clone().flatten().filter(|keys| !keys.is_empty()));
-        let mut census = self.census.lock();
-        if let Some((keys, count @ 2..)) = old.and_then(|old| census.remove_entry(&old)) {
-            census.insert(keys, count - 1);
-        }
-        if let Some(keys) = new {
-            *census.entry(keys).or_default() += 1;
-        }
+    pub fn segment_ids(&self) -> Vec<Key> {
+        self.index.lock().ids()
     }
 
-    /// The nodes that have the driver, or may have.
-    pub fn names(&self) -> Vec<Key> {
-        self.local
-            .as_ref()
-            .map_or_else(|| self.keys.collect(|name, _| Some(name.clone())), |local| vec![local.name.as_str().into()])
-    }
-
-    /// Whether a node is known to have no CSINode, and if so whether its Node exists.
-    pub fn lacks_csi_node(&self, name: &str) -> Option<bool> {
-        (self.local.is_none() && self.check_access().is_ok() && self.keys.get(name).is_none())
-            .then(|| self.labels.get(name).is_some())
-    }
-
-    /// Empty for a node on which the driver has registered no keys.
-    pub fn segment(&self, name: &str) -> anyhow::Result<Segment> {
+    /// It is empty for a node on which the driver has registered no keys.
+    pub fn segment_of(&self, name: &str) -> Result<Segment, NodeError> {
         if let Some(local) = &self.local {
             return Ok(local.segment.clone().unwrap_or_default());
         }
-        self.check_access()?;
-        let keys = self.keys.get(name).flatten().with_context(|| format!("no CSINode {name:?} lists the driver"))?;
-        let labels = self.labels.get(name).with_context(|| format!("the Node {name:?} does not exist"))?;
-        pick(&labels, &keys).map_err(|key| anyhow::anyhow!("the Node {name:?} lacks the topology label {key}"))
+        self.check_listed()?;
+        self.keys.check_decodes(name)?;
+        self.labels.check_decodes(name)?;
+        self.cached_segment_of(name)
     }
 
-    /// The values of the selected node's keys, or else of the most common keys, on every node that has them all.
-    pub fn cluster(&self, selected: Option<&Segment>) -> anyhow::Result<Arc<Segments>> {
-        if let Some(local) = &self.local {
-            return Ok(Segments::new(local.segment.iter().cloned().collect()));
+    /// The cluster's segments, as [`SegmentIndex::requisite`] gives them for the `selected` node's segment.
+    pub fn requisite(&self, selected: Option<&Segment>) -> Result<Arc<Segments>, NodeError> {
+        self.check_listed()?;
+        Ok(self.index.lock().requisite(selected.map(Segment::keys)))
+    }
+
+    /// Proves what the stores hold of one node. Another node that does not decode is no obstacle.
+    pub async fn sync_node(&self, name: &str) -> Result<SyncedNodes, SyncError> {
+        if self.local.is_some() {
+            return Ok(None);
         }
-        self.check_access()?;
-        let most_common = || self.census.lock().iter().max_by_key(|(_, count)| **count).map(|(keys, _)| keys.to_vec());
-        let Some(keys) = selected.map(Segment::keys).or_else(most_common) else {
-            bail!("no CSINode lists topology keys for the driver")
-        };
-        let gather = |keys: &Vec<String>| Segments::new(self.labels.collect(|_, labels| pick(labels, keys).ok()));
-        Ok(self.clusters.lock().entry(keys).or_insert_with_key(gather).clone())
+        tokio::try_join!(self.labels.sync_object(name, drop), self.keys.sync_object(name, drop)).map(Some)
     }
 
-    fn check_access(&self) -> anyhow::Result<()> {
-        ensure!(
-            [self.labels.status(), self.keys.status()] == [Status::Ready; 2],
-            "the provisioner cannot list Nodes and CSINodes"
-        );
-        Ok(())
+    /// Proves which segments have nodes. It fails while a Node or a CSINode does not decode, since that may be in any.
+    pub async fn sync_segments(&self) -> Result<SyncedSegments, SyncError> {
+        if self.local.is_some() {
+            return Ok(SyncedSegments(self.segment_ids().into_iter().collect()));
+        }
+        let (labels, keys) = tokio::try_join!(self.labels.sync(snapshot), self.keys.sync(snapshot))?;
+        Ok(SyncedSegments::new(&labels, &keys))
+    }
+
+    fn cached_segment_of(&self, name: &str) -> Result<Segment, NodeError> {
+        segment_of(name, self.labels.get(name).as_ref(), self.keys.get(name).as_ref())
+    }
+
+    fn check_listed(&self) -> Result<(), NodeError> {
+        let is_listed = self.labels.status() == Status::Ready && self.keys.status() == Status::Ready;
+        if is_listed || self.local.is_some() { Ok(()) } else { Err(NodeError::NotListed) }
     }
 }
 
-/// Fails with the key that is missing.
-fn pick<'a>(labels: &NodeLabels, keys: &'a [String]) -> Result<Segment, &'a String> {
-    let pair = |key: &'a String| labels.iter().find(|pair| pair.0 == *key).map(|pair| (**pair).clone()).ok_or(key);
-    keys.iter().map(pair).collect::<Result<StringMap, _>>().map(Segment::from)
+/// The IDs of all segments that have nodes. Only [`Nodes::sync_segments`] makes one.
+pub struct SyncedSegments(HashSet<Key>);
+
+impl SyncedSegments {
+    fn new(labels: &Synced<HashMap<Key, NodeLabels>>, keys: &Synced<HashMap<Key, NodeKeys>>) -> Self {
+        let mut ids = HashSet::new();
+        for (name, keys) in keys.iter() {
+            if let Ok(segment) = segment_of(name.as_str(), labels.get(name), Some(keys)) {
+                ids.insert(segment.id());
+            }
+        }
+        Self(ids)
+    }
+
+    #[cfg(test)]
+    pub fn assume(id: &str) -> Self {
+        Self([id.into()].into())
+    }
+
+    pub fn contains(&self, id: &str) -> bool {
+        self.0.contains(id)
+    }
+}
+
+fn snapshot<R: Record>(store: &Store<R>) -> HashMap<Key, R> {
+    store.collect(|name, record| Some((name.clone(), record.clone()))).into_iter().collect()
+}
+
+/// Gives the keys in a node's CSINode the values of its Node's labels.
+fn segment_of(name: &str, labels: Option<&NodeLabels>, keys: Option<&NodeKeys>) -> Result<Segment, NodeError> {
+    let keys = keys.ok_or_else(|| NodeError::NoCsiNode { node: name.into(), node_exists: labels.is_some() })?;
+    let keys = keys.as_ref().ok_or_else(|| NodeError::NoDriver(name.into()))?;
+    let labels = labels.ok_or_else(|| NodeError::NoNode(name.into()))?;
+    let mut segment = StringMap::new();
+    for key in keys.iter() {
+        let Some(label) = labels.iter().find(|label| label.0 == *key) else {
+            return Err(NodeError::NoLabel { node: name.into(), key: key.clone() });
+        };
+        segment.insert(key.clone(), label.1.clone());
+    }
+    Ok(segment.into())
 }

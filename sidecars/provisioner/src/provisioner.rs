@@ -25,7 +25,7 @@ use crate::{
     delete::Deleter,
     intent::{ProvisionerIdentity, source::SourceKind, work_key},
     journal::{Journal, Shard},
-    nodes::{LocalNode, NodeKeys, NodeLabels, Nodes},
+    nodes::{LocalNode, Nodes},
     options::{Environment, Options, TOPOLOGY},
     protection::Releasers,
     records::{ClaimRecord, VolumeRecord, index},
@@ -71,8 +71,8 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
         term.watch(&journal.leases, &this, Provisioner::journal_changed);
     }
     if profile.local.is_none() && (has_topology || publisher.is_some()) {
-        term.watch(&nodes.labels, &this, Provisioner::labels_changed);
-        term.watch(&nodes.keys, &this, Provisioner::keys_changed);
+        term.watch(&nodes.labels, &this, |this, change| this.node_changed(&change.key));
+        term.watch(&nodes.keys, &this, |this, change| this.node_changed(&change.key));
         tokio::join!(nodes.labels.ready_or_refused(), nodes.keys.ready_or_refused());
     }
     tokio::join!(claims.ready(), volumes.ready(), classes.ready());
@@ -194,22 +194,13 @@ impl Provisioner {
         }
     }
 
-    fn labels_changed(&self, change: &Change<NodeLabels>) {
-        self.context.nodes.labels_changed();
-        self.node_changed(&change.key);
-    }
-
-    fn keys_changed(&self, change: &Change<NodeKeys>) {
-        self.context.nodes.keys_changed(change);
-        self.node_changed(&change.key);
-    }
-
     fn node_changed(&self, name: &Key) {
+        let change = self.context.nodes.reindex(name);
         for index_key in [name.as_str(), ""].map(index::node) {
             self.waiting(&index_key).for_each(|key| self.creator.node_changed(&key));
         }
         if let Some(publisher) = &self.context.publisher {
-            publisher.node_changed(name);
+            publisher.segments_changed(change);
         }
     }
 

@@ -105,6 +105,29 @@ impl<R: Record> Store<R> {
     /// Waits until the store shows every write that finished before this call, and then runs `read` on it. Concurrent
     /// callers share the requests that this takes. It fails at once while the kind cannot be listed.
     pub async fn sync<T>(&self, read: impl FnOnce(&Self) -> T) -> Result<Synced<T>, SyncError> {
+        self.wait_until_current().await?;
+        if let Some((key, problem)) = self.table.lock().first_undecodable() {
+            return Err(SyncError::Undecodable(self.kind.name, key.clone(), problem.into()));
+        }
+        Ok(Synced(read(self)))
+    }
+
+    /// Like [`Self::sync`], for a step that rests on one object alone. Others that do not decode are no obstacle.
+    pub async fn sync_object<T>(&self, key: &str, read: impl FnOnce(Option<R>) -> T) -> Result<Synced<T>, SyncError> {
+        self.wait_until_current().await?;
+        self.check_decodes(key)?;
+        Ok(Synced(read(self.get(key))))
+    }
+
+    /// Fails if the store has no record of an object only because it does not decode.
+    pub fn check_decodes(&self, key: &str) -> Result<(), SyncError> {
+        match self.table.lock().decode_error(key) {
+            Some(problem) => Err(SyncError::Undecodable(self.kind.name, key.into(), problem.into())),
+            None => Ok(()),
+        }
+    }
+
+    async fn wait_until_current(&self) -> Result<(), SyncError> {
         let mut ticket = 0;
         self.demand.send_modify(|demand| {
             demand.tickets += 1;
@@ -115,10 +138,7 @@ impl<R: Record> Store<R> {
         if let Some(error) = outcome.ok().and_then(|progress| progress.failure.clone()) {
             return Err(SyncError::List(self.kind.plural, error));
         }
-        if let Some((key, problem)) = self.table.lock().first_undecodable() {
-            return Err(SyncError::Undecodable(self.kind.name, key.clone(), problem.into()));
-        }
-        Ok(Synced(read(self)))
+        Ok(())
     }
 
     /// Answers calls of [`Self::sync`] while the watch runs. Returns when only a full list can do so, and one is allowed.

@@ -118,6 +118,10 @@ impl<R: Record> Table<R> {
         self.undecodable.first_key_value().map(|(key, row)| (key, row.record.as_str()))
     }
 
+    pub fn decode_error(&self, key: &str) -> Option<&str> {
+        self.undecodable.get(key).map(|row| row.record.as_str())
+    }
+
     pub fn position(&self) -> ResourceVersion {
         self.position
     }

@@ -1,53 +1,63 @@
-//! Finds the object that is to own the capacity objects, so that they go when the driver does.
+//! Finds the object that is to own the CSIStorageCapacity objects, so that they go when the driver does.
 
-use std::time::Duration;
-
-use anyhow::Context;
+use k8s_openapi::{Resource, api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use outrigger_common::cluster::{
-    Key,
+    Key, ObjectMeta,
     api::{Api, ApiError},
 };
-use serde_json::{Value, json};
+use serde::Deserialize;
 
-const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+#[derive(Debug, thiserror::Error)]
+pub enum OwnerError {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("the {kind} {name:?} does not exist")]
+    NotFound { kind: String, name: String },
+    #[error("the {kind} {name:?} has no controller")]
+    NoController { kind: String, name: String },
+}
 
-/// Follows `level` controller references up from the pod. It waits out an API server that is away or forbids.
-pub async fn find(api: &Api, namespace: &str, pod: &str, level: i32) -> anyhow::Result<Value> {
-    let api = api.if_forbidden("no capacity is published, because its owner cannot be found");
-    loop {
-        match climb(&api, namespace, pod, level).await {
-            Err(error) if error.is::<ApiError>() => {
-                tracing::debug!(err = %error, "Cannot find the capacity objects' owner yet");
-            }
-            outcome => {
-                return outcome
-                    .with_context(|| format!("cannot find the owner {level} steps above the pod {namespace}/{pod}"));
-            }
+impl OwnerError {
+    /// Whether the error can go away with no change to the flags or the pod: the API server is away, or forbids.
+    pub fn is_temporary(&self) -> bool {
+        match self {
+            Self::Api(ApiError::BadRequest(_)) | Self::NotFound { .. } | Self::NoController { .. } => false,
+            Self::Api(_) => true,
         }
-        tokio::time::sleep(RETRY_INTERVAL).await;
     }
 }
 
-async fn climb(api: &Api, namespace: &str, pod: &str, level: i32) -> anyhow::Result<Value> {
-    let mut owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod});
+#[derive(Deserialize)]
+struct PartialObjectMetadata {
+    metadata: ObjectMeta,
+}
+
+/// Follows `level` controller references up from the pod. The last owner is not read, so it needs no permission.
+pub async fn find(api: &Api, pod: &Key, level: i32) -> Result<OwnerReference, OwnerError> {
+    let mut owner = OwnerReference {
+        api_version: Pod::API_VERSION.into(),
+        kind: Pod::KIND.into(),
+        name: pod.name().into(),
+        ..OwnerReference::default()
+    };
     if level == 0 {
-        owner["uid"] = read(api, namespace, &owner).await?["metadata"]["uid"].clone();
+        owner.uid = read(api, pod.namespace(), &owner).await?.uid;
     }
     for _ in 0..level {
-        let object = read(api, namespace, &owner).await?;
-        let controller =
-            object["metadata"]["ownerReferences"].as_array().into_iter().flatten().find(|it| it["controller"] == true);
-        owner =
-            controller.with_context(|| format!("the {} {} has no controller", owner["kind"], owner["name"]))?.clone();
+        let references = read(api, pod.namespace(), &owner).await?.owner_references;
+        match references.into_iter().find(|reference| reference.controller == Some(true)) {
+            Some(controller) => owner = controller,
+            None => return Err(OwnerError::NoController { kind: owner.kind, name: owner.name }),
+        }
     }
-    Ok(
-        json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner["name"], "uid": owner["uid"], "controller": true}),
-    )
+    // To set `blockOwnerDeletion` can need a permission on the owner, which the stock role lacks.
+    Ok(OwnerReference { controller: Some(true), block_owner_deletion: None, ..owner })
 }
 
-async fn read(api: &Api, namespace: &str, reference: &Value) -> anyhow::Result<Value> {
-    let [version, kind, name] =
-        ["apiVersion", "kind", "name"].map(|field| reference[field].as_str().unwrap_or_default());
-    let found = api.get_by_reference(version, kind, &Key::new(namespace, name)).await?;
-    Ok(found.with_context(|| format!("the {kind} {name} does not exist"))?.decode()?)
+async fn read(api: &Api, namespace: &str, reference: &OwnerReference) -> Result<ObjectMeta, OwnerError> {
+    let OwnerReference { api_version, kind, name, .. } = reference;
+    match api.get_by_reference(api_version, kind, &Key::new(namespace, name)).await? {
+        Some(object) => Ok(object.decode::<PartialObjectMetadata>()?.metadata),
+        None => Err(OwnerError::NotFound { kind: kind.clone(), name: name.clone() }),
+    }
 }

@@ -33,7 +33,7 @@ use crate::{
     intent::{Intent, ProvisionerIdentity, split_work_key},
     options::Options,
     protection::{self, Releasers},
-    records::{FINALIZER, SELECTED_NODE, VolumeRecord, class_name},
+    records::{FINALIZER, SELECTED_NODE, VolumeRecord, class_name, scheduled_node},
 };
 
 /// Upstream's settings for the queue of PVs that could not be written.
@@ -197,7 +197,12 @@ impl Reconciliation<'_> {
                 };
                 self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
             }
-            Step::SyncNodes => self.observed.set_synced_nodes(context.nodes.sync().await?),
+            Step::SyncNodes => {
+                let claim = self.observed.waiting_claim().or(self.observed.cache.claim.as_ref());
+                let node = claim.and_then(|claim| scheduled_node(claim)).unwrap_or_default();
+                let proof = context.nodes.sync_node(node).await?;
+                self.observed.set_synced_nodes(proof);
+            }
             Step::CheckSource(claim, intent) => {
                 self.observed.source_matches = Some(creator.preparer.has_source(&claim, &intent).await?);
             }

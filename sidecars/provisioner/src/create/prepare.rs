@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context as _, anyhow, bail, ensure};
+use anyhow::{Context as _, anyhow, ensure};
 use outrigger_common::{
     cluster::{
         Kind, Object, ObjectMeta, StringMap,
@@ -23,8 +23,9 @@ use crate::{
         class::ResolvedClass,
         secrets::Names,
         source::{GRANT, Grant, Named, Source, SourceKind, Target},
-        topology::{self, Placement, Segment},
+        topology::{self, Placement},
     },
+    nodes::NodeError,
     options::{self, ATTRIBUTES, CROSS_NAMESPACE, Options},
 };
 
@@ -63,24 +64,24 @@ impl Preparer {
         let (meta, spec, settings) = (&claim.metadata, &claim.spec, &self.settings);
         let named = Named::by(claim);
         if let Some(named) = &named {
-            self.check_reach(claim, named).await?;
+            self.check_namespace(claim, named).await?;
         }
         let resolved = ResolvedClass::of(class, self.context.scope.plugin)?;
-        let source_kind = match &named {
-            Some(named) => {
-                Some(named.check().map(|()| named.kind())?.ok_or_else(|| Failure::Populator(named.kind.clone()))?)
-            }
-            None => None,
-        };
+        let mut source_kind = None;
+        if let Some(named) = &named {
+            named.check()?;
+            source_kind = Some(named.kind().ok_or_else(|| Failure::Populator(named.kind.clone()))?);
+        }
         let attributes_class = self.attributes_class(claim).await?;
-        let needs = [
-            Some(ControllerRpc::CreateDeleteVolume),
-            source_kind.map(|kind| {
-                if kind == SourceKind::Clone { ControllerRpc::CloneVolume } else { ControllerRpc::CreateDeleteSnapshot }
-            }),
-            attributes_class.as_ref().map(|_| ControllerRpc::ModifyVolume),
-        ];
-        needs.into_iter().flatten().try_for_each(|rpc| self.context.require(rpc))?;
+        self.context.require(ControllerRpc::CreateDeleteVolume)?;
+        match source_kind {
+            Some(SourceKind::Clone) => self.context.require(ControllerRpc::CloneVolume)?,
+            Some(SourceKind::Snapshot) => self.context.require(ControllerRpc::CreateDeleteSnapshot)?,
+            None => {}
+        }
+        if attributes_class.is_some() {
+            self.context.require(ControllerRpc::ModifyVolume)?;
+        }
         if spec.has_selector {
             return Err(anyhow!("a claim with a selector cannot be provisioned").into());
         }
@@ -118,31 +119,37 @@ impl Preparer {
         let mut source = None;
         if let Some((named, kind)) = named.zip(source_kind) {
             let target = self.target(claim, &intent, &resolved.class.provisioner, order.has_begun);
-            (intent.source, source) = Some(self.source(kind, &named, &target).await?).unzip();
+            let (found, metadata) = self.source(kind, &named, &target).await?;
+            intent.source = Some(found);
+            source = Some(metadata);
         }
         if let Some(name) = &intent.attributes_class {
             intent.mutable_parameters = self.mutable_parameters(name).await?;
         }
-        // This comes last, so that no change of a node can pass unseen between a failure here and the wait for one.
+        // No await may follow this. If it fails, the claim must be waiting for a Node's change before one can arrive.
         intent.placement = self.placement(order, &resolved)?;
         Ok(Prepared { intent, source })
     }
 
-    /// Whether the claim, which will get the data, is itself entitled to the source in `intent`.
+    /// Whether the source in a journal entry's `intent` is the one that the claim names, and may use.
     pub async fn has_source(&self, claim: &PersistentVolumeClaim, intent: &Intent) -> anyhow::Result<bool> {
         let Some(source) = &intent.source else { return Ok(true) };
         let named = Named::by(claim).context("the claim names no source")?;
-        self.check_reach(claim, &named).await?;
+        self.check_namespace(claim, &named).await?;
         let target = self.target(claim, intent, &self.context.driver.name, true);
         Ok(self.source(source.kind, &named, &target).await?.0 == *source)
     }
 
-    /// None if it cannot be told.
+    /// Whether the driver reports enough capacity for the claim on this node. None if it cannot be asked.
     pub async fn has_room(&self, order: &Order) -> Option<bool> {
         let intent = self.prepare(order).await.ok()?.intent;
         let request = intent.request(StringMap::new()).ok()?;
         let here = self.context.scope.local.as_ref()?.segment.clone().unwrap_or_default();
-        for topology in request.accessibility_requirements.map_or_else(|| vec![here.to_csi()], |it| it.requisite) {
+        let topologies = match request.accessibility_requirements {
+            Some(requirements) => requirements.requisite,
+            None => vec![here.to_csi()],
+        };
+        for topology in topologies {
             let question = GetCapacityRequest {
                 volume_capabilities: request.volume_capabilities.clone(),
                 parameters: request.parameters.clone(),
@@ -191,8 +198,8 @@ impl Preparer {
         resolve.await.with_context(|| format!("cannot use the {} {key} as the source", named.kind))
     }
 
-    /// Fails unless the claim may use a source in that namespace.
-    async fn check_reach(&self, claim: &PersistentVolumeClaim, source: &Named) -> anyhow::Result<()> {
+    /// Fails if the source is in another namespace, and no ReferenceGrant there lets the claim use it.
+    async fn check_namespace(&self, claim: &PersistentVolumeClaim, source: &Named) -> anyhow::Result<()> {
         let namespace = &claim.metadata.namespace;
         ensure!(
             !source.gives_namespace || self.crosses_namespaces,
@@ -210,7 +217,8 @@ impl Preparer {
         Ok(())
     }
 
-    /// Unless the gate is given, the class counts only on a cluster that serves the kind. That can change.
+    /// The claim's VolumeAttributesClass. Unless the feature gate is given, it counts only where the API server serves
+    /// that kind. An upgrade can add the kind, so discovery is asked again until it is found.
     async fn attributes_class(&self, claim: &PersistentVolumeClaim) -> anyhow::Result<Option<String>> {
         let Some(name) = claim.spec.volume_attributes_class_name.clone().filter(|name| !name.is_empty()) else {
             return Ok(None);
@@ -237,23 +245,27 @@ impl Preparer {
     }
 
     fn placement(&self, order: &Order, resolved: &ResolvedClass) -> Result<Option<Placement>, Failure> {
-        let (nodes, node) = (&self.context.nodes, order.node.as_deref());
         if !self.has_topology {
             return Ok(None);
         }
-        if let Some(node_exists) = node.and_then(|node| nodes.lacks_csi_node(node)) {
-            return Err(Failure::NoCsiNode { node_exists });
-        }
+        let nodes = &self.context.nodes;
+        let no_topology = |cause: String| Failure::NoTopology(format!("cannot choose a topology: {cause}"));
         let allowed = topology::allowed(&resolved.class.allowed_topologies)?;
-        let place = || {
-            let selected = node.map(|node| nodes.segment(node)).transpose()?;
-            if selected == Some(Segment::default()) {
-                bail!("the driver has registered no topology keys on the node {}", node.unwrap_or_default());
-            }
-            let (claim, selected) = (&order.claim.metadata.name, selected.as_ref());
-            topology::place(claim, selected, allowed, self.settings.topology, || nodes.cluster(selected))
+        let selected = match &order.node {
+            None => None,
+            Some(node) => match nodes.segment_of(node) {
+                Ok(segment) if segment.is_empty() => {
+                    return Err(no_topology(format!(
+                        "the driver has registered no topology keys on the node {node:?}"
+                    )));
+                }
+                Ok(segment) => Some(segment),
+                Err(NodeError::NoCsiNode { node_exists, .. }) => return Err(Failure::NoCsiNode { node_exists }),
+                Err(error) => return Err(no_topology(error.to_string())),
+            },
         };
-        place()
-            .map_err(|error| Failure::NoTopology(format!("cannot choose a topology: {}", text::with_causes(&*error))))
+        let cluster = || Ok(nodes.requisite(selected.as_ref())?);
+        topology::place(&order.claim.metadata.name, selected.as_ref(), allowed, self.settings.topology, cluster)
+            .map_err(|error| no_topology(text::with_causes(&*error)))
     }
 }

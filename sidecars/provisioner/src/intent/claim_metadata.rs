@@ -55,18 +55,21 @@ impl ClaimMetadata {
     pub fn select(claim: &ObjectMeta, labels: &KeyPatterns, annotations: &KeyPatterns) -> anyhow::Result<Self> {
         let selected =
             Self { labels: labels.select(&claim.labels), annotations: annotations.select(&claim.annotations) };
-        let sizes = || selected.labels.iter().chain(&selected.annotations).map(|(key, it)| (key.len() + it.len(), key));
-        let total: usize = sizes().map(|(size, _)| size).sum();
+        let (mut total, mut largest) = (0, (0, ""));
+        for (key, value) in selected.labels.iter().chain(&selected.annotations) {
+            total += key.len() + value.len();
+            largest = largest.max((key.len() + value.len(), key.as_str()));
+        }
         ensure!(
             total <= MAX_BYTES,
             "the claim's labels and annotations for the driver have {total} bytes, and the limit is {MAX_BYTES}; the \
              largest is {:?}",
-            sizes().max().map_or("", |(_, key)| key)
+            largest.1
         );
         Ok(selected)
     }
 
-    /// A StorageClass cannot have these keys, because their prefix is reserved.
+    /// The parameters for `CreateVolume`. Their prefix is reserved, so no StorageClass can have one of these keys.
     pub fn parameters(&self) -> StringMap {
         let mut parameters = StringMap::new();
         for (kind, pairs) in [("label", &self.labels), ("annotation", &self.annotations)] {

@@ -8,7 +8,7 @@ use super::secrets::{self, Names, Secrets};
 const RESERVED: &str = "csi.storage.k8s.io/";
 const FS_TYPE: &str = "csi.storage.k8s.io/fstype";
 
-/// A class in the driver's terms.
+/// A StorageClass, translated to CSI if it names the in-tree plugin that the driver replaces.
 pub struct ResolvedClass {
     pub class: StorageClass,
     pub in_tree: bool,

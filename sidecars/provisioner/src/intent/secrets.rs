@@ -1,25 +1,40 @@
-//! A class's secret parameters, and the templates in them.
+//! A StorageClass's secret parameters, and the templates in them.
 
 use anyhow::{Context, bail, ensure};
 use outrigger_common::cluster::{Key, StringMap, secrets::SecretRef};
 use serde::{Deserialize, Serialize};
 
-/// A stem of the current keys, and of the deprecated ones.
-type Stem = (&'static str, Option<&'static str>);
+/// The start of the two parameters that give one Secret's name and namespace.
+#[derive(Clone, Copy)]
+struct Prefix {
+    /// As in `csi.storage.k8s.io/<current>-name`.
+    current: &'static str,
+    /// As in `<deprecated>Name`.
+    deprecated: Option<&'static str>,
+}
 
-const PROVISIONER: Stem = ("provisioner-secret", Some("csiProvisionerSecret"));
-const FALLBACK: Stem = ("secret", None);
-/// In the order of the fields of [`Secrets`].
-const STEMS: [Stem; 7] = [
+const PROVISIONER: Prefix = Prefix { current: "provisioner-secret", deprecated: Some("csiProvisionerSecret") };
+const CONTROLLER_PUBLISH: Prefix =
+    Prefix { current: "controller-publish-secret", deprecated: Some("csiControllerPublishSecret") };
+const CONTROLLER_EXPAND: Prefix = Prefix { current: "controller-expand-secret", deprecated: None };
+const CONTROLLER_MODIFY: Prefix = Prefix { current: "controller-modify-secret", deprecated: None };
+const NODE_STAGE: Prefix = Prefix { current: "node-stage-secret", deprecated: Some("csiNodeStageSecret") };
+const NODE_PUBLISH: Prefix = Prefix { current: "node-publish-secret", deprecated: Some("csiNodePublishSecret") };
+const NODE_EXPAND: Prefix = Prefix { current: "node-expand-secret", deprecated: None };
+/// It serves each call that has no Secret of its own.
+const FALLBACK: Prefix = Prefix { current: "secret", deprecated: None };
+const ALL: [Prefix; 8] = [
     PROVISIONER,
-    ("controller-publish-secret", Some("csiControllerPublishSecret")),
-    ("controller-expand-secret", None),
-    ("controller-modify-secret", None),
-    ("node-stage-secret", Some("csiNodeStageSecret")),
-    ("node-publish-secret", Some("csiNodePublishSecret")),
-    ("node-expand-secret", None),
+    CONTROLLER_PUBLISH,
+    CONTROLLER_EXPAND,
+    CONTROLLER_MODIFY,
+    NODE_STAGE,
+    NODE_PUBLISH,
+    NODE_EXPAND,
+    FALLBACK,
 ];
 
+/// The Secret for each CSI call that takes one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Secrets {
@@ -41,23 +56,14 @@ pub struct Names<'a> {
 
 impl Secrets {
     pub fn resolve(parameters: &StringMap, names: &Names) -> anyhow::Result<Self> {
-        let [
-            provisioner,
-            controller_publish,
-            controller_expand,
-            controller_modify,
-            node_stage,
-            node_publish,
-            node_expand,
-        ] = STEMS.map(|stem| reference(stem, parameters, names));
         Ok(Self {
-            provisioner: provisioner?,
-            controller_publish: controller_publish?,
-            controller_expand: controller_expand?,
-            controller_modify: controller_modify?,
-            node_stage: node_stage?,
-            node_publish: node_publish?,
-            node_expand: node_expand?,
+            provisioner: reference(PROVISIONER, parameters, names)?,
+            controller_publish: reference(CONTROLLER_PUBLISH, parameters, names)?,
+            controller_expand: reference(CONTROLLER_EXPAND, parameters, names)?,
+            controller_modify: reference(CONTROLLER_MODIFY, parameters, names)?,
+            node_stage: reference(NODE_STAGE, parameters, names)?,
+            node_publish: reference(NODE_PUBLISH, parameters, names)?,
+            node_expand: reference(NODE_EXPAND, parameters, names)?,
         })
     }
 
@@ -71,26 +77,22 @@ pub fn for_provisioner(parameters: &StringMap, names: &Names) -> anyhow::Result<
     reference(PROVISIONER, parameters, names)
 }
 
+/// Whether `key` is one of the reserved parameters that name a Secret.
 pub fn is_parameter(key: &str) -> bool {
-    STEMS
-        .into_iter()
-        .chain([FALLBACK])
-        .any(|(stem, _)| ["name", "namespace"].into_iter().any(|half| key == current_key(stem, half)))
+    ALL.into_iter().any(|prefix| key == current_key(prefix, "name") || key == current_key(prefix, "namespace"))
 }
 
-fn current_key(stem: &str, half: &str) -> String {
-    format!("csi.storage.k8s.io/{stem}-{half}")
+fn current_key(prefix: Prefix, field: &str) -> String {
+    format!("csi.storage.k8s.io/{}-{field}", prefix.current)
 }
 
-fn reference(stem: Stem, parameters: &StringMap, names: &Names) -> anyhow::Result<Option<SecretRef>> {
+fn reference(prefix: Prefix, parameters: &StringMap, names: &Names) -> anyhow::Result<Option<SecretRef>> {
     let resolve = || {
-        let Some((name, namespace)) = templates(stem, parameters)
-            .transpose()
-            .or_else(|| templates(FALLBACK, parameters).transpose())
-            .transpose()?
-        else {
-            return Ok(None);
+        let found = match templates(prefix, parameters)? {
+            Some(own) => Some(own),
+            None => templates(FALLBACK, parameters)?,
         };
+        let Some((name, namespace)) = found else { return Ok(None) };
         // A claim's author chooses its name and annotations, so those must not choose the namespace.
         let trusted = |token: &str| match token {
             "pv.name" => Some(names.volume),
@@ -99,26 +101,28 @@ fn reference(stem: Stem, parameters: &StringMap, names: &Names) -> anyhow::Resul
         };
         let any = |token: &str| match token.strip_prefix("pvc.annotations['").and_then(|rest| rest.strip_suffix("']")) {
             Some(key) => names.annotations.get(key).map(String::as_str),
-            None => trusted(token).or((token == "pvc.name").then(|| names.claim.name())),
+            None if token == "pvc.name" => Some(names.claim.name()),
+            None => trusted(token),
         };
         let (name, namespace) = (expand(name, any)?, expand(namespace, trusted)?);
         ensure!(namespace.len() <= 63 && is_dns_label(&namespace), "{namespace:?} is not a valid namespace");
         ensure!(name.len() <= 253 && name.split('.').all(is_dns_label), "{name:?} is not a valid Secret name");
         Ok(Some(SecretRef { name, namespace }))
     };
-    resolve().with_context(|| format!("bad {} in the class", stem.0))
+    resolve().with_context(|| format!("bad {} in the class", prefix.current))
 }
 
-fn templates((stem, deprecated): Stem, parameters: &StringMap) -> anyhow::Result<Option<(&str, &str)>> {
-    let half = |current, old| {
-        let old = deprecated.and_then(|stem| parameters.get(&format!("{stem}{old}")));
-        match (parameters.get(&current_key(stem, current)), old) {
+/// The templates of a Secret's name and namespace.
+fn templates(prefix: Prefix, parameters: &StringMap) -> anyhow::Result<Option<(&str, &str)>> {
+    let field = |current, old| {
+        let old = prefix.deprecated.and_then(|start| parameters.get(&format!("{start}{old}")));
+        match (parameters.get(&current_key(prefix, current)), old) {
             (Some(_), Some(_)) => bail!("its {current} is given in both the current and the deprecated spelling"),
             (Some(value), None) | (None, Some(value)) if value.is_empty() => bail!("its {current} is empty"),
             (current, old) => Ok(current.or(old).map(String::as_str)),
         }
     };
-    let (name, namespace) = (half("name", "Name")?, half("namespace", "Namespace")?);
+    let (name, namespace) = (field("name", "Name")?, field("namespace", "Namespace")?);
     ensure!(name.is_some() == namespace.is_some(), "its name and its namespace must be given together");
     Ok(name.zip(namespace))
 }
@@ -129,10 +133,10 @@ fn expand<'a>(template: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> any
         let braced = after.strip_prefix('{').and_then(|inner| inner.split_once('}'));
         let (token, after) =
             braced.with_context(|| format!("{template:?} has a $ that does not start a ${{token}}"))?;
-        text.extend([
-            plain,
-            value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?,
-        ]);
+        let value =
+            value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?;
+        text.push_str(plain);
+        text.push_str(value);
         rest = after;
     }
     Ok(text + rest)

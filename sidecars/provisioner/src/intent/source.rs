@@ -43,7 +43,7 @@ pub struct Source {
     pub kind: SourceKind,
     /// `namespace/name`.
     pub object: String,
-    /// The driver's ID of it.
+    /// The driver's ID of the snapshot or the volume.
     pub id: String,
 }
 
@@ -64,6 +64,7 @@ pub struct Named {
     pub kind: String,
     pub namespace: String,
     pub name: String,
+    /// Whether the claim spells out the namespace, which needs a feature gate even if it is the claim's own.
     pub gives_namespace: bool,
 }
 
@@ -84,7 +85,7 @@ impl Named {
         Key::new(&self.namespace, &self.name)
     }
 
-    /// None for what only a populator can fill.
+    /// None for any other kind of source, which is left to a volume populator.
     pub fn kind(&self) -> Option<SourceKind> {
         [SourceKind::Snapshot, SourceKind::Clone].into_iter().find(|kind| kind.object().name == self.kind)
     }
@@ -100,6 +101,7 @@ impl Named {
     }
 }
 
+/// A ReferenceGrant.
 #[derive(Deserialize)]
 pub struct Grant {
     spec: GrantSpec,
@@ -109,13 +111,13 @@ pub const GRANT: Kind = Kind::namespaced("gateway.networking.k8s.io/v1beta1", "R
 
 #[derive(Deserialize)]
 struct GrantSpec {
-    from: Vec<Party>,
-    to: Vec<Party>,
+    from: Vec<GrantReference>,
+    to: Vec<GrantReference>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Party {
+struct GrantReference {
     group: String,
     kind: String,
     namespace: String,
@@ -123,17 +125,19 @@ struct Party {
 }
 
 impl Grant {
+    /// Whether claims in `namespace` may use `source`.
     pub fn admits(&self, namespace: &str, source: &Named) -> bool {
-        let from = |it: &Party| {
+        let from = |it: &GrantReference| {
             it.group.is_empty() && it.kind == PersistentVolumeClaim::KIND.name && it.namespace == namespace
         };
-        let to = |it: &Party| {
+        let to = |it: &GrantReference| {
             it.group == source.group && it.kind == source.kind && (it.name.is_empty() || it.name == source.name)
         };
         self.spec.from.iter().any(from) && self.spec.to.iter().any(to)
     }
 }
 
+/// A VolumeSnapshot.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Snapshot {
@@ -143,7 +147,7 @@ pub struct Snapshot {
 object!(Snapshot, Kind::namespaced(SNAPSHOT_API, "VolumeSnapshot", "volumesnapshots"));
 
 impl Snapshot {
-    /// The name of its VolumeSnapshotContent, once it is bound.
+    /// The name of its `VolumeSnapshotContent`, once it is bound.
     pub fn content(&self) -> Option<Key> {
         self.status.bound_volume_snapshot_content_name.as_deref().map(Key::from)
     }
@@ -158,6 +162,7 @@ struct SnapshotStatus {
     restore_size: Option<Value>,
 }
 
+/// A `VolumeSnapshotContent`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Content {
@@ -193,11 +198,13 @@ pub struct Target<'a> {
     pub bytes: Bytes,
     pub provisioner: &'a str,
     pub guards_volume_mode: bool,
-    /// Whether the driver may have begun to copy. A source that is being deleted then waits for it.
+    /// Whether the driver may have begun to copy. If so, a source claim that has our finalizer can still be used
+    /// after its deletion.
     pub has_begun: bool,
 }
 
 impl Target<'_> {
+    /// Checks the VolumeSnapshot, and gives the name of its `VolumeSnapshotContent`.
     pub fn content_of(snapshot: &Snapshot) -> anyhow::Result<Key> {
         let is_held = snapshot.metadata.has_finalizer(SourceKind::Snapshot.finalizer());
         ensure!(!snapshot.metadata.is_deleting() || is_held, "it is being deleted");
@@ -225,13 +232,16 @@ impl Target<'_> {
         Ok(handle)
     }
 
+    /// Checks the claim that is to be cloned, and gives the name of its PV.
     pub fn volume_of(&self, source: &PersistentVolumeClaim) -> anyhow::Result<Key> {
         ensure!(source.status.phase == Phase::Bound && !source.spec.volume_name.is_empty(), "it is not bound");
         let is_held = self.has_begun && source.metadata.has_finalizer(SourceKind::Clone.finalizer());
         ensure!(!source.metadata.is_deleting() || is_held, "it is being deleted");
         let both_have_classes = [source, self.claim].iter().all(|claim| claim.spec.storage_class_name.is_some());
         ensure!(both_have_classes, "both claims must have spec.storageClassName");
-        source.spec.resources.requests.storage.as_ref().map(|size| self.covers(size)).transpose()?;
+        if let Some(size) = &source.spec.resources.requests.storage {
+            self.covers(size)?;
+        }
         Ok(source.spec.volume_name.as_str().into())
     }
 

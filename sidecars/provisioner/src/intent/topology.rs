@@ -7,15 +7,19 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use outrigger_common::{cluster::StringMap, storage::TopologyTerm};
+use outrigger_common::{
+    cluster::{Key, StringMap},
+    storage::TopologyTerm,
+};
 use outrigger_proto::csi::{Topology, TopologyRequirement};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::digest;
 
-/// No driver would accept a request with more.
+/// The limit on the segments that `allowedTopologies` expands to. No driver would accept a request with more.
 const MAX_ALLOWED: usize = 100_000;
 
+/// The flags `--strict-topology` and `--immediate-topology`.
 #[derive(Clone, Copy, Default)]
 pub struct Rules {
     pub strict: bool,
@@ -32,6 +36,7 @@ impl From<StringMap> for Segment {
     }
 }
 
+/// This is upstream's order, which decides the zone that each member of a StatefulSet prefers.
 impl Ord for Segment {
     fn cmp(&self, other: &Self) -> Ordering {
         (self.0.len(), &self.0).cmp(&(other.0.len(), &other.0))
@@ -51,6 +56,21 @@ impl fmt::Display for Segment {
 }
 
 impl Segment {
+    /// The segment as a label selector. Labels hold no `,` or `=`, so no two segments have the same.
+    pub fn id(&self) -> Key {
+        self.to_string().as_str().into()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The part of the segment with these keys, if it has them all.
+    pub fn narrowed_to(&self, keys: &[String]) -> Option<Self> {
+        let pairs: Vec<_> = self.0.iter().filter(|(key, _)| keys.contains(key)).cloned().collect();
+        (pairs.len() == keys.len()).then_some(Self(pairs))
+    }
+
     pub fn labels(&self) -> StringMap {
         self.0.iter().cloned().collect()
     }
@@ -63,12 +83,13 @@ impl Segment {
         Topology { segments: self.labels() }
     }
 
+    /// Whether a node in the segment `node` is also in this one.
     pub fn fits(&self, node: &Self) -> bool {
         self.0.iter().all(|pair| node.0.contains(pair))
     }
 }
 
-/// A sorted list without duplicates. It can name thousands of nodes, so intents share it and go by its digest.
+/// A sorted list without duplicates. It can name thousands of nodes, so intents share it and compare its digest.
 #[derive(Debug, Default)]
 pub struct Segments {
     pub list: Vec<Segment>,
@@ -85,6 +106,7 @@ impl Segments {
     }
 }
 
+/// A request's `accessibility_requirements`. The preferred list is the requisite one, rotated.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Placement {
     /// The digest of `segments`.
@@ -110,7 +132,7 @@ impl Placement {
     }
 }
 
-/// Every combination of each term's values.
+/// Expands a StorageClass's `allowedTopologies` into every combination of each term's values.
 pub fn allowed(terms: &[TopologyTerm]) -> anyhow::Result<Vec<Segment>> {
     let mut all = Vec::new();
     for term in terms.iter().filter(|term| !term.match_label_expressions.is_empty()) {
@@ -118,18 +140,23 @@ pub fn allowed(terms: &[TopologyTerm]) -> anyhow::Result<Vec<Segment>> {
         for label in &term.match_label_expressions {
             let count = all.len() + combinations.len() * label.values.len();
             ensure!(count <= MAX_ALLOWED, "allowedTopologies has more than {MAX_ALLOWED} combinations");
-            let with = |base: &StringMap, value: &String| {
-                base.clone().into_iter().chain([(label.key.clone(), value.clone())]).collect()
-            };
-            combinations =
-                combinations.iter().flat_map(|base| label.values.iter().map(move |value| with(base, value))).collect();
+            let mut longer = Vec::new();
+            for base in &combinations {
+                for value in &label.values {
+                    let mut combination = base.clone();
+                    combination.insert(label.key.clone(), value.clone());
+                    longer.push(combination);
+                }
+            }
+            combinations = longer;
         }
         all.extend(combinations.into_iter().map(Segment::from));
     }
     Ok(all)
 }
 
-/// `cluster` is asked only if its answer is needed.
+/// Chooses the topology to ask for, if any. `selected` is the selected node's segment. `cluster` gives the segments of
+/// all nodes, and is called only if neither that node nor the StorageClass decides.
 pub fn place(
     claim_name: &str,
     selected: Option<&Segment>,
@@ -147,7 +174,7 @@ pub fn place(
         None if !rules.immediate => return Ok(None),
         _ => cluster()?,
     };
-    ensure!(!segments.list.is_empty(), "no node has the driver's topology labels");
+    ensure!(!segments.list.is_empty(), "no node has both topology keys of the driver in its CSINode and their labels");
     let first = match selected {
         Some(node) => segments.list.iter().position(|segment| segment.fits(node)).with_context(|| outside(node))?,
         None => spread(claim_name) as usize % segments.list.len(),
@@ -157,9 +184,14 @@ pub fn place(
 
 /// Sends a StatefulSet's members to successive zones, and one member's claims to the same zone.
 fn spread(claim_name: &str) -> u32 {
-    let member =
-        claim_name.rsplit_once('-').and_then(|(rest, last)| Some((rest.rsplit('-').next()?, last.parse().ok()?)));
-    let (set, ordinal) = member.unwrap_or((claim_name, 0));
+    // A StatefulSet names its claims `<template>-<set>-<ordinal>`.
+    let (mut set, mut ordinal) = (claim_name, 0);
+    if let Some((rest, last)) = claim_name.rsplit_once('-')
+        && let Ok(number) = last.parse()
+    {
+        set = rest.rsplit_once('-').map_or(rest, |(_, set)| set);
+        ordinal = number;
+    }
     let fnv1 = set.bytes().fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte));
     fnv1.wrapping_add(ordinal)
 }
