@@ -24,11 +24,6 @@ pub async fn until(what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {
     find(what, async || Ok(holds().then_some(()))).await
 }
 
-/// Gives a sidecar time to do something wrong, before a scenario checks that it has not.
-pub async fn a_while() {
-    tokio::time::sleep(Duration::from_millis(1500)).await;
-}
-
 /// Runs `make` for each number below `count`, several at a time.
 pub async fn many<T>(count: usize, make: impl AsyncFn(usize) -> Result<T>) -> Result<Vec<T>> {
     stream::iter(0..count).map(|number| make(number)).buffered(16).try_collect().await

@@ -177,6 +177,7 @@ async fn a_released_pv_is_deleted_while_lease_writes_fail(w: &mut World) -> Resu
     let volume = w.bound(&claim).await?;
     claim.delete().await?;
     volume.until_gone().await?;
-    assert_eq!((w.driver.storage().folders(), w.api.list("Lease").await?), (0, stored));
+    assert_eq!(w.api.list("Lease").await?, stored);
+    assert_eq!(w.driver.storage().folders(), 0);
     Ok(())
 }

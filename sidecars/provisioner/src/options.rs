@@ -71,46 +71,7 @@ impl Options {
         flags.group("Provisioning");
         let workers =
             flags.get("worker-threads", 100, "How many claims are reconciled at once, and separately how many PVs.");
-        let volumes = Volumes {
-            naming: Naming {
-                prefix: flags.get("volume-name-prefix", "pvc".to_owned(), "Prefix of each volume's name."),
-                length: flags.get(
-                    "volume-name-uuid-length",
-                    -1,
-                    "Digits of the claim's UID in the name; -1 is all of it.",
-                ),
-            },
-            default_fs_type: flags.get("default-fstype", String::new(), "Filesystem for classes that name none."),
-            extra_metadata: flags.get(
-                "extra-create-metadata",
-                false,
-                "Add the claim's and the PV's names to the parameters.",
-            ),
-            claim_labels: flags.get(
-                "claim-labels",
-                KeyPatterns::default(),
-                "Labels of a claim to add to the parameters, as csi.storage.k8s.io/pvc/label/KEY. A key may end in *.",
-            ),
-            claim_annotations: flags.get(
-                "claim-annotations",
-                KeyPatterns::default(),
-                "Annotations of a claim to add, as csi.storage.k8s.io/pvc/annotation/KEY. A key may end in *.",
-            ),
-            marks_read_only: flags.get("controller-publish-readonly", false, "Mark ReadOnlyMany PVs as read-only."),
-            guards_volume_mode: flags.get(
-                "prevent-volume-mode-conversion",
-                true,
-                "Refuse to restore a snapshot into another volume mode, unless its content allows that.",
-            ),
-            topology: Rules {
-                strict: flags.get("strict-topology", false, "With a selected node, offer only that node's topology."),
-                immediate: flags.get(
-                    "immediate-topology",
-                    true,
-                    "With no selected node, offer the cluster's topologies.",
-                ),
-            },
-        };
+        let volumes = Volumes::read(flags);
         let journal = flags.get(
             "journal",
             true,
@@ -126,30 +87,7 @@ impl Options {
 
         flags.group("Capacity");
         let publishes = flags.get("enable-capacity", false, "Publish CSIStorageCapacity objects in $NAMESPACE.");
-        let capacity = Capacity {
-            workers: flags.get("capacity-threads", 1, "How many CSIStorageCapacity objects are refreshed at once."),
-            poll_interval: flags.get(
-                "capacity-poll-interval",
-                Duration::from_mins(1),
-                "How often all CSIStorageCapacity objects are refreshed.",
-            ),
-            for_immediate_binding: flags.get(
-                "capacity-for-immediate-binding",
-                false,
-                "Publish capacity for StorageClasses with immediate binding too.",
-            ),
-            owner_level: flags.get(
-                "capacity-ownerref-level",
-                1,
-                "Owner references to follow from the pod $POD_NAME to the capacity objects' owner; negative is no owner.",
-            ),
-            qps: flags.get(
-                "kube-api-capacity-qps",
-                1.,
-                "API requests a second for capacity objects. Negative: no fixed rate.",
-            ),
-            burst: flags.get("kube-api-capacity-burst", 5, "API requests for capacity objects that may be sent at once."),
-        };
+        let capacity = Capacity::read(flags);
 
         flags.group("One provisioner on each node");
         let node_deployment = flags.get("node-deployment", false, "Serve only the claims and volumes of $NODE_NAME.");
@@ -188,7 +126,79 @@ impl Options {
     }
 }
 
+impl Volumes {
+    fn read(flags: &mut Flags) -> Self {
+        Self {
+            naming: Naming {
+                prefix: flags.get("volume-name-prefix", "pvc".to_owned(), "Prefix of each volume's name."),
+                length: flags.get(
+                    "volume-name-uuid-length",
+                    -1,
+                    "Digits of the claim's UID in the name; -1 is all of it.",
+                ),
+            },
+            default_fs_type: flags.get("default-fstype", String::new(), "Filesystem for classes that name none."),
+            extra_metadata: flags.get(
+                "extra-create-metadata",
+                false,
+                "Add the claim's and the PV's names to the parameters.",
+            ),
+            claim_labels: flags.get(
+                "claim-labels",
+                KeyPatterns::default(),
+                "Labels of a claim to add to the parameters, as csi.storage.k8s.io/pvc/label/KEY. A key may end in *.",
+            ),
+            claim_annotations: flags.get(
+                "claim-annotations",
+                KeyPatterns::default(),
+                "Annotations of a claim to add, as csi.storage.k8s.io/pvc/annotation/KEY. A key may end in *.",
+            ),
+            marks_read_only: flags.get("controller-publish-readonly", false, "Mark ReadOnlyMany PVs as read-only."),
+            guards_volume_mode: flags.get(
+                "prevent-volume-mode-conversion",
+                true,
+                "Refuse to restore a snapshot into another volume mode, unless its content allows that.",
+            ),
+            topology: Rules {
+                strict: flags.get("strict-topology", false, "With a selected node, offer only that node's topology."),
+                immediate: flags.get(
+                    "immediate-topology",
+                    true,
+                    "With no selected node, offer the cluster's topologies.",
+                ),
+            },
+        }
+    }
+}
+
 impl Capacity {
+    fn read(flags: &mut Flags) -> Self {
+        Self {
+            workers: flags.get("capacity-threads", 1, "How many CSIStorageCapacity objects are refreshed at once."),
+            poll_interval: flags.get(
+                "capacity-poll-interval",
+                Duration::from_mins(1),
+                "How often all CSIStorageCapacity objects are refreshed.",
+            ),
+            for_immediate_binding: flags.get(
+                "capacity-for-immediate-binding",
+                false,
+                "Publish capacity for StorageClasses with immediate binding too.",
+            ),
+            owner_level: flags.get(
+                "capacity-ownerref-level",
+                1,
+                "Owner references to follow from the pod $POD_NAME to the capacity objects' owner; negative is no owner.",
+            ),
+            qps: flags.get(
+                "kube-api-capacity-qps",
+                1.,
+                "API requests a second for capacity objects. Negative: no fixed rate.",
+            ),
+            burst: flags.get("kube-api-capacity-burst", 5, "API requests for capacity objects that may be sent at once."),
+        }
+    }
+
     pub fn rate(&self) -> anyhow::Result<Option<Rate>> {
         Rate::from_flags(self.qps, self.burst)
     }

@@ -83,7 +83,7 @@ impl Simulation<'_> {
             Step::MarkFailed(status) => current.marked_failed(cluster.patch_claim(fate, &status)),
             Step::PatchVolume(patch) => current.patched_volume(cluster.volume.patch(fate, |it| apply(&patch, it))),
             Step::MarkExpanded(status, expanded) => {
-                current.marked_expanded(expanded, cluster.patch_claim(fate, &status))
+                current.marked_expanded(expanded, cluster.patch_claim(fate, &status));
             }
             Step::Finish(end) => *current = attempt(self.settings, current.state_after(&end)),
         }
