@@ -16,6 +16,8 @@ mod provisioner;
 mod records;
 mod scope;
 mod segment_index;
+#[cfg(test)]
+mod simulation;
 
 use std::process::ExitCode;
 

@@ -130,6 +130,14 @@ impl VolumeRecord {
     }
 }
 
+/// Another PV that names the same volume.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alias {
+    pub name: Key,
+    /// It is released with the policy `Delete`, so it does not hold the volume.
+    pub is_to_be_deleted: bool,
+}
+
 /// What a PV of this provisioner needs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PvAction {

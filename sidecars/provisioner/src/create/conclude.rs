@@ -17,9 +17,17 @@ use super::{
     state::{Created, State},
     step::{Ending, Report, Step},
 };
-use crate::{digest::digest, intent::Rejection, orphan, records::VolumeId};
+use crate::{
+    digest::digest,
+    intent::{Intent, Rejection, class::ResolvedClass},
+    orphan,
+    records::{Alias, VolumeId},
+};
 
 const DISCARD_TRIES: usize = 5;
+/// The warning for a volume whose `DeleteVolume` may have come before our `CreateVolume`.
+pub const MAY_BE_MADE_AGAIN: &str = "it was asked for while its PV was being deleted, so it may have been made again; \
+                                     if it outlasts that PV, delete it by hand";
 
 pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) -> Step {
     let intent = &created.intent;
@@ -46,7 +54,7 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     if claim_waits && created.rejection.is_none() && observed.written.is_empty() {
         let mut volume = usual_pv(observed, created);
         // A StorageClass is replaced by a delete and a create, so one that is missing may come back with `Retain`.
-        if observed.class().is_none() && !state.history.is_single_call() {
+        if observed.own_class().is_none() && !state.history.is_single_call() {
             volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
         }
         return Step::WritePv(PvForm::Usual, volume.into());
@@ -56,13 +64,20 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
         return Step::FindAliases { ids: volume_ids(observed, created), name: intent.name.clone() };
     };
     let Some(existing) = &observed.existing_pv else { return Step::ReadPv(intent.name.clone()) };
+    let may_be_made_again = Report::Unfinished(intent.clone(), MAY_BE_MADE_AGAIN.into());
     if let Some(existing) = existing.as_ref().filter(|existing| is_same_volume(observed, created, existing)) {
+        let record = observed.settings.scope.volume(existing.clone());
         let is_orphan = existing.metadata.labels.contains_key(orphan::LABEL);
-        return if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
+        let ending = if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
+        let is_to_be_deleted = record.is_some_and(|record| record.is_to_be_deleted());
+        return if is_to_be_deleted { ending.reporting(may_be_made_again) } else { ending }.into();
     }
-    if let Some(alias) = aliases.first() {
+    if let Some(Alias { name: alias, .. }) = aliases.first() {
         tracing::info!(volume = intent.name, pv = %alias, "Another PV records the volume");
-        let ending = Ending::new(if claim_waits { Outcome::Retry } else { Outcome::Idle }).clearing(intent);
+        let mut ending = Ending::new(if claim_waits { Outcome::Retry } else { Outcome::Idle }).clearing(intent);
+        if aliases.iter().all(|alias| alias.is_to_be_deleted) {
+            ending = ending.reporting(may_be_made_again);
+        }
         let cause = format!("another PV names the volume {} already: {alias}", created.handle);
         return if claim_waits { ending.reporting(Report::Failed(cause)) } else { ending }.into();
     }
@@ -71,7 +86,7 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
         return write_orphan(observed, created);
     }
 
-    let upstream_would_act = claim_waits || upstream_would_have_finished(observed, state);
+    let upstream_would_act = claim_waits || upstream_would_have_finished(observed, state, intent);
     match &created.rejection {
         Some(rejection) if upstream_would_act && may_discard(created, rejection) => {
             discard(observed, state, created, rejection)
@@ -85,22 +100,24 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
 
 /// Whether upstream, in our place, would still be at work on the volume of a claim that has been deleted.
 ///
-/// It forgets such a claim at a restart and at a final error, and cannot repeat a call without the StorageClass. A new
-/// claim of the same name may share the volume's folder, so that ends the work too.
-fn upstream_would_have_finished(observed: &Observed, state: &State) -> bool {
+/// It forgets such a claim at a restart and at a final error, and builds each call from the StorageClass as it is
+/// then. A new claim of the same name may share the volume's folder, so that ends the work too.
+fn upstream_would_have_finished(observed: &Observed, state: &State, intent: &Intent) -> bool {
     let history = state.history;
+    let class = observed.own_class().and_then(|class| ResolvedClass::of(class, observed.settings.scope.plugin).ok());
+    let is_same_request = class.is_some_and(|class| class.parameters().is_ok_and(|it| it == intent.parameters));
     matches!(observed.live, Some(Live { claim: ClaimState::Deleted, .. }))
         && !history.is_incomplete
         && !history.had_final_error
-        && (history.is_single_call() || observed.class().is_some())
+        && (history.is_single_call() || is_same_request)
 }
 
 /// Ends the reconcile if the last write of a PV succeeded, or failed in a way that leaves nothing else to try.
 fn after_write(observed: &Observed, state: &mut State, created: &Arc<Created>) -> Option<Step> {
     let (form, outcome) = observed.written.last()?;
     let error = match (form, outcome) {
-        (PvForm::Usual, Ok(())) => return Some(provisioned(created)),
-        (_, Ok(())) => return Some(orphaned(created, orphan_name(observed, created))),
+        (PvForm::Usual, Ok(())) => return Some(provisioned(created).into()),
+        (_, Ok(())) => return Some(orphaned(created, orphan_name(observed, created)).into()),
         (_, Err(error)) => error,
     };
     let has_alternative = match form {
@@ -201,15 +218,12 @@ fn discard(observed: &Observed, state: &mut State, created: &Arc<Created>, rejec
     }
 }
 
-fn provisioned(created: &Arc<Created>) -> Step {
-    Ending::new(Outcome::Done("provision"))
-        .clearing(&created.intent)
-        .reporting(Report::Provisioned(created.clone()))
-        .into()
+fn provisioned(created: &Arc<Created>) -> Ending {
+    Ending::new(Outcome::Done("provision")).clearing(&created.intent).reporting(Report::Provisioned(created.clone()))
 }
 
-fn orphaned(created: &Arc<Created>, name: String) -> Step {
-    Ending::new(Outcome::Idle).clearing(&created.intent).reporting(Report::Orphaned(created.clone(), name)).into()
+fn orphaned(created: &Arc<Created>, name: String) -> Ending {
+    Ending::new(Outcome::Idle).clearing(&created.intent).reporting(Report::Orphaned(created.clone(), name))
 }
 
 /// Keeps the volume for another attempt to write its PV, with no further call. Each cause is reported once.

@@ -33,7 +33,7 @@ use crate::{
     intent::{Intent, ProvisionerIdentity, split_work_key},
     options::Options,
     protection::{self, Releasers},
-    records::{FINALIZER, SELECTED_NODE, VolumeRecord, class_name, scheduled_node},
+    records::{Alias, FINALIZER, SELECTED_NODE, VolumeRecord, class_name, scheduled_node},
 };
 
 /// Upstream's settings for the queue of PVs that could not be written.
@@ -193,7 +193,8 @@ impl Reconciliation<'_> {
             }
             Step::FindAliases { ids, name } => {
                 let alias = |key: &Key, volume: &VolumeRecord| {
-                    (key.as_str() != name && volume.id.is_some_and(|id| ids.contains(&id))).then(|| key.clone())
+                    let is_alias = key.as_str() != name && volume.id.is_some_and(|id| ids.contains(&id));
+                    is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_to_be_deleted() })
                 };
                 self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
             }
@@ -317,6 +318,10 @@ impl Reconciliation<'_> {
         if let Some(intent) = clears {
             self.context.journal.clear(&intent, self.observed.entry.as_ref());
             self.creator.releasers.consider_source_of(&intent);
+            // Another process's entry has taken the place of the one that was found.
+            if self.context.journal.find(self.key).is_some() {
+                self.creator.claim_queue.enqueue(self.key);
+            }
         }
         outcome
     }

@@ -59,8 +59,8 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
 
 /// A final error does not show that an earlier open call made nothing, so the volume's name goes to a person.
 pub fn give_up(intent: &Arc<Intent>) -> Report {
-    let message = "a call was open, the driver now refuses the request, and the claim no longer needs it; if the volume exists, \
-                   delete it by hand";
+    let message = "a call was open, the driver now refuses the request, and the claim no longer needs it; if the \
+                   volume exists, delete it by hand";
     Report::Unfinished(intent.clone(), message.into())
 }
 

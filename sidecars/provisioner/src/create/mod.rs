@@ -13,6 +13,15 @@ mod prepare;
 mod report;
 mod state;
 mod step;
+#[cfg(test)]
+mod tests;
 mod trust;
 
 pub use self::executor::Creator;
+#[cfg(test)]
+pub use self::{
+    next::next,
+    observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
+    state::{Attempt, Created, State},
+    step::{Ending, Report, Step},
+};

@@ -8,7 +8,7 @@ use outrigger_common::{
 };
 
 use super::{
-    conclude::conclude,
+    conclude::{MAY_BE_MADE_AGAIN, conclude},
     failure::{LAST_TRIES, after_call_error, after_failure, give_up},
     node_election::compete,
     observed::{ClaimState, Observed},
@@ -51,6 +51,12 @@ fn decide(observed: &Observed, state: &mut State) -> Step {
         None if observed.entry.as_ref().is_some_and(|found| found.is_foreign) => state.history.adopt(),
         Some(Ok(_)) | None => {}
     }
+    // Upstream gives up a claim that is bound to another PV or has moved to another node, even if it is deleted later.
+    // A new claim of its name may have used the volume's folder, even if that one is deleted later.
+    if observed.waiting_claim().is_none() {
+        state.history.is_incomplete |=
+            observed.live.as_ref().is_some_and(|it| !matches!(it.claim, ClaimState::Deleted));
+    }
     if let Some(created) = state.created.clone() {
         return conclude(observed, state, &created);
     }
@@ -79,18 +85,16 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         Some(volume) => volume.as_ref().is_some_and(|volume| settings.scope.is_here(volume)),
         None => observed.cache.volume.as_ref().is_some_and(|volume| volume.id.is_some()),
     };
-    let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
-    if is_recorded {
-        let may_be_another_volume = history.was_open && is_class_replaced;
-        return if may_be_another_volume { cleared.reporting(request_changed(intent)) } else { cleared }.into();
+    // Whoever wrote this PV may have removed it since, and an open call may have made its volume again.
+    if is_recorded && history.was_open && observed.existing_pv.is_none() {
+        state.history.is_incomplete = true;
+        return Step::ReadPv(intent.name.clone());
     }
-
-    // Upstream gives up a claim that is bound to another PV or has moved, even if that claim is deleted later.
-    if observed.waiting_claim().is_none() && history.is_open && !history.is_incomplete && !history.had_final_error {
-        match &observed.live {
-            None => return Step::ReadClaimAndClass(intent.class.clone()),
-            Some(live) => state.history.is_incomplete = !matches!(live.claim, ClaimState::Deleted),
-        }
+    if is_recorded {
+        return match reason_to_warn(observed, history, intent) {
+            Some(reason) => cleared.reporting(Report::Unfinished(intent.clone(), reason.into())).into(),
+            None => cleared.into(),
+        };
     }
 
     // Another process may have written a PV that the cache lacks, and its entry is checked against the live claim.
@@ -102,6 +106,11 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
             return Step::ReadClaimAndClass(intent.class.clone());
         }
     }
+    // The cache keeps nothing of a bound claim, so only the API server can tell one from a deleted claim.
+    let may_be_deleted = history.was_open && !history.is_incomplete && !history.had_final_error;
+    if may_be_deleted && observed.cache.claim.is_none() && observed.live.is_none() {
+        return Step::ReadClaimAndClass(intent.class.clone());
+    }
     let vetted = match vet(observed, found) {
         Err(Objection::Overruled(reason)) => {
             let message = format!("its journal entry is dropped, because {reason}");
@@ -110,6 +119,7 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         vetted => vetted,
     };
 
+    let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
     match observed.waiting_claim() {
         Some(claim) if !history.is_open || is_class_replaced || names_another_secret(observed, claim, intent) => {
             return build_afresh(observed, state, claim);
@@ -137,6 +147,21 @@ fn names_another_secret(observed: &Observed, claim: &PersistentVolumeClaim, inte
         .is_ok_and(|secret| secret != intent.secrets.provisioner)
 }
 
+/// Why a PV of the volume's name may not account for all that an open call has made.
+fn reason_to_warn(observed: &Observed, history: History, intent: &Intent) -> Option<&'static str> {
+    if !history.was_open {
+        return None;
+    }
+    if observed.class().is_none_or(|class| class.metadata.uid != intent.class_uid) {
+        return Some(
+            "a call was open, and then its StorageClass was replaced or deleted; the old request may have made a volume \
+             of this name that no PV will record",
+        );
+    }
+    let record = observed.settings.scope.volume(observed.existing_pv.clone()??)?;
+    (history.calls > 0 && record.is_to_be_deleted()).then_some(MAY_BE_MADE_AGAIN)
+}
+
 fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
     let (intent, settings) = (&found.entry.intent, observed.settings);
     if found.is_trusted {
@@ -145,9 +170,12 @@ fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
     if observed.source_matches == Some(false) {
         return Err(Objection::Overruled("its claim's source has another ID"));
     }
-    let claim = observed.unbound_claim().map(|claim| &**claim);
-    let class = observed.class().map(|class| &**class).filter(|class| settings.scope.is_our_name(&class.provisioner));
-    trust::vet(intent, claim, class, &settings.naming, settings.scope.plugin)
+    let vet = |claim| trust::vet(intent, claim, observed.own_class(), &settings.naming, settings.scope.plugin);
+    match vet(observed.unbound_claim().map(|claim| &**claim)) {
+        // A claim that has moved to another node will not get the volume, so its orphan need not wait for a class.
+        Err(Objection::NeedsClass(_)) if observed.waiting_claim().is_none() => vet(None),
+        verdict => verdict,
+    }
 }
 
 /// Sends the very same request again.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Key, api::ApiError, store::Synced},
+    cluster::{api::ApiError, store::Synced},
     driver::CallError,
     retry::Backoff,
     storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
@@ -16,7 +16,7 @@ use crate::{
     journal::{Found, Recorded},
     nodes::SyncedNodes,
     options::NodeElection,
-    records::VolumeRecord,
+    records::{Alias, VolumeRecord},
     scope::Scope,
 };
 
@@ -44,7 +44,7 @@ pub struct Observed<'a> {
     /// The PV of the volume's name, from the API server.
     pub existing_pv: Option<Option<PersistentVolume>>,
     /// The PVs of other names that name the same volume.
-    pub aliases: Option<Synced<Vec<Key>>>,
+    pub aliases: Option<Synced<Vec<Alias>>>,
     pub synced_nodes: Option<SyncedNodes>,
     /// Whether the source in another process's entry is the one that the claim names.
     pub source_matches: Option<bool>,
@@ -183,5 +183,10 @@ impl<'a> Observed<'a> {
 
     pub fn class(&self) -> Option<&Arc<StorageClass>> {
         self.live.as_ref().map_or(&self.cache.class, |live| &*live.class).as_ref()
+    }
+
+    /// The StorageClass, unless it is for another provisioner.
+    pub fn own_class(&self) -> Option<&StorageClass> {
+        self.class().map(|class| &**class).filter(|class| self.settings.scope.is_our_name(&class.provisioner))
     }
 }

@@ -23,23 +23,23 @@ use outrigger_common::{
     },
     driver::ControllerRpc,
     migration::{self, Resolved},
-    storage::{PersistentVolume, PersistentVolumeClaim, ReclaimPolicy},
+    storage::{PersistentVolume, PersistentVolumeClaim},
     text,
 };
 use outrigger_proto::csi::DeleteVolumeRequest;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
     attachments::Attachment,
-    next::{Alias, Done, Observed, Report, State, Step, is_same_request, next},
+    next::{Done, Observed, Report, State, Step, is_same_request, next},
     secret,
 };
 use crate::{
     context::Context,
     options::Options,
-    orphan::{DELETABLE, Orphan},
-    records::{FINALIZER, PvAction, VolumeId, VolumeRecord},
+    orphan::{Orphan, no_expiry_patch},
+    records::{Alias, FINALIZER, PvAction, VolumeId, VolumeRecord},
 };
 
 pub struct Deleter {
@@ -215,16 +215,8 @@ impl Deleter {
                 context.volumes.patch_with_retry(api, key, Subresource::None, remove).await?;
                 Done::Patched
             }
-            Step::ExpireOrphan(orphan) => {
-                let mut patch = finalizers::add_strategic(&orphan.uid, &orphan.finalizers, FINALIZER);
-                // A person who sets `Retain` again then has the last word.
-                patch["metadata"]["annotations"] = json!({DELETABLE: null});
-                patch["spec"] = json!({"persistentVolumeReclaimPolicy": ReclaimPolicy::Delete});
-                self.patch_orphan(key, orphan, &patch).await?
-            }
-            Step::SpareOrphan(orphan) => {
-                self.patch_orphan(key, orphan, &json!({"metadata": {"annotations": {DELETABLE: null}}})).await?
-            }
+            Step::ExpireOrphan(orphan) => self.patch_orphan(key, orphan, &orphan.expiry_patch(FINALIZER)).await?,
+            Step::SpareOrphan(orphan) => self.patch_orphan(key, orphan, &no_expiry_patch()).await?,
             Step::Finish(..) => return Ok(Box::new(|_| {})),
         };
         Ok(Box::new(move |observed| observed.done = Some(done)))
@@ -327,7 +319,7 @@ impl Deleter {
                 tracing::warn!(err = cause, "Cannot update the PV");
             }
             (Report::OrphanExpired, _) => {
-                tracing::info!("Gave an orphan PV the policy Delete, by --delete-orphans-after")
+                tracing::info!("Gave an orphan PV the policy Delete, by --delete-orphans-after");
             }
         }
     }

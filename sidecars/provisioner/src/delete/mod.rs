@@ -6,5 +6,12 @@ mod attachments;
 mod executor;
 mod next;
 mod secret;
+#[cfg(test)]
+mod tests;
 
 pub use self::executor::Deleter;
+#[cfg(test)]
+pub use self::{
+    attachments::Attachment,
+    next::{Done, Observed, Report, State, Step, next},
+};

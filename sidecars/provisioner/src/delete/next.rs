@@ -11,7 +11,7 @@ use outrigger_common::{
 use super::attachments::Attachment;
 use crate::{
     orphan::Orphan,
-    records::{FINALIZER, PvAction},
+    records::{Alias, FINALIZER, PvAction},
 };
 
 /// The longest wait for something whose change also enqueues the PV.
@@ -44,13 +44,6 @@ pub struct Observed {
     pub done: Option<Done>,
     /// Why a step could not be carried out.
     pub failure: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Alias {
-    pub name: Key,
-    /// It is released with the policy `Delete` too, so it does not hold the volume.
-    pub is_to_be_deleted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,217 @@
+//! Tables of what [`next`] does with a PV.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use outrigger_common::{
+    cluster::store::Synced,
+    storage::{PersistentVolume, Phase, ReclaimPolicy},
+};
+
+use super::{Attachment, Done, Observed, State, Step, next};
+use crate::{
+    orphan,
+    records::{Alias, FINALIZER, PvAction},
+    simulation::fixtures,
+};
+
+/// A PV, and the answers that a reconcile of it gets.
+struct Case {
+    cached: PersistentVolume,
+    /// What the API server's PV has that the cached one lacks.
+    change: fn(&mut PersistentVolume),
+    observed: Observed,
+    state: State,
+    /// For each other PV of the volume, whether it is to be deleted too.
+    aliases: Vec<bool>,
+    /// For each attachment, whether it is being deleted.
+    attachments: Vec<bool>,
+    claim_exists: bool,
+    /// The step that fails.
+    fails: &'static str,
+}
+
+impl Case {
+    fn released() -> Self {
+        let mut cached = fixtures::volume("pv", "handle", ReclaimPolicy::Delete, &fixtures::meta("ns", "claim", 1));
+        (cached.metadata.finalizers, cached.status.phase) = (vec![FINALIZER.into()], Phase::Released);
+        Self {
+            cached,
+            change: |_| {},
+            observed: Observed::default(),
+            state: State::default(),
+            aliases: Vec::new(),
+            attachments: Vec::new(),
+            claim_exists: false,
+            fails: "",
+        }
+        .with(|case| (case.observed.may_patch, case.observed.driver_attaches) = (true, true))
+    }
+
+    /// It is a minute old, which is the limit.
+    fn orphan() -> Self {
+        Self::released().with(|case| {
+            orphan::mark(&mut case.cached, false);
+            case.cached.metadata.finalizers.clear();
+            case.cached.metadata.creation_timestamp = Some(Timestamp::UNIX_EPOCH);
+            case.observed.now = Timestamp::from_second(60).unwrap();
+            case.observed.delete_orphans_after = Some(Duration::from_mins(1));
+        })
+    }
+
+    fn with(mut self, change: fn(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// Gives the names of the steps, and how the reconcile ends.
+    fn reconcile(&mut self) -> String {
+        let action = |volume: &PersistentVolume| PvAction::of(volume, true).map(Into::into);
+        let (observed, mut live, mut steps) = (&mut self.observed, self.cached.clone(), Vec::new());
+        (self.change)(&mut live);
+        observed.action = action(&self.cached);
+        while steps.len() < 10 {
+            let step = next(observed, &mut self.state);
+            let debug = format!("{step:?}");
+            if let Step::Finish(..) = step {
+                return steps.into_iter().chain([debug]).collect::<Vec<_>>().join(" ");
+            }
+            steps.push(debug.split(['(', ' ']).next().unwrap().to_owned());
+            match step {
+                _ if steps.last().unwrap() == self.fails => observed.failure = Some("no".into()),
+                Step::ReadSecret(_) => observed.has_read_secret = true,
+                Step::FindHolders { attachments } => {
+                    let alias = |&is_to_be_deleted| Alias { name: "other".into(), is_to_be_deleted };
+                    let attachment = |&is_deleting| Attachment { volume: "pv".into(), node: "n".into(), is_deleting };
+                    observed.aliases = Some(Synced::assume(self.aliases.iter().map(alias).collect()));
+                    observed.attachments =
+                        attachments.then(|| Synced::assume(self.attachments.iter().map(attachment).collect()));
+                }
+                Step::ReadPv => observed.live_action = Some(action(&live)),
+                Step::ReadClaim(_) => observed.claim_exists = Some(self.claim_exists),
+                Step::DeleteVolume(_) => observed.done = Some(Done::DeletedVolume),
+                Step::DeletePv(_) => observed.done = Some(Done::DeletedPv),
+                _ => observed.done = Some(Done::Patched),
+            }
+        }
+        panic!("the reconcile does not end: {steps:?}");
+    }
+}
+
+type Row<'a> = (fn(&mut Case), &'a str);
+
+/// Each row changes the `base` case, and gives the steps that follow the `common` ones.
+#[track_caller]
+fn check(base: fn() -> Case, common: &str, rows: &[Row]) {
+    for (number, (change, expected)) in rows.iter().enumerate() {
+        assert_eq!(base().with(*change).reconcile(), format!("{common} {expected}").trim(), "row {number}");
+    }
+}
+
+const IDLE: &str = "Finish(Idle, None)";
+const DELETED: &str = r#"Finish(Done("delete"), Some(Deleted))"#;
+const CHECKS: &str = "ReadSecret FindHolders ReadPv";
+
+#[test]
+fn the_volume_goes_first_then_the_pv_and_then_the_finalizer() {
+    let whole = &*format!("DeletePv RemoveFinalizer {DELETED}");
+    check(
+        Case::released,
+        &format!("{CHECKS} DeleteVolume"),
+        &[
+            (|_| {}, whole),
+            (|case| case.aliases = vec![true], whole),
+            (|case| (case.attachments, case.observed.driver_attaches) = (vec![false], false), whole),
+            (|case| case.cached.metadata.finalizers.clear(), &format!("DeletePv {DELETED}")),
+            (
+                |case| case.cached.metadata.deletion_timestamp = Some(Timestamp::UNIX_EPOCH),
+                &format!("RemoveFinalizer {DELETED}"),
+            ),
+            (|case| case.fails = "DeleteVolume", r#"Finish(Retry, Some(NotDeleted("no")))"#),
+        ],
+    );
+}
+
+#[test]
+fn another_pv_or_an_attachment_holds_the_volume() {
+    let waits = |report: &str, cause: &str| format!("Finish(Wait(300s), Some({report}({cause:?})))");
+    let attached = "persistentvolume pv is still attached to node n";
+    check(
+        Case::released,
+        "ReadSecret FindHolders",
+        &[
+            (|case| case.aliases = vec![true, false], &waits("NotDeleted", "the PV other names the same volume")),
+            (|case| case.attachments = vec![true, false], &waits("NotDeleted", attached)),
+            (|case| case.attachments = vec![true], &waits("Detaching", attached)),
+            (|case| case.fails = "FindHolders", r#"Finish(Retry, Some(NotDeleted("no")))"#),
+        ],
+    );
+}
+
+#[test]
+fn the_api_servers_pv_has_the_last_word() {
+    check(
+        Case::released,
+        CHECKS,
+        &[
+            (|case| case.change = |pv| pv.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain, IDLE),
+            (|case| case.change = |pv| pv.status.phase = Phase::Bound, IDLE),
+            (|case| case.change = |pv| pv.spec.claim_ref = None, IDLE),
+            (|case| case.change = |pv| pv.metadata.uid = "new".into(), IDLE),
+            (|case| case.fails = "ReadPv", r#"Finish(Retry, Some(NotDeleted("no")))"#),
+        ],
+    );
+}
+
+#[test]
+fn a_failed_write_repeats_no_call_unless_the_pv_is_a_new_one() {
+    let mut first = Case::released().with(|case| case.fails = "DeletePv");
+    assert!(first.reconcile().ends_with(r#"DeleteVolume DeletePv Finish(RetryRateLimited, Some(WriteFailed("no")))"#));
+    let again = |change| Case { state: first.state.clone(), ..Case::released() }.with(change).reconcile();
+    assert_eq!(again(|_| {}), format!("DeletePv RemoveFinalizer {DELETED}"));
+    assert!(again(|case| case.cached.metadata.uid = "new".into()).starts_with(CHECKS));
+}
+
+#[test]
+fn the_finalizer_follows_the_policy() {
+    let unprotected = || {
+        Case::released()
+            .with(|case| (case.cached.status.phase, case.cached.metadata.finalizers) = (Phase::Bound, vec![]))
+    };
+    check(
+        unprotected,
+        "",
+        &[(|_| {}, &format!("AddFinalizer {IDLE}")), (|case| case.observed.may_patch = false, IDLE)],
+    );
+    let retain: fn(&mut Case) = |case| case.cached.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
+    check(Case::released, "", &[(retain, &format!("RemoveFinalizerIfRetained {IDLE}"))]);
+}
+
+#[test]
+fn an_orphan_expires_only_by_the_flag_and_while_nobody_may_be_using_it() {
+    check(
+        Case::orphan,
+        "",
+        &[
+            (|_| {}, "FindHolders ReadClaim ExpireOrphan Finish(Idle, Some(OrphanExpired))"),
+            (|case| case.observed.delete_orphans_after = None, IDLE),
+            (|case| case.observed.now = Timestamp::from_second(45).unwrap(), "Finish(Wait(15s), None)"),
+            (|case| case.observed.now = Timestamp::from_second(-5).unwrap(), "Finish(Wait(60s), None)"),
+            (|case| case.claim_exists = true, "FindHolders ReadClaim Finish(Wait(60s), None)"),
+            (|case| case.cached.metadata.annotations.retain(|key, _| key != orphan::DELETABLE), IDLE),
+            (|case| case.aliases = vec![false], &format!("FindHolders SpareOrphan {IDLE}")),
+            (
+                |case| (case.observed.has_cached_alias, case.observed.delete_orphans_after) = (true, None),
+                &format!("SpareOrphan {IDLE}"),
+            ),
+            (
+                |case| case.fails = "ReadClaim",
+                r#"FindHolders ReadClaim Finish(RetryRateLimited, Some(WriteFailed("no")))"#,
+            ),
+            (
+                |case| case.cached.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Delete,
+                &format!("{CHECKS} DeleteVolume DeletePv {DELETED}"),
+            ),
+        ],
+    );
+}

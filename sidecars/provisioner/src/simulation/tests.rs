@@ -1,0 +1,30 @@
+//! Plays the histories.
+
+use std::collections::BTreeMap;
+
+use super::{fixtures, history::play, world::Reached};
+
+/// Enough to reach each ending.
+const HISTORIES: u64 = 3000;
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+}
+
+#[test]
+fn no_history_deletes_wanted_data_or_loses_a_volume_from_sight() {
+    let (first, count) =
+        (variable("OUTRIGGER_SEED").unwrap_or(0), variable("OUTRIGGER_HISTORIES").unwrap_or(HISTORIES));
+    let (settings, mut reached) = (fixtures::settings(), BTreeMap::<Reached, u64>::new());
+    for seed in first..first + count {
+        let world = play(&settings, seed, false);
+        if let Some(violation) = world.violation {
+            let story = play(&settings, seed, true).story.unwrap_or_default().join("\n");
+            panic!("{story}\n\nWith OUTRIGGER_SEED={seed}: {violation}");
+        }
+        world.reached.into_iter().for_each(|ending| *reached.entry(ending).or_default() += 1);
+    }
+    println!("Of {count} histories, so many reached each ending: {reached:#?}");
+    let missed: Vec<_> = Reached::ALL.iter().filter(|ending| !reached.contains_key(ending)).collect();
+    assert!(missed.is_empty() || count < HISTORIES, "no history reached {missed:?}");
+}
