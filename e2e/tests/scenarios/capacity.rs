@@ -3,16 +3,22 @@
 use outrigger_e2e::proxy::Proxy;
 use outrigger_proto::csi::GetCapacityRequest;
 
-use crate::{fixtures::undecodable, prelude::*, topology::nodes_without_topology};
+use crate::{
+    fixtures::{is_list, undecodable},
+    prelude::*,
+    topology::nodes_without_topology,
+};
 
 scenarios! {
     same: [each_class_has_one_capacity_object_in_each_segment, a_node_publishes_its_own_segment],
     differs: [
         existing_capacity_objects_are_adopted_and_get_their_owner,
         a_new_nodes_capacity_is_published_before_two_thousand_others_are_refreshed @ Heavy,
-        nodes_in_bad_order_hold_up_no_other_segment,
+        a_node_without_topology_or_capacity_holds_up_no_other_segment,
         an_object_is_kept_while_its_node_or_class_does_not_decode,
         an_object_is_kept_when_a_stale_cache_lacks_its_node,
+        a_duplicate_is_kept_when_only_a_stale_cache_has_the_other_object,
+        an_obsolete_object_is_kept_when_only_a_stale_cache_shows_it_as_ours,
     ],
 }
 
@@ -101,15 +107,8 @@ async fn existing_capacity_objects_are_adopted_and_get_their_owner(w: &mut World
         json!({"metadata": {"ownerReferences": owned_by("ReplicaSet", &set.uid().await?)}}),
     )
     .await?;
-    let labels = json!({"csi.storage.k8s.io/drivername": w.driver_name(), "csi.storage.k8s.io/managed-by": "external-provisioner"});
     for (name, class) in [("old", &*class.name), ("twin", &class.name), ("stray", "absent")] {
-        w.api
-            .create(
-                KIND,
-                name,
-                json!({"metadata": {"labels": labels}, "storageClassName": class, "nodeTopology": {}, "capacity": "1"}),
-            )
-            .await?;
+        existing(w, name, class).await?;
     }
     w.driver.script::<GetCapacityRequest>(|_| {
         Act::<GetCapacityRequest>::Alter(|reply| reply.maximum_volume_size = Some(GIB))
@@ -177,7 +176,7 @@ async fn a_new_nodes_capacity_is_published_before_two_thousand_others_are_refres
     Ok(())
 }
 
-async fn nodes_in_bad_order_hold_up_no_other_segment(w: &mut World) -> Result<()> {
+async fn a_node_without_topology_or_capacity_holds_up_no_other_segment(w: &mut World) -> Result<()> {
     let key = w.enable_topology();
     nodes_without_topology(w, &key).await?;
     for (node, zone) in [("n1", "a"), ("n2", "failing"), ("n3", "negative"), ("n4", "z")] {
@@ -260,5 +259,49 @@ async fn an_object_is_kept_when_a_stale_cache_lacks_its_node(w: &mut World) -> R
     until_published(w, &["class a 1Gi"]).await?;
     provisioner.until_idle("csitopology").await?;
     assert_eq!((uids(w).await?, requests(w, "delete", "csistoragecapacities")), (before, 0));
+    Ok(())
+}
+
+/// An object with this provisioner's labels, for the empty segment.
+async fn existing(w: &World, name: &str, class: &str) -> Result<Object> {
+    let labels = json!({"csi.storage.k8s.io/drivername": w.driver_name(), "csi.storage.k8s.io/managed-by": "external-provisioner"});
+    let object =
+        json!({"metadata": {"labels": labels}, "storageClassName": class, "nodeTopology": {}, "capacity": "1"});
+    w.api.create(KIND, name, object).await
+}
+
+/// Starts a provisioner whose list of the objects comes before `change`, and whose watch does not show it.
+async fn start_before(w: &World, change: impl Future<Output = Result<()>>) -> Result<(Sidecar, Proxy)> {
+    let proxy = w.proxy(Provisioner).await?;
+    proxy.hold_watches(Some("csistoragecapacities"));
+    let mut hold = Some(Verdict::HoldAnswer);
+    proxy.judge(move |line| hold.take_if(|_| is_list(line, "csistoragecapacities")).unwrap_or(Verdict::Pass));
+    let change_unseen = async {
+        proxy.until_holding(1).await?;
+        wait::until("the list", || requests(w, "list", "csistoragecapacities") > 0).await?;
+        change.await.map(|()| proxy.release())
+    };
+    let (provisioner, ()) = tokio::try_join!(start_through(w, &proxy), change_unseen)?;
+    Ok((provisioner, proxy))
+}
+
+async fn a_duplicate_is_kept_when_only_a_stale_cache_has_the_other_object(w: &mut World) -> Result<()> {
+    w.api.create("Node", &w.own("n1"), json!({})).await?;
+    w.csi_node("n1", &[]).await?;
+    let class = w.class(json!({"volumeBindingMode": LATE})).await?;
+    let (first, second) = (existing(w, "a", &class.name).await?, existing(w, "b", &class.name).await?);
+    let (provisioner, _proxy) = start_before(w, first.delete()).await?;
+    provisioner.until_metric("csistoragecapacities_obsolete", &[], 0).await?;
+    assert!(second.get().await?.is_some());
+    Ok(())
+}
+
+async fn an_obsolete_object_is_kept_when_only_a_stale_cache_shows_it_as_ours(w: &mut World) -> Result<()> {
+    let object = existing(w, "a", "absent").await?;
+    let relabel = json!({"metadata": {"labels": {"csi.storage.k8s.io/managed-by": "another"}}});
+    let (provisioner, _proxy) = start_before(w, async { object.patch(relabel).await.map(drop) }).await?;
+    wait::until("the delete", || requests(w, "delete", "csistoragecapacities") > 0).await?;
+    provisioner.until_idle("csitopology").await?;
+    assert!(object.get().await?.is_some());
     Ok(())
 }

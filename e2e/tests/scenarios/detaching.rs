@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use outrigger_proto::csi::{ListVolumesRequest, ListVolumesResponse, Volume, list_volumes_response::Entry};
 
-use crate::prelude::*;
+use crate::{
+    fixtures::{set_decodable, undecodable_on_demand},
+    prelude::*,
+};
 
 scenarios! {
     differs: [
@@ -14,6 +17,11 @@ scenarios! {
         an_attached_volume_stays_published_on_its_former_node_id_until_the_detach,
         a_former_node_id_that_the_driver_does_not_know_holds_up_no_detach,
         a_former_node_id_that_another_attachment_uses_is_not_unpublished,
+        a_former_node_id_is_left_to_an_attachment_that_comes_during_the_detach,
+        a_removed_nodes_id_is_left_to_an_attachment_of_another_pv_with_the_same_handle,
+        an_attach_whose_status_reply_was_lost_is_not_undone,
+        an_attachment_that_does_not_decode_stays_published_and_holds_its_pv,
+        a_pv_that_does_not_decode_is_neither_published_nor_taken_as_detached,
         a_running_attacher_detaches_a_volume_whose_pv_was_forced_away,
         a_detach_unpublishes_the_old_volume_and_not_that_of_a_replaced_pv,
         a_vanished_attach_is_undone_although_its_pv_goes_too,
@@ -163,6 +171,119 @@ async fn a_former_node_id_that_another_attachment_uses_is_not_unpublished(w: &mu
     attachment.delete_and_wait().await?;
     assert_eq!(published_on(w, "id-v"), ["id-n"]);
     other.delete_and_wait().await?;
+    assert!(published_on(w, "id-v").is_empty());
+    Ok(())
+}
+
+async fn a_former_node_id_is_left_to_an_attachment_that_comes_during_the_detach(w: &mut World) -> Result<()> {
+    let (_attacher, proxy) = w.start_behind_proxy(Attacher, NO_RETRIES).await?;
+    w.secret("login", "x").await?;
+    w.csi_node("n", &[]).await?;
+    let csi = json!({"controllerPublishSecretRef": {"name": "login", "namespace": w.name}});
+    let volume = w.volume("v", json!({"spec": {"csi": csi}})).await?;
+    let attachment = w.attachment("a", &volume, "n").await?;
+    attachment.until_field("/status/attached", true).await?;
+    replace_machine(w).await?;
+
+    proxy.judge_once(&["/secrets/login"], Verdict::HoldRequest);
+    attachment.delete().await?;
+    proxy.until_holding(1).await?;
+    register(w, "renamed", "id-n").await?;
+    w.attachment("b", &volume, "renamed").await?.until_field("/status/attached", true).await?;
+    proxy.release();
+    attachment.until_gone().await?;
+    assert_eq!(published_on(w, "id-v"), ["id-n"]);
+    Ok(())
+}
+
+async fn a_removed_nodes_id_is_left_to_an_attachment_of_another_pv_with_the_same_handle(w: &mut World) -> Result<()> {
+    let _attacher = w.start(Attacher, NO_RETRIES).await?;
+    let alias = w.volume("alias", json!({"spec": {"csi": {"volumeHandle": "id-v"}}})).await?;
+    let (attachment, _) = attached(w).await?;
+    w.api.object("CSINode", &w.own("n")).delete_and_wait().await?;
+    register(w, "renamed", "id-n").await?;
+    let other = w.attachment("b", &alias, "renamed").await?;
+    other.until_field("/status/attached", true).await?;
+    attachment.delete_and_wait().await?;
+    assert_eq!(published_on(w, "id-v"), ["id-n"]);
+    other.delete_and_wait().await?;
+    assert!(published_on(w, "id-v").is_empty());
+    Ok(())
+}
+
+/// The kubelet has seen the status, so a pod may be using the volume when the VolumeAttachment is forced away.
+async fn an_attach_whose_status_reply_was_lost_is_not_undone(w: &mut World) -> Result<()> {
+    let (attacher, proxy) = w.start_behind_proxy(Attacher, QUICK_RETRIES).await?;
+    w.driver.script::<Publish>(|_| Act::Hold);
+    let (attachment, volume) = attaching(w).await?;
+    w.driver.call::<Publish>(1).await?;
+    proxy.hold_watches(Some("volumeattachments"));
+    proxy.judge_once(&["PATCH ", "/status"], Verdict::HoldAnswer);
+    w.driver.release();
+    attachment.until_field("/status/attached", true).await?;
+    attachment.purge().await?;
+    proxy.cut_connections();
+    // The PV goes only once the attacher knows that the VolumeAttachment has.
+    volume.delete_and_wait().await?;
+    proxy.hold_watches(None);
+    w.until_attachments_reconciled(&attacher).await?;
+    assert_eq!((w.driver.count::<Unpublish>(), published_on(w, "id-v")), (0, vec!["id-n".to_owned()]));
+    Ok(())
+}
+
+async fn an_attachment_that_does_not_decode_stays_published_and_holds_its_pv(w: &mut World) -> Result<()> {
+    let proxy = w.proxy(Attacher).await?;
+    proxy.judge(undecodable_on_demand);
+    let attacher = w.start_through(&proxy, Attacher, NO_RETRIES).await?;
+
+    // It leaves the cache in the middle of its attach, as one that is forced away does.
+    w.driver.script::<Publish>(|_| Act::Hold);
+    let (attachment, volume) = attaching(w).await?;
+    w.driver.call::<Publish>(1).await?;
+    set_decodable(&attachment, false).await?;
+    attacher.until_logged("An object does not decode").await?;
+    w.driver.release();
+    let other = w.attachment("b", &w.volume("other", json!({})).await?, "n").await?;
+    other.until_field("/status/attached", true).await?;
+    attacher.until_idle("csi-attacher-va").await?;
+    set_decodable(&attachment, true).await?;
+    attachment.until_field("/status/attached", true).await?;
+
+    set_decodable(&attachment, false).await?;
+    attachment.delete().await?;
+    other.delete_and_wait().await?;
+    volume.delete().await?;
+    attacher.until_logged("Cannot remove the PersistentVolume's finalizer").await?;
+    assert!(holds(&volume.read().await?, &attacher_finalizer(w)));
+    assert!(w.driver.calls::<Unpublish>().iter().all(|request| request.volume_id == "id-other"));
+
+    set_decodable(&attachment, true).await?;
+    volume.until_gone().await?;
+    assert!(published_on(w, "id-v").is_empty());
+    Ok(())
+}
+
+async fn a_pv_that_does_not_decode_is_neither_published_nor_taken_as_detached(w: &mut World) -> Result<()> {
+    let proxy = w.proxy(Attacher).await?;
+    proxy.judge(undecodable_on_demand);
+    w.csi_node("n", &[]).await?;
+    let volume = w.volume("v", json!({})).await?;
+    set_decodable(&volume, false).await?;
+    let attacher = w.start_through(&proxy, Attacher, NO_RETRIES).await?;
+    let attachment = w.attachment("a", &volume, "n").await?;
+    until_error(&attachment, "attachError", "decode").await?;
+    assert_eq!(w.driver.count::<Publish>(), 0);
+    set_decodable(&volume, true).await?;
+    attachment.until_field("/status/attached", true).await?;
+
+    set_decodable(&volume, false).await?;
+    volume.delete().await?;
+    w.until_attachments_reconciled(&attacher).await?;
+    attachment.delete().await?;
+    until_error(&attachment, "detachError", "decode").await?;
+    assert_eq!(published_on(w, "id-v"), ["id-n"]);
+    set_decodable(&volume, true).await?;
+    volume.until_gone().await?;
     assert!(published_on(w, "id-v").is_empty());
     Ok(())
 }

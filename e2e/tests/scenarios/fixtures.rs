@@ -82,3 +82,21 @@ pub fn undecodable(resource: &'static str, name: String) -> impl FnMut(&str) -> 
         if line.contains(&format!("/{resource}?")) { Verdict::rewrite(spoil_all.clone()) } else { Verdict::Pass }
     }
 }
+
+/// In every answer, an object does not decode for as long as [`set_decodable`] says so.
+pub fn undecodable_on_demand(_: &str) -> Verdict {
+    fn spoil(answer: &mut Value) {
+        if let Some(items) = answer.get_mut("items").and_then(Value::as_array_mut) {
+            items.iter_mut().for_each(spoil);
+        } else if let Some(object) = answer.get_mut("object") {
+            spoil(object);
+        } else if answer["metadata"]["labels"]["undecodable"].is_string() {
+            answer["metadata"]["labels"] = json!(7);
+        }
+    }
+    Verdict::rewrite(spoil)
+}
+
+pub async fn set_decodable(object: &Object, is_decodable: bool) -> Result<()> {
+    object.patch(json!({"metadata": {"labels": {"undecodable": (!is_decodable).then_some("")}}})).await.map(drop)
+}

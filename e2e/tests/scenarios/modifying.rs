@@ -1,6 +1,9 @@
 //! Claims that name another VolumeAttributesClass.
 
-use crate::prelude::*;
+use crate::{
+    fixtures::{set_decodable, undecodable_on_demand},
+    prelude::*,
+};
 
 scenarios! {
     same: [
@@ -10,6 +13,7 @@ scenarios! {
     ],
     differs: [
         modification_starts_when_the_class_appears @ Since(34),
+        an_attributes_class_that_does_not_decode_holds_up_only_its_own_claims @ Since(34),
         size_and_attributes_class_change_together_without_a_back_off @ Since(34),
         a_volume_is_modified_by_a_driver_without_a_node_service @ Since(34),
     ],
@@ -138,4 +142,24 @@ async fn a_volume_is_modified_by_a_driver_without_a_node_service(w: &mut World) 
     let (claim, _) = w.bound_claim("data", json!({})).await?;
     claim.patch(naming(w, "fast")).await?;
     claim.until_field(CURRENT, w.own("fast")).await.map(drop)
+}
+
+async fn an_attributes_class_that_does_not_decode_holds_up_only_its_own_claims(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::ModifyVolume]);
+    w.class(json!({})).await?;
+    w.attributes_class("fast", json!({"speed": "fast"})).await?;
+    let odd = w.attributes_class("odd", json!({"speed": "odd"})).await?;
+    set_decodable(&odd, false).await?;
+    let proxy = w.proxy(Resizer).await?;
+    proxy.judge(undecodable_on_demand);
+    let _resizer = w.start_through(&proxy, Resizer, NO_RETRIES).await?;
+
+    let (waiting, _) = w.bound_claim("waiting", json!({})).await?;
+    waiting.patch(naming(w, "odd")).await?;
+    waiting.event("VolumeModifyFailed", "does not decode").await?;
+    let (claim, _) = w.bound_claim("data", json!({})).await?;
+    claim.patch(naming(w, "fast")).await?;
+    claim.until_field(CURRENT, w.own("fast")).await?;
+    set_decodable(&odd, true).await?;
+    waiting.until_field(CURRENT, odd.name).await.map(drop)
 }

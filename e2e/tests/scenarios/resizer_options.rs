@@ -16,6 +16,7 @@ scenarios! {
         a_claim_is_warned_once_that_the_attributes_class_gate_is_off @ Since(34),
         a_claim_is_warned_once_that_the_driver_cannot_expand_volumes,
         each_nodes_resizer_leads_and_expands_only_its_own_volumes,
+        a_per_node_resizer_leaves_a_claim_that_only_its_cache_shows_on_its_node,
         a_per_node_resizer_without_a_node_name_says_so,
     ],
 }
@@ -166,6 +167,22 @@ async fn each_nodes_resizer_leads_and_expands_only_its_own_volumes(w: &mut World
         claim.until_field(CAPACITY, "2Gi").await?;
     }
     assert_eq!(w.driver.count::<Expand>(), 4);
+    Ok(())
+}
+
+async fn a_per_node_resizer_leaves_a_claim_that_only_its_cache_shows_on_its_node(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    let (claim, volume) = w.bound_claim("data", json!({})).await?;
+    claim.patch(merged(sized("2Gi"), on_node(w, "one"))).await?;
+    let proxy = w.proxy(Resizer).await?;
+    proxy.freeze_cache(&w.api, "persistentvolumeclaims").await?;
+    claim.patch(on_node(w, "two")).await?;
+
+    let launch = w.launch(Resizer).await?.path("--kubeconfig", &proxy.kubeconfig).flags("--node-deployment");
+    let resizer = launch.env("NODE_NAME", &w.own("one")).start().await?;
+    proxy.until_seen(&["GET ", &format!("persistentvolumes/{}", volume.name)], 1).await?;
+    resizer.until_idle(&resizer_queue(w)).await?;
+    assert_eq!((w.driver.count::<Expand>(), conditions(&claim.read().await?).len()), (0, 0));
     Ok(())
 }
 

@@ -22,7 +22,7 @@ use crate::{
     memory::Memory,
     node_ids,
     plan::{self, Observed, Problem, Progress, Publication, Step},
-    records::{AnyAttachment, AttachmentRecord, VolumeRecord},
+    records::{AttachmentRecord, VolumeRecord},
     status,
 };
 
@@ -64,8 +64,9 @@ struct Reconciliation<'a> {
     key: &'a Key,
     /// The VolumeAttachment as the latest step was planned for it.
     attachment: Arc<AttachmentRecord>,
-    /// The VolumeAttachment has vanished, and `attachment` stands in for it.
+    /// The VolumeAttachment vanished in the middle of an attach, which is to be undone. `attachment` stands in for it.
     is_undo: bool,
+    /// See [`Memory::forced`].
     forced: bool,
     volume: Option<Arc<VolumeRecord>>,
     secret: Secret,
@@ -150,13 +151,13 @@ impl Reconciliation<'_> {
             self.attachment = current;
             let node_id = context.node_ids.get(self.attachment.node.as_str());
             let observed = Observed {
-                attachment: &self.attachment,
-                volume: self.volume.as_deref(),
                 remembered: &memory.volumes,
                 node_id: node_id.as_ref().map(Key::as_str),
                 forced: self.forced,
+                ..Observed::of(&self.attachment, self.volume.as_deref())
             };
-            let step = plan::next(observed, &self.progress, &context.settings);
+            let used_by_others = &context.used_by_others(observed);
+            let step = plan::next(Observed { used_by_others, ..observed }, &self.progress, &context.settings);
             match self.carry_out(step.clone()).await? {
                 Flow::Continue => self.progress.completed(&step),
                 end => return Ok(end),
@@ -173,13 +174,9 @@ impl Reconciliation<'_> {
             }
             Step::ProtectVolume(name) => self.protect_volume(&name).await?,
             Step::SyncAttachments => {
-                let in_use = |_: &Key, other: &AnyAttachment| {
-                    let ids = plan::node_ids_in_use(&attachment, other.ours.as_ref()?);
-                    (!ids.is_empty()).then(|| ids.to_vec())
-                };
-                let sync = context.attachments.sync(|attachments| attachments.collect(in_use).concat());
+                let sync = context.attachments.sync(|_| ());
                 let Some(synced) = context.term.unless_closing(sync).await else { return Ok(Flow::Stopped) };
-                self.progress.node_ids_in_use = Some(synced?);
+                self.progress.attachments_synced = Some(synced?);
             }
             Step::ReadSecret(reference) => self.secret = Secret::read(context.api(), Some(&reference)).await?,
             Step::FetchAttachment => return Ok(self.fetch_attachment().await?),
@@ -191,11 +188,7 @@ impl Reconciliation<'_> {
                 self.patch(Subresource::None, &Patch::Strategic(patch)).await?;
             }
             Step::RecordAttached(publish_context) => {
-                let patch = status::attached(&attachment.uid, publish_context);
-                let unreported = self.unreported.take();
-                if !self.patch(Subresource::Status, &patch).await.map_err(Error::Unrecorded)? {
-                    self.unreported = unreported;
-                }
+                self.record_attached(publish_context).await.map_err(Error::Unrecorded)?;
                 return Ok(Flow::Finished);
             }
             Step::RecordDetached => {
@@ -221,14 +214,16 @@ impl Reconciliation<'_> {
         Ok(())
     }
 
-    /// The answer goes into the store, from which the next step is planned. An undo goes on only after a 404.
+    /// The answer goes into the store, from which the next step is planned. An attach or a detach goes on only if the
+    /// VolumeAttachment exists, and an undo only if it does not.
     async fn fetch_attachment(&self) -> Result<Flow, ApiError> {
         let context = self.context;
         let exists = context.attachments.fetch::<VolumeAttachment>(context.api(), self.key).await?.is_some();
         if exists && self.is_undo {
             self.end_undo();
         }
-        Ok(if exists == self.is_undo { Flow::Stopped } else { Flow::Continue })
+        let goes_on = if self.is_undo { !exists } else { exists };
+        Ok(if goes_on { Flow::Continue } else { Flow::Stopped })
     }
 
     async fn protect_attachment(&self, ids: &[String]) -> Result<Flow, ApiError> {
@@ -262,6 +257,18 @@ impl Reconciliation<'_> {
         let reply = self.context.driver.call(volume.settings.origin, request).await?;
         self.progress.publish_context = Some(reply.publish_context);
         Ok(())
+    }
+
+    async fn record_attached(&mut self, publish_context: StringMap) -> Result<(), ApiError> {
+        let existed = self.patch(Subresource::Status, &status::attached(&self.attachment.uid, publish_context)).await;
+        if !matches!(existed, Ok(false)) {
+            self.unreported = None;
+            // The cache does not show the status if the reply was lost, or does not decode.
+            if !self.context.attachment(self.key).is_some_and(|cached| cached.attached) {
+                self.context.memory.update(self.key, Memory::attach_may_be_reported);
+            }
+        }
+        existed.map(drop)
     }
 
     /// The planner decides what a failure means.

@@ -17,7 +17,7 @@ use outrigger_common::{
 use crate::{
     memory::Memory,
     options::{ERROR_CODES, Options},
-    plan::{self, Settings},
+    plan::{self, InUse, Observed, Settings},
     records::{AnyAttachment, AttachmentRecord, Reducer, Source, VolumeRecord},
 };
 
@@ -89,6 +89,27 @@ impl Context {
             Source::Volume(name) => self.volumes.get(name.as_str()),
             Source::Inline(_) | Source::Ambiguous => None,
         }
+    }
+
+    /// What the other cached VolumeAttachments need on the former node IDs of the `observed` one.
+    ///
+    /// Our own patch notes an ID before each publish, and its reply is cached, so this shows a publish that is under way.
+    pub fn used_by_others(&self, observed: Observed) -> Vec<InUse> {
+        let former_ids = observed.former_node_ids();
+        if former_ids.is_empty() {
+            return Vec::new();
+        }
+        let others = self.attachments.collect(|key, other| {
+            let other = other.ours.as_ref().filter(|other| other.uid != observed.attachment.uid)?;
+            let shares_id = other.noted_node_ids.as_deref().ok()?.iter().any(|id| former_ids.contains(&id));
+            shares_id.then(|| (key.clone(), other.clone()))
+        });
+        let mut in_use = Vec::new();
+        for (key, other) in others {
+            let (volume, memory) = (self.volume_of(&other), self.memory.get(&key));
+            in_use.extend(Observed { remembered: &memory.volumes, ..Observed::of(&other, volume.as_deref()) }.in_use());
+        }
+        in_use
     }
 
     pub fn enqueue(&self, key: &Key, attachment: &AttachmentRecord, trigger: Trigger) {

@@ -74,7 +74,7 @@ fn attachment_changed(context: &Context, Change { key, old, new }: &Change<AnyAt
         (None, None) => {}
     }
     if let Some(volume) = old.as_ref().and_then(|old| old.volume.as_ref())
-        && context.volumes.get(volume.as_str()).is_some_and(|volume| plan::outlives_finalizer(&volume))
+        && context.volumes.get(volume.as_str()).is_some_and(|volume| plan::awaits_finalizer_removal(&volume))
     {
         context.volume_queue.enqueue(volume);
     }
@@ -90,7 +90,7 @@ fn volume_changed(context: &Context, Change { key, old, new }: &Change<Arc<Volum
         }
     }
     let Some(new) = new else { return };
-    if plan::outlives_finalizer(new) {
+    if plan::awaits_finalizer_removal(new) {
         context.volume_queue.enqueue(key);
     }
     let may_unblock = match old {

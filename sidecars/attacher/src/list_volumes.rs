@@ -47,13 +47,8 @@ async fn compare(context: &Context, max_entries: i32) -> anyhow::Result<()> {
     let mut round = Round::new();
     for (key, attachment) in context.attachments.collect(|key, record| Some((key.clone(), record.ours.clone()?))) {
         let (volume, node_id) = (context.volume_of(&attachment), context.node_ids.get(attachment.node.as_str()));
-        let observed = Observed {
-            attachment: &attachment,
-            volume: volume.as_deref(),
-            remembered: &[],
-            node_id: node_id.as_ref().map(Key::as_str),
-            forced: false,
-        };
+        let observed =
+            Observed { node_id: node_id.as_ref().map(Key::as_str), ..Observed::of(&attachment, volume.as_deref()) };
         if let Some((handle, node_id)) = listed_as(observed) {
             round.expect(handle, node_id, (key, attachment));
         }

@@ -12,6 +12,8 @@ pub struct Memory {
     pub forced: bool,
     /// The VolumeAttachment left the cache in the middle of an attach, and this stands in for it during the undo.
     pub vanished: Option<Arc<AttachmentRecord>>,
+    /// A write of `status.attached` may have succeeded although the cache does not show it, so a pod may use the volume.
+    may_be_mounted: bool,
     /// The volumes that may have been published for it, oldest first. It is empty while its PV is enough to tell.
     pub volumes: Vec<CsiVolume>,
 }
@@ -23,10 +25,16 @@ impl Memory {
         self.volumes.push(volume.clone());
     }
 
+    /// Rules out an undo, and calls off one that is due.
+    pub fn attach_may_be_reported(&mut self) {
+        self.may_be_mounted = true;
+        self.vanished = None;
+    }
+
     /// A delete that races with our finalizer can remove a VolumeAttachment in spite of it. If the attach had not been
     /// reported, nothing can have mounted the volume, so it is detached as if the finalizer had held.
     pub fn attachment_vanished(&mut self, attachment: &AttachmentRecord, volume: Option<&CsiVolume>) {
-        if !attachment.protected || attachment.deleting || attachment.attached {
+        if !attachment.protected || attachment.deleting || attachment.attached || self.may_be_mounted {
             return;
         }
         self.vanished = Some(AttachmentRecord { deleting: true, protected: false, ..attachment.clone() }.into());

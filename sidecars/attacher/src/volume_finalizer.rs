@@ -19,7 +19,7 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
 async fn remove_finalizer(context: &Context, key: &Key) -> anyhow::Result<()> {
     let Some(volume) = context.volumes.get(key.as_str()) else { return Ok(()) };
     // A cached VolumeAttachment enqueues the PV when it goes, so there is no need to sync yet.
-    if !plan::outlives_finalizer(&volume) || context.attachments.has_any(key) {
+    if !plan::awaits_finalizer_removal(&volume) || context.attachments.has_any(key) {
         return Ok(());
     }
     let sync = context.attachments.sync(|attachments| attachments.has_any(key));

@@ -58,12 +58,15 @@ impl Options {
 
 async fn start(options: &Options) -> anyhow::Result<()> {
     let Options { http_endpoint, health_port, metrics_address, metrics_path, .. } = options;
-    let is_split = metrics_address.is_some() || health_port != DEFAULT_PORT;
-    ensure!(http_endpoint.is_none() || !is_split, "--http-endpoint excludes --health-port and --metrics-address");
+    let uses_deprecated_flags = metrics_address.is_some() || health_port != DEFAULT_PORT;
+    ensure!(
+        http_endpoint.is_none() || !uses_deprecated_flags,
+        "--http-endpoint excludes --health-port and --metrics-address"
+    );
 
     let mut dialer = Dialer::new(&options.driver)?;
-    let (introduce, introduced) = watch::channel(false);
-    let checker = Checker { dialer: dialer.clone(), introduced };
+    let (report_name, has_name) = watch::channel(false);
+    let checker = Checker { dialer: dialer.clone(), has_name };
     let check = |failure| {
         let checker = checker.clone();
         move || checker.clone().check(failure)
@@ -83,7 +86,7 @@ async fn start(options: &Options) -> anyhow::Result<()> {
     let (_, name) = dialer.wait_for_name().await?;
     dialer.meter.name(&name, false);
     tracing::info!(driver = name, "Connected to the CSI driver");
-    introduce.send_replace(true);
+    report_name.send_replace(true);
     Ok(())
 }
 
@@ -91,7 +94,7 @@ async fn start(options: &Options) -> anyhow::Result<()> {
 struct Checker {
     dialer: Dialer,
     /// Whether the driver has given its name. As with upstream, it is not healthy before that.
-    introduced: watch::Receiver<bool>,
+    has_name: watch::Receiver<bool>,
 }
 
 impl Checker {
@@ -105,10 +108,10 @@ impl Checker {
 
     /// Each check connects anew, so it also shows that the driver still accepts connections.
     async fn probe(&mut self) -> anyhow::Result<()> {
-        let Self { dialer, introduced } = self;
+        let Self { dialer, has_name } = self;
         let deadline = Instant::now() + dialer.timeout;
-        let is_introduced = matches!(timeout_at(deadline, introduced.wait_for(|yes| *yes)).await, Ok(Ok(_)));
-        ensure!(is_introduced, "still waiting for the CSI driver at {}", dialer.address);
+        let is_known = matches!(timeout_at(deadline, has_name.wait_for(|yes| *yes)).await, Ok(Ok(_)));
+        ensure!(is_known, "still waiting for the CSI driver at {}", dialer.address);
         let connection = dialer
             .connect_before(deadline)
             .await

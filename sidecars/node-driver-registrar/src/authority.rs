@@ -40,7 +40,7 @@ struct Block {
 
 pub struct Repairer {
     input: Vec<u8>,
-    greeted: bool,
+    has_passed_preface: bool,
     unfinished: Option<Block>,
     decoder: Decoder<'static>,
     encoder: Encoder<'static>,
@@ -50,7 +50,7 @@ impl Repairer {
     pub fn new() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(MAX_TABLE);
-        Self { input: Vec::new(), greeted: false, unfinished: None, decoder, encoder: Encoder::new() }
+        Self { input: Vec::new(), has_passed_preface: false, unfinished: None, decoder, encoder: Encoder::new() }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -59,12 +59,12 @@ impl Repairer {
 
     /// Returns the next bytes for the server, or `None` once less than a whole frame is left of what was pushed.
     pub fn pop(&mut self) -> Result<Option<Vec<u8>>, Malformed> {
-        if !self.greeted {
+        if !self.has_passed_preface {
             if self.input.iter().zip(PREFACE).any(|(got, expected)| got != expected) {
                 return Err(Malformed::Preface);
             }
-            self.greeted = self.input.len() >= PREFACE.len();
-            return Ok(self.greeted.then(|| self.input.drain(..PREFACE.len()).collect()));
+            self.has_passed_preface = self.input.len() >= PREFACE.len();
+            return Ok(self.has_passed_preface.then(|| self.input.drain(..PREFACE.len()).collect()));
         }
         while let Some(&[high, middle, low, kind, flags, ref stream @ ..]) = self.input.first_chunk::<FRAME_HEAD>() {
             let (length, stream) = (usize::from(u16::from_be_bytes([middle, low])), *stream);

@@ -38,7 +38,7 @@ impl Checks {
         Arc::new(Self { dialer: dialer.clone(), served: OnceLock::new() })
     }
 
-    pub fn watch(&self, served: Served) {
+    pub fn set_served(&self, served: Served) {
         self.served.get_or_init(|| served);
     }
 

@@ -26,8 +26,8 @@ use crate::{
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_CONNECTIONS: usize = 32;
-/// How long the HTTP endpoint stays closed for the driver's first answer.
-const HEAD_START: Duration = Duration::from_secs(1);
+/// The HTTP endpoint opens after the driver's first answer, or after this long.
+const HTTP_DELAY: Duration = Duration::from_secs(1);
 /// A cloud driver asks its metadata service in `NodeGetInfo`, which the 1 s meant for `GetPluginInfo` may not cover.
 const NODE_INFO_TIMEOUT: Duration = Duration::from_secs(30);
 /// Bounds the warnings and the metric's series that one answer of the driver can cause.
@@ -64,7 +64,7 @@ async fn start(options: &Options, endpoint: &str, dialer: &Dialer) -> anyhow::Re
         anyhow::Ok((connection, registrar))
     });
     // If the driver is already there, the first 200 from /healthz means that the socket is too, as with upstream.
-    let opened = timeout(HEAD_START, &mut opening).await.ok().transpose()?;
+    let opened = timeout(HTTP_DELAY, &mut opening).await.ok().transpose()?;
     if let Some(address) = http_address {
         checks.routes().serve(&address)?;
     }
@@ -90,7 +90,7 @@ impl Registrar {
         let socket = Socket::replace(path.as_ref()).with_context(|| format!("cannot listen on {path}"))?;
         tracing::info!(driver, socket = path, "Waiting for the kubelet");
         let service = Service::new(&driver, endpoint);
-        checks.watch(Served { path, driver: driver.clone(), status: service.status() });
+        checks.set_served(Served { path, driver: driver.clone(), status: service.status() });
         Ok(Self { driver, socket, service, registration: Registration::default(), conflicting_keys: Vec::new() })
     }
 
@@ -98,8 +98,8 @@ impl Registrar {
     async fn serve(&mut self, mut reported: mpsc::Receiver<NodeInfo>) -> anyhow::Error {
         let mut status = self.service.status();
         let mut clients = Clients::new(MAX_CONNECTIONS);
-        let mut checks = interval(CHECK_INTERVAL);
-        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut socket_checks = interval(CHECK_INTERVAL);
+        socket_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_error = LastError::default();
         loop {
             let renewed = tokio::select! {
@@ -117,7 +117,7 @@ impl Registrar {
                     continue;
                 }
                 Some(info) = reported.recv() => self.driver_reported(info),
-                _ = checks.tick() => self.socket.repair().await,
+                _ = socket_checks.tick() => self.socket.repair().await,
                 accepted = self.socket.accept() => {
                     match accepted {
                         Ok(stream) => clients.admit(|activity| self.service.clone().serve(stream, activity)).await,

@@ -12,7 +12,7 @@ pub struct Socket {
     listener: Listener,
     file: Identity,
     /// Another registrar's socket that refused a connection at the last check.
-    suspect: Option<Identity>,
+    refused_last_time: Option<Identity>,
 }
 
 impl Socket {
@@ -33,7 +33,7 @@ impl Socket {
     }
 
     fn create(path: &Path) -> io::Result<Self> {
-        Ok(Self { listener: Listener::bind(path)?, file: identify(path)?, path: path.into(), suspect: None })
+        Ok(Self { listener: Listener::bind(path)?, file: identify(path)?, path: path.into(), refused_last_time: None })
     }
 
     pub async fn accept(&mut self) -> io::Result<Stream> {
@@ -48,8 +48,8 @@ impl Socket {
                 let connected = transport::connect_unix(&self.path).await;
                 let is_dead = connected.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
                 // It must refuse twice in a row, because a new socket refuses for a moment before it listens.
-                let refused_before = self.suspect == Some(other);
-                self.suspect = is_dead.then_some(other);
+                let refused_before = self.refused_last_time == Some(other);
+                self.refused_last_time = is_dead.then_some(other);
                 if !(is_dead && refused_before) {
                     return Ok(false);
                 }

@@ -52,7 +52,9 @@ pub enum NodeError {
 }
 
 pub struct Nodes {
+    /// The store of Nodes.
     pub labels: Arc<Store<NodeLabels>>,
+    /// The store of CSINodes.
     pub keys: Arc<Store<NodeKeys>>,
     local: Option<LocalNode>,
     index: Mutex<SegmentIndex>,

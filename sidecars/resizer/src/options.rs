@@ -120,6 +120,20 @@ mod tests {
     }
 
     #[test]
+    fn the_generic_gates_of_kubernetes_1_37_are_accepted() {
+        for gate in [
+            "APIServerWebhookAuthenticationToken",
+            "ConsistentListFromCacheSkipTimeoutFallback",
+            "EtcdRangeStream",
+            "ExcludeAdmissionWebhookVirtualResources",
+            "WatchListCompression",
+            "WebhookRoundTripLoadBalancing",
+        ] {
+            assert!(parse_line(&format!("--feature-gates={gate}=true"), Options::read).is_ok(), "{gate}");
+        }
+    }
+
+    #[test]
     fn annotate_fs_resize_is_a_beta_gate() {
         for (gates, is_on) in [
             ("AllAlpha=false", true),

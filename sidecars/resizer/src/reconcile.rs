@@ -52,8 +52,12 @@ impl<'a> Reconcile<'a> {
     /// Reads both caches. The next patch is guarded by the versions that are read here.
     pub fn observe(&mut self) -> Observed<'_> {
         let ObjectReference { key, uid, .. } = &self.claim_reference;
-        self.claim = self.context.claims.versioned(key.as_str()).filter(|claim| claim.record.uid == *uid);
         self.volume = self.context.volumes.versioned(self.volume_name.as_str());
+        // A read or a conflict may have shown that the claim is a new one, or that another node serves it.
+        self.claim = self.context.claims.versioned(key.as_str()).filter(|claim| {
+            claim.record.uid == *uid
+                && self.volume.as_ref().is_none_or(|volume| self.context.serves(&claim.record, &volume.record))
+        });
         Observed {
             claim: self.claim.as_ref().map(|claim| &*claim.record),
             volume: self.volume.as_ref().map(|volume| &volume.record),

@@ -114,6 +114,10 @@ impl VolumeRecord {
         self.claim_uid == fingerprint(Some(claim_uid))
     }
 
+    pub fn has_handle(&self, handle: &str) -> bool {
+        self.csi.as_ref().is_ok_and(|csi| *csi.handle == *handle)
+    }
+
     /// Whether `driver` is the one to expand the volume. An in-tree volume must first be handed to it.
     pub fn is_expanded_by(&self, driver: &str, claim: &ClaimRecord) -> bool {
         let is_handed_over = self.origin == Origin::Native || claim.storage_resizer.as_deref() == Some(driver);
@@ -140,11 +144,15 @@ pub mod fixtures {
     }
 
     pub fn volume(capacity: i64) -> VolumeRecord {
+        volume_of("u", capacity)
+    }
+
+    pub fn volume_of(claim_uid: &str, capacity: i64) -> VolumeRecord {
         let secret = json!({"namespace": "ns", "name": "login"});
         let spec = json!({
             "capacity": {"storage": capacity.to_string()},
             "accessModes": ["ReadWriteOnce"],
-            "claimRef": {"uid": "u"},
+            "claimRef": {"uid": claim_uid},
             "csi": {"volumeHandle": "h", "controllerExpandSecretRef": secret},
         });
         VolumeRecord::from(serde_json::from_value(json!({"spec": spec})).unwrap(), &Interner::default())

@@ -9,7 +9,7 @@ use crate::records::{ClaimRecord, VolumeRecord};
 /// The cached claim and its PV. The caches hold the answer to each of our reads and writes.
 #[derive(Clone, Copy)]
 pub struct Observed<'a> {
-    /// None if the claim has been deleted, or asks for nothing.
+    /// None if the claim has been deleted, asks for nothing, or has become another node's.
     pub claim: Option<&'a ClaimRecord>,
     pub volume: Option<&'a VolumeRecord>,
     pub now: Instant,

@@ -127,6 +127,8 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
     }
     match problem {
         Some(problem) => Err(problem),
+        // If every publication is left to other VolumeAttachments, nothing has confirmed the deletion yet.
+        None if progress.unpublished.is_empty() && !progress.attachment_is_fresh => Ok(Step::FetchAttachment),
         None if attachment.protected => Ok(Step::RemoveFinalizer),
         None => Ok(Step::RecordDetached),
     }
@@ -134,21 +136,23 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
 
 /// Each volume that may have been published, on each noted node ID and on `node_id`, oldest first.
 ///
-/// A former ID may have passed to another node since. If that node's VolumeAttachment uses it, it is left out, so this
-/// gives `None` until the VolumeAttachments have been synced.
+/// A former ID may have passed to another node since, so what that node's VolumeAttachment uses is left out. Upstream
+/// unpublishes only from `node_id`. For any other ID, this gives `None` until the VolumeAttachments have been synced.
 fn publications(observed: Observed, progress: &Progress, node_id: &str) -> Result<Option<Vec<Publication>>, Problem> {
-    let mut node_ids = Vec::new();
-    for former in observed.noted_node_ids()?.iter().filter(|id| *id != node_id) {
-        let Some(in_use) = &progress.node_ids_in_use else { return Ok(None) };
-        if !in_use.contains(former) {
-            node_ids.push(former.as_str());
-        }
+    let mut node_ids: Vec<_> =
+        observed.noted_node_ids()?.iter().map(String::as_str).filter(|id| *id != node_id).collect();
+    if !node_ids.is_empty() && progress.attachments_synced.is_none() {
+        return Ok(None);
     }
     node_ids.push(node_id);
     let mut publications = Vec::new();
     for volume in observed.published_volumes()? {
         publications.extend(node_ids.iter().map(|id| Publication { volume: volume.clone(), node_id: (*id).into() }));
     }
+    publications.retain(|publication| {
+        observed.node_id == Some(&publication.node_id)
+            || !observed.used_by_others.iter().any(|in_use| in_use.may_be(publication))
+    });
     Ok(Some(publications))
 }
 

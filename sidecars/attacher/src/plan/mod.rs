@@ -11,7 +11,7 @@ mod world;
 
 pub use self::{
     attachment::{is_due, next},
-    observed::{Observed, Settings, node_ids_in_use},
+    observed::{InUse, Observed, Settings},
     step::{Problem, Progress, Publication, Step},
-    volume_finalizer::{may_remove_finalizer, outlives_finalizer},
+    volume_finalizer::{awaits_finalizer_removal, may_remove_finalizer},
 };

@@ -1,8 +1,10 @@
 //! What a decision about a VolumeAttachment rests on.
 
+use std::sync::Arc;
+
 use outrigger_common::storage::CsiVolume;
 
-use super::step::Problem;
+use super::step::{Problem, Publication};
 use crate::records::{AttachmentRecord, Source, VolumeRecord};
 
 /// What the flags and the driver's capabilities say.
@@ -25,11 +27,18 @@ pub struct Observed<'a> {
     pub remembered: &'a [CsiVolume],
     /// The driver's ID for the node, from its CSINode.
     pub node_id: Option<&'a str>,
+    /// What other VolumeAttachments need on this one's former node IDs.
+    pub used_by_others: &'a [InUse],
     /// The driver is to be called whatever the status says.
     pub forced: bool,
 }
 
 impl<'a> Observed<'a> {
+    /// A VolumeAttachment and its PV, with nothing else known.
+    pub fn of(attachment: &'a AttachmentRecord, volume: Option<&'a VolumeRecord>) -> Self {
+        Self { attachment, volume, remembered: &[], node_id: None, used_by_others: &[], forced: false }
+    }
+
     /// The volume that the VolumeAttachment names now.
     pub fn csi_volume(&self) -> Result<&'a CsiVolume, Problem> {
         match &self.attachment.source {
@@ -59,18 +68,38 @@ impl<'a> Observed<'a> {
     pub fn latest_node_id(&self) -> Option<&'a str> {
         self.node_id.or_else(|| Some(self.noted_node_ids().ok()?.last()?.as_str()))
     }
+
+    /// The noted IDs that the node's CSINode does not give now. Each may have passed to another node.
+    pub fn former_node_ids(&self) -> Vec<&'a String> {
+        self.noted_node_ids().unwrap_or_default().iter().filter(|id| Some(id.as_str()) != self.node_id).collect()
+    }
+
+    /// What this VolumeAttachment needs to stay published.
+    pub fn in_use(&self) -> Vec<InUse> {
+        if !self.attachment.protected || self.attachment.deleting {
+            return Vec::new();
+        }
+        let handles = match self.published_volumes() {
+            Ok(volumes) => volumes.iter().map(|volume| Some(volume.handle.clone())).collect(),
+            Err(_) => vec![None],
+        };
+        let mut in_use = Vec::new();
+        for node_id in self.noted_node_ids().unwrap_or_default() {
+            in_use.extend(handles.iter().map(|handle| InUse { handle: handle.clone(), node_id: node_id.clone() }));
+        }
+        in_use
+    }
 }
 
-/// The node IDs on which `other` relies, if it is a second VolumeAttachment of the same volume as `attachment`.
-pub fn node_ids_in_use<'a>(attachment: &AttachmentRecord, other: &'a AttachmentRecord) -> &'a [String] {
-    let handle = |source: &Result<CsiVolume, _>| source.as_ref().ok().map(|volume| volume.handle.clone());
-    let is_same_volume = match (&attachment.source, &other.source) {
-        (Source::Inline(ours), Source::Inline(theirs)) => handle(ours) == handle(theirs),
-        (ours, theirs) => ours == theirs,
-    };
-    if is_same_volume && other.uid != attachment.uid && other.protected && !other.deleting {
-        other.noted_node_ids.as_deref().unwrap_or_default()
-    } else {
-        &[]
+/// A volume on a node ID, as a VolumeAttachment needs it. Handles are compared, because two PVs can name one volume.
+pub struct InUse {
+    /// None if the VolumeAttachment's PV is gone or does not decode, so that it may be any volume.
+    handle: Option<Arc<str>>,
+    node_id: String,
+}
+
+impl InUse {
+    pub(super) fn may_be(&self, Publication { volume, node_id }: &Publication) -> bool {
+        self.node_id == *node_id && self.handle.as_ref().is_none_or(|handle| *handle == volume.handle)
     }
 }

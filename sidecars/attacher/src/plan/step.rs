@@ -16,7 +16,7 @@ pub enum Step {
     FetchVolume(Key),
     /// Add our finalizer to the PV.
     ProtectVolume(Key),
-    /// Sync the VolumeAttachments, to learn which node IDs the volume's other attachments use.
+    /// Sync the VolumeAttachments, so that the cache lacks none that uses a former node ID.
     SyncAttachments,
     ReadSecret(SecretRef),
     /// Read the VolumeAttachment from the API server.
@@ -77,7 +77,7 @@ pub struct Progress {
     pub volume_is_fresh: bool,
     pub volume_was_patched: bool,
     /// The result of [`Step::SyncAttachments`].
-    pub node_ids_in_use: Option<Synced<Vec<String>>>,
+    pub attachments_synced: Option<Synced<()>>,
     /// The Secret at hand.
     pub secret: Option<SecretRef>,
     /// The API server has shown the VolumeAttachment, or that it is gone, and no other step has come since.

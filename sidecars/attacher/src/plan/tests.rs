@@ -45,12 +45,12 @@ fn mark_attached(w: &mut World) {
     w.attachment["status"]["attached"] = json!(true);
 }
 
-/// Adds a VolumeAttachment of the PV `volume` on another node, which has taken over the ID `i-0`.
-fn hand_over_id(w: &mut World, volume: &str) {
-    let mut other = World::noted("i-0").attachment;
-    other["metadata"]["uid"] = json!("other");
-    other["spec"]["source"]["persistentVolumeName"] = json!(volume);
-    w.other = Some(other);
+/// Adds a VolumeAttachment on another node, which has taken over the ID `i-0`. It has its own PV, with this handle.
+fn hand_over_id(w: &mut World, handle: &str) {
+    let World { mut attachment, mut volume, .. } = World::noted("i-0");
+    attachment["spec"]["source"]["persistentVolumeName"] = json!("other");
+    volume["spec"]["csi"]["volumeHandle"] = json!(handle);
+    w.other = Some((attachment, volume));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_noted_node_id_is_overwritten_only_once_nothing_can_be_published_on_it() {
             |w| (w.attachment["status"]["attached"], w.memory.forced) = (json!(true), true),
             "FetchVolume Note(i-0,i-1) Publish(vol@i-1) RecordAttached",
         ),
-        (|w| hand_over_id(w, "pv"), "FetchVolume Sync Note(i-1) Publish(vol@i-1) RecordAttached"),
+        (|w| hand_over_id(w, "vol"), "FetchVolume Sync Note(i-1) Publish(vol@i-1) RecordAttached"),
         (|w| hand_over_id(w, "another"), REPLACED),
         (|w| w.attachment["metadata"]["annotations"][LATER_NODE_IDS] = json!("{"), "FetchVolume !UnreadableNodeIds"),
         (
@@ -181,18 +181,31 @@ fn a_detach_unpublishes_from_every_noted_node_id_that_no_other_attachment_uses()
             |w| w.refuses = Some(("i-0", Code::INTERNAL)),
             "Sync Get Unpublish(vol@i-0) Get Unpublish(vol@i-1) !UnpublishFormer",
         ),
-        (|w| hand_over_id(w, "pv"), "Sync Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
+        (|w| hand_over_id(w, "vol"), "Sync Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
         (|w| hand_over_id(w, "another"), BOTH),
         (
             |w| {
-                hand_over_id(w, "pv");
-                w.other.as_mut().unwrap()["metadata"]["deletionTimestamp"] = json!(DELETED);
+                hand_over_id(w, "vol");
+                w.other.as_mut().unwrap().0["metadata"]["deletionTimestamp"] = json!(DELETED);
             },
             BOTH,
         ),
         (|w| w.attachment["metadata"]["annotations"][LATER_NODE_IDS] = json!("{"), "!UnreadableNodeIds"),
     ];
     check(&World::noted("i-0").with(World::delete), cases);
+}
+
+#[test]
+fn a_former_node_id_is_left_to_any_attachment_that_may_have_the_same_volume_there() {
+    const LEFT: &str = "Sync Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
+    let cases: &[Case] = &[
+        (|w| w.other.as_mut().unwrap().1 = Value::Null, LEFT),
+        (|w| w.other.as_mut().unwrap().0["spec"]["source"] = json!({"inlineVolumeSpec": w.volume["spec"]}), LEFT),
+        (|w| w.node_id = None, "Get RemoveFinalizer RecordDetached"),
+        // The CSINode's own ID is unpublished, as upstream does.
+        (|w| w.node_id = Some("i-0"), "Get Unpublish(vol@i-0) RemoveFinalizer RecordDetached"),
+    ];
+    check(&World::noted("i-0").with(World::delete).with(|w| hand_over_id(w, "vol")), cases);
 }
 
 #[test]
@@ -234,6 +247,7 @@ fn only_an_attach_that_began_and_was_not_reported_is_undone_when_its_attachment_
         (World::noted("i-1"), true),
         (World::new(), false),
         (World::noted("i-1").with(mark_attached), false),
+        (World::noted("i-1").with(|w| w.memory.attach_may_be_reported()), false),
         (World::noted("i-1").with(World::delete), false),
     ] {
         let volume = world.csi_volume();

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     attachment::next,
-    observed::{Observed, Settings, node_ids_in_use},
+    observed::{Observed, Settings},
     step::{Progress, Publication, Step},
 };
 use crate::{
@@ -28,8 +28,8 @@ pub const DELETED: &str = "2026-01-01T00:00:00Z";
 pub struct World {
     pub attachment: Value,
     pub volume: Value,
-    /// A second VolumeAttachment.
-    pub other: Option<Value>,
+    /// A second VolumeAttachment, and its PV.
+    pub other: Option<(Value, Value)>,
     /// What a read of the VolumeAttachment or the PV reveals, and the cache had not shown.
     pub on_fetch: fn(&mut World),
     pub node_id: Option<&'static str>,
@@ -43,6 +43,11 @@ pub struct World {
 
 pub fn attachment_record(attachment: &Value) -> Arc<AttachmentRecord> {
     Reducer::new(DRIVER.into()).attachment(serde_json::from_value(attachment.clone()).unwrap()).unwrap().ours.unwrap()
+}
+
+fn volume_record(volume: &Value) -> Option<Arc<VolumeRecord>> {
+    let volume = serde_json::from_value::<Option<_>>(volume.clone()).unwrap();
+    volume.map(|volume| Reducer::new(DRIVER.into()).volume(volume))
 }
 
 pub fn has_finalizer(object: &Value) -> bool {
@@ -96,8 +101,7 @@ impl World {
     }
 
     pub fn volume_record(&self) -> Option<Arc<VolumeRecord>> {
-        let volume = serde_json::from_value::<Option<_>>(self.volume.clone()).unwrap();
-        volume.map(|volume| Reducer::new(DRIVER.into()).volume(volume))
+        volume_record(&self.volume)
     }
 
     pub fn csi_volume(&self) -> Option<CsiVolume> {
@@ -117,7 +121,11 @@ impl World {
     /// Plans and carries out one step, and tells whether the reconcile goes on after it.
     pub fn step(&mut self, progress: &mut Progress) -> (Step, bool) {
         let (attachment, volume) = (attachment_record(&self.attachment), self.volume_record());
+        let used_by_others = self.other.as_ref().map(|(attachment, volume)| {
+            Observed::of(&attachment_record(attachment), volume_record(volume).as_deref()).in_use()
+        });
         let observed = Observed {
+            used_by_others: &used_by_others.unwrap_or_default(),
             attachment: &attachment,
             volume: volume.as_deref(),
             remembered: &self.memory.volumes,
@@ -128,10 +136,7 @@ impl World {
         match &step {
             Step::FetchVolume(_) | Step::FetchAttachment => (self.on_fetch)(self),
             Step::ProtectVolume(_) => self.volume["metadata"]["finalizers"] = json!([FINALIZER]),
-            Step::SyncAttachments => {
-                let in_use = |other| node_ids_in_use(&attachment, &attachment_record(other)).to_vec();
-                progress.node_ids_in_use = Some(Synced::assume(self.other.iter().flat_map(in_use).collect()));
-            }
+            Step::SyncAttachments => progress.attachments_synced = Some(Synced::assume(())),
             Step::ProtectAttachment(ids) => self.protect(ids),
             Step::Publish(_, request) => {
                 self.published.insert((request.volume_id.clone(), request.node_id.clone()));

@@ -70,16 +70,22 @@ impl Inventory {
         }
     }
 
-    /// The number of objects that are wanted, and the keys of the others.
-    pub fn survey(&self) -> (usize, Vec<Key>) {
-        let (mut wanted, mut obsolete) = (0, Vec::new());
+    pub fn survey(&self) -> Survey {
+        let mut survey = Survey::default();
         for (key, target) in self.objects.collect(|key, record| Some((key.clone(), record.target.clone()))) {
             if self.look_up(&key, target.as_ref()).is_wanted() {
-                wanted += 1;
+                survey.wanted += 1;
             } else {
-                obsolete.push(key);
+                survey.obsolete.push(key);
             }
         }
-        (wanted, obsolete)
+        survey
     }
+}
+
+/// The cached objects: how many are wanted, and the keys of the others.
+#[derive(Default)]
+pub struct Survey {
+    pub wanted: usize,
+    pub obsolete: Vec<Key>,
 }

@@ -100,24 +100,32 @@ pub struct Proofs {
     /// For each StorageClass by name, whether it exists and has its capacity published.
     pub classes: HashMap<String, Option<Synced<bool>>>,
     pub segments: Option<Option<SyncedSegments>>,
+    /// For the CSIStorageCapacity objects themselves.
+    pub objects: Option<Option<Synced<()>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CleanupStep<'a> {
     SyncClass(&'a str),
     SyncNodes,
+    SyncObjects,
     Delete,
     Keep,
-    /// Keeps the object for now, because nothing proves that its StorageClass or its segment is gone.
+    /// Keeps the object for now, because nothing proves that it is obsolete.
     Retry,
 }
 
 /// The next step for an existing object. Without a CSIStorageCapacity the scheduler places no pod that needs a new
-/// volume in the segment, so a cache alone never decides that a StorageClass or a segment is gone.
+/// volume in the segment, so a cache alone never decides that a StorageClass or a segment is gone, or that
+/// another object stands for the same target.
 pub fn cleanup<'a>(cached: Cached<'a>, proofs: &Proofs) -> CleanupStep<'a> {
     let Some(target) = cached.target else { return CleanupStep::Delete };
     if cached.is_duplicate {
-        return CleanupStep::Delete;
+        match proofs.objects {
+            None => return CleanupStep::SyncObjects,
+            Some(Some(_)) => return CleanupStep::Delete,
+            Some(None) => {}
+        }
     }
     if !cached.has_class {
         match proofs.classes.get(target.class()) {
@@ -139,7 +147,7 @@ pub fn cleanup<'a>(cached: Cached<'a>, proofs: &Proofs) -> CleanupStep<'a> {
 #[cfg(test)]
 mod tests {
     use super::{
-        CleanupStep::{Delete, Keep, Retry, SyncClass, SyncNodes},
+        CleanupStep::{Delete, Keep, Retry, SyncClass, SyncNodes, SyncObjects},
         *,
     };
 
@@ -219,6 +227,17 @@ mod tests {
         Proofs {
             classes: is_present(class).map(|found| ("class".into(), found.map(Synced::assume))).into_iter().collect(),
             segments: is_present(segment).map(|found| found.map(segments)),
+            objects: None,
+        }
+    }
+
+    #[test]
+    fn a_duplicate_is_deleted_only_after_a_sync() {
+        let target = Target::new("class", "zone=a");
+        let duplicate = Cached { target: Some(&target), is_duplicate: true, has_class: true, has_segment: true };
+        for (objects, expected) in [(None, SyncObjects), (Some(None), Retry), (Some(Some(Synced::assume(()))), Delete)]
+        {
+            assert_eq!(cleanup(duplicate, &Proofs { objects, ..Proofs::default() }), expected);
         }
     }
 
@@ -234,7 +253,6 @@ mod tests {
             (wanted, Untried, Untried, Keep),
             // The StorageClass and the segment have come back since the syncs.
             (wanted, Absent, Absent, Keep),
-            (Cached { is_duplicate: true, ..wanted }, Untried, Untried, Delete),
             (Cached { target: None, ..wanted }, Untried, Untried, Delete),
             (no_class, Untried, Untried, SyncClass("class")),
             (no_class, Absent, Untried, Delete),

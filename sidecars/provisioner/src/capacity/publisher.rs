@@ -23,7 +23,7 @@ use tokio::{sync::Notify, time::sleep};
 
 use super::{
     cleanup,
-    inventory::{Inventory, PublishedClasses},
+    inventory::{Inventory, PublishedClasses, Survey},
     labels::labels,
     owner::{self, OwnerError},
     record::{CapacityRecord, CsiStorageCapacity, Target},
@@ -131,6 +131,7 @@ impl Publisher {
         self.poll();
         term.work(&self.refresh_queue, self, Self::reconcile_target);
         term.work(&self.cleanup_queue, self, Self::reconcile_obsolete);
+        term.retry_on_recovery(&objects, &self.cleanup_queue);
         term.retry_on_recovery(&self.classes.store, &self.cleanup_queue);
         term.retry_on_recovery(&self.nodes.labels, &self.cleanup_queue);
         term.retry_on_recovery(&self.nodes.keys, &self.cleanup_queue);
@@ -279,9 +280,9 @@ impl Publisher {
         let value = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
         loop {
             let goal = self.classes.names().len() * self.nodes.segment_ids().len();
-            let (current, obsolete) = inventory.survey();
+            let Survey { wanted, obsolete } = inventory.survey();
             gauge!("csistoragecapacities_desired_goal").set(value(goal));
-            gauge!("csistoragecapacities_desired_current").set(value(current));
+            gauge!("csistoragecapacities_desired_current").set(value(wanted));
             gauge!("csistoragecapacities_obsolete").set(value(obsolete.len()));
             sleep(GAUGE_INTERVAL).await;
             self.gauges_are_stale.notified().await;

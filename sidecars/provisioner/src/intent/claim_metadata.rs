@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn too_much_is_refused_with_the_largest_key() {
+    fn metadata_over_the_limit_is_refused_and_its_largest_key_is_named() {
         let select = |length| {
             let annotations = pairs(&[("a", ""), ("b", &"x".repeat(length))]);
             let claim = ObjectMeta { annotations, ..ObjectMeta::default() };

@@ -177,13 +177,13 @@ pub fn place(
     ensure!(!segments.list.is_empty(), "no node has both topology keys of the driver in its CSINode and their labels");
     let first = match selected {
         Some(node) => segments.list.iter().position(|segment| segment.fits(node)).with_context(|| outside(node))?,
-        None => spread(claim_name) as usize % segments.list.len(),
+        None => preferred_zone_number(claim_name) as usize % segments.list.len(),
     };
     Ok(Some(Placement { requisite: segments.digest.clone(), first, segments }))
 }
 
 /// Sends a StatefulSet's members to successive zones, and one member's claims to the same zone.
-fn spread(claim_name: &str) -> u32 {
+fn preferred_zone_number(claim_name: &str) -> u32 {
     // A StatefulSet names its claims `<template>-<set>-<ordinal>`.
     let (mut set, mut ordinal) = (claim_name, 0);
     if let Some((rest, last)) = claim_name.rsplit_once('-')
@@ -222,36 +222,36 @@ mod tests {
     }
 
     #[test]
-    fn each_mode_offers_its_own_list() {
-        let (strict, usual, lazy) =
+    fn the_selected_node_the_class_and_the_flags_decide_the_offered_segments() {
+        let (strict, default, not_immediate) =
             (Rules { strict: true, immediate: true }, Rules { strict: false, immediate: true }, Rules::default());
         for (node, allowed, rules, expected) in [
             ("r=1,z=b", "", strict, Some("r=1,z=b")),
             ("r=1,z=b", "z=a z=b", strict, Some("r=1,z=b")),
             ("z=b", "z=a", strict, None),
-            ("r=1,z=b", "r=1,z=a z=c z=b z=a", usual, Some("z=b z=c r=1,z=a z=a")),
-            ("z=b", "r=1,z=b", usual, None),
-            ("z=c", "", lazy, Some("z=c z=a z=b")),
-            ("", "z=y z=x", lazy, Some("z=y z=x")),
+            ("r=1,z=b", "r=1,z=a z=c z=b z=a", default, Some("z=b z=c r=1,z=a z=a")),
+            ("z=b", "r=1,z=b", default, None),
+            ("z=c", "", not_immediate, Some("z=c z=a z=b")),
+            ("", "z=y z=x", not_immediate, Some("z=y z=x")),
             ("", "", strict, Some("z=c z=a z=b")),
-            ("", "", lazy, Some("")),
+            ("", "", not_immediate, Some("")),
         ] {
             assert_eq!(preferred("myclaim", node, allowed, rules).as_deref(), expected, "{node:?} {allowed:?}");
         }
     }
 
     #[test]
-    fn members_of_a_set_take_turns() {
+    fn a_statefulsets_members_prefer_successive_zones() {
         assert_eq!(
-            ["data-web-0", "data-web-1", "logs-web-1", "web-2"].map(spread),
+            ["data-web-0", "data-web-1", "logs-web-1", "web-2"].map(preferred_zone_number),
             [0, 1, 1, 2].map(|ordinal| 1_181_096_325 + ordinal)
         );
-        assert_eq!(spread("myclaim"), 1_862_193_917);
-        assert_ne!(spread("a-web-4294967296"), spread("b-web-4294967296"));
+        assert_eq!(preferred_zone_number("myclaim"), 1_862_193_917);
+        assert_ne!(preferred_zone_number("a-web-4294967296"), preferred_zone_number("b-web-4294967296"));
     }
 
     #[test]
-    fn terms_multiply_out_within_a_bound() {
+    fn allowed_topologies_expand_to_every_combination_up_to_a_limit() {
         let term = |labels| serde_json::from_value(json!({"matchLabelExpressions": labels})).unwrap();
         let two = term(json!([{"key": "z", "values": ["a", "b"]}, {"key": "r", "values": ["1", "2"]}]));
         let one = term(json!([{"key": "z", "values": ["c"]}]));

@@ -71,7 +71,7 @@ struct Preparation {
     pods: Option<PodUse>,
     secret: Option<SecretRead>,
     /// The claim's capacity when it was marked as resizing, once that has been done.
-    marked_at: Option<Bytes>,
+    capacity_when_marked: Option<Bytes>,
 }
 
 enum Phase {
@@ -127,7 +127,7 @@ impl<'a> Attempt<'a> {
 
     /// Whatever prevents the call is reported only after the claim has been marked, as upstream leaves it.
     fn prepare_call(&self, target: Bytes, claim: &ClaimRecord, volume: &VolumeRecord, observed: Observed) -> Step {
-        let Preparation { target: prepared_for, pods, secret, marked_at } = &self.preparation;
+        let Preparation { target: prepared_for, pods, secret, capacity_when_marked } = &self.preparation;
         if *prepared_for != Some(target) {
             return Step::GetVolume(target);
         }
@@ -142,7 +142,7 @@ impl<'a> Attempt<'a> {
         {
             return Step::ReadSecret(csi.settings.expand_secret.clone());
         }
-        if marked_at.is_none() {
+        if capacity_when_marked.is_none() {
             return Step::MarkResizing(plan::started(claim.status.clone(), target, self.settings, observed.timestamp));
         }
         if is_in_use {
@@ -235,19 +235,19 @@ impl<'a> Attempt<'a> {
 
     pub fn read_secret(&mut self, read: SecretRead) {
         self.preparation.secret = Some(read);
-        self.preparation.marked_at = None;
+        self.preparation.capacity_when_marked = None;
     }
 
     pub fn marked_resizing(&mut self, status: &Status, patched: Patched) {
         match patched {
-            Patched::Applied => self.preparation.marked_at = Some(status.capacity),
+            Patched::Applied => self.preparation.capacity_when_marked = Some(status.capacity),
             Patched::Outdated => {}
             Patched::Failed(error) => self.fail(format!("cannot mark the claim as resizing: {error}")),
         }
     }
 
     pub fn called(&mut self, target: Bytes, reply: Result<ControllerExpandVolumeResponse, CallError>, now: Instant) {
-        let from = self.preparation.marked_at.unwrap_or_default();
+        let from = self.preparation.capacity_when_marked.unwrap_or_default();
         match reply.map_err(ExpandError::from).and_then(|reply| plan::check_reply(from, target, reply)) {
             Ok(expanded) => {
                 self.state = RetryState { expanded: Some(expanded), ..RetryState::default() };

@@ -77,7 +77,7 @@ impl Expander {
             && old.selected_node == new.selected_node;
         if !is_same_request || !new.wants_expansion() {
             self.queue.enqueue_now(key);
-        } else if plan::progress(&old.status) != plan::progress(&new.status) {
+        } else if plan::deciding_fields(&old.status) != plan::deciding_fields(&new.status) {
             self.queue.enqueue(key);
         }
     }

@@ -146,7 +146,7 @@ fn is_filesystem_pending(status: &Status) -> bool {
 }
 
 /// The parts of a claim's status whose change can change the plan.
-pub fn progress(status: &Status) -> (Bytes, &str, bool) {
+pub fn deciding_fields(status: &Status) -> (Bytes, &str, bool) {
     (status.capacity, &status.resize_stage, is_filesystem_pending(status))
 }
 

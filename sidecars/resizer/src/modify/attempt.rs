@@ -61,8 +61,8 @@ pub enum Step {
     },
     /// [`Attempt::patched_volume`].
     PatchVolume(Value),
-    /// Patches the claim's status, and then ends the reconcile like this. [`Attempt::marked_last`].
-    MarkLast(Status, End),
+    /// Patches the claim's status, and then ends the reconcile like this. [`Attempt::marked_and_finished`].
+    MarkAndFinish(Status, End),
     Finish(End),
 }
 
@@ -85,7 +85,7 @@ enum ClaimCheck {
 enum Phase {
     Preparing,
     Failed { target: String, error: CallError },
-    Modified { target: String, is_on_volume: bool },
+    Modified { target: String, handle: String, is_on_volume: bool },
     Ended(End),
 }
 
@@ -107,15 +107,20 @@ impl<'a> Attempt<'a> {
     pub fn next(&self, observed: Observed) -> Step {
         match &self.phase {
             Phase::Preparing => {
-                let volume = observed.volume.filter(|volume| volume.origin == Origin::Native);
-                let (Some(claim), Some(volume)) = (observed.claim, volume) else { return Step::Finish(End::IDLE) };
+                let (Some(claim), Some(volume)) = (observed.claim, observed.volume) else {
+                    return Step::Finish(End::IDLE);
+                };
+                // A claim stays `Bound` for a while after its PV's name has passed to another claim's volume.
+                if volume.origin != Origin::Native || !volume.is_bound_to(&claim.uid) {
+                    return Step::Finish(End::IDLE);
+                }
                 match plan::plan(claim, self.state, observed.now) {
                     Plan::Nothing => Step::Finish(End::IDLE),
                     Plan::Wait(pause) => Step::Finish(End::silent(Outcome::Wait(pause))),
                     Plan::Cancel => {
                         let message = "The claim no longer names a VolumeAttributesClass".into();
                         let end = End::normal(Outcome::Idle, "VolumeModifyCanceled", message);
-                        Step::MarkLast(plan::cancelled(claim.status.clone()), end)
+                        Step::MarkAndFinish(plan::cancelled(claim.status.clone()), end)
                     }
                     Plan::Resume(target) => self.prepare_call(target, true, claim, volume, observed),
                     Plan::Start(target) => self.prepare_call(target, false, claim, volume, observed),
@@ -124,10 +129,12 @@ impl<'a> Attempt<'a> {
             Phase::Failed { target, error } => {
                 let end = End::warning(Outcome::Retry, MODIFY_FAILED, error.to_string());
                 let Some(claim) = observed.claim else { return Step::Finish(end) };
-                Step::MarkLast(plan::failed(claim.status.clone(), target, error, observed.timestamp), end)
+                Step::MarkAndFinish(plan::failed(claim.status.clone(), target, error, observed.timestamp), end)
             }
             // The PV comes first, and gets its class even if the claim has been deleted meanwhile.
-            Phase::Modified { target, is_on_volume: false } if observed.volume.is_some() => {
+            Phase::Modified { target, handle, is_on_volume: false }
+                if observed.volume.is_some_and(|it| it.has_handle(handle)) =>
+            {
                 let volume_attributes_class_name = Some(target.clone());
                 let spec = core::PersistentVolumeSpec { volume_attributes_class_name, ..Default::default() };
                 Step::PatchVolume(json!({"spec": spec}))
@@ -136,7 +143,7 @@ impl<'a> Attempt<'a> {
                 let message = format!("Changed {} to the class {target}", self.volume_name);
                 let end = End::normal(Outcome::Done("modify"), "VolumeModifySuccessful", message);
                 let Some(claim) = observed.claim else { return Step::Finish(end) };
-                Step::MarkLast(plan::finished(claim.status.clone(), target), end)
+                Step::MarkAndFinish(plan::finished(claim.status.clone(), target), end)
             }
             Phase::Ended(end) => Step::Finish(end.clone()),
         }
@@ -158,7 +165,7 @@ impl<'a> Attempt<'a> {
             let message = format!("VolumeAttributesClass {target:?} does not exist");
             if !is_resumed {
                 let end = End::warning(UNTIL_CLASS_EXISTS, MODIFY_FAILED, message);
-                return Step::MarkLast(plan::pending(claim.status.clone()), end);
+                return Step::MarkAndFinish(plan::pending(claim.status.clone()), end);
             }
             // The status must go on showing that a call for the target may be running.
             return match preparation.claim_check {
@@ -217,7 +224,7 @@ impl<'a> Attempt<'a> {
     pub fn synced_class(&mut self, target: String, result: Result<Class, String>) {
         match result {
             Ok(class) => {
-                // The claim has named another class since, so a return to the infeasible one deserves a new call.
+                // Either the slow retry is due, or the claim names another class, and may then return to the first.
                 self.state.slow_retry = SlowRetry::default();
                 let fresh = Preparation { target, class, has_read_volume: false, secret: None, claim_check: None };
                 self.preparation = Some(fresh);
@@ -252,12 +259,12 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn called(&mut self, target: String, reply: Result<(), CallError>, now: Instant) {
+    pub fn called(&mut self, target: String, handle: String, reply: Result<(), CallError>, now: Instant) {
         match reply {
             Ok(()) => {
                 // Until the claim shows the result, this call is repeated before any other, so that the PV gets it too.
                 self.state = RetryState::default();
-                self.phase = Phase::Modified { target, is_on_volume: false };
+                self.phase = Phase::Modified { target, handle, is_on_volume: false };
             }
             Err(error) => {
                 self.state = RetryState::after(&error, &target, now + self.settings.slow_retry);
@@ -274,13 +281,13 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn marked_last(&mut self, end: End, patched: Patched) {
+    pub fn marked_and_finished(&mut self, end: End, patched: Patched) {
         match patched {
             Patched::Applied => self.phase = Phase::Ended(end),
             Patched::Outdated => {}
             Patched::Failed(error) => {
-                let news = end.event.map(|event| event.message).unwrap_or_default();
-                self.fail(format!("cannot write the claim's status ({news}): {error}"));
+                let unrecorded = end.event.map(|event| event.message).unwrap_or_default();
+                self.fail(format!("cannot write the claim's status ({unrecorded}): {error}"));
                 // The claim would not show why it waits, so the call is repeated after the ordinary back-off.
                 self.state.slow_retry = SlowRetry::default();
             }

@@ -38,7 +38,7 @@ impl Classes {
                 continue;
             };
             tokio::select! {
-                result = store.sync(|classes| classes.get(name)) => return result,
+                result = store.sync_object(name, |class| class) => return result,
                 _ = stores.changed() => {}
             }
         }

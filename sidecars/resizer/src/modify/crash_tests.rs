@@ -54,7 +54,7 @@ impl Simulation<'_> {
             Step::ReadSecret(reference) => current.read_secret(fate.of_secret(reference)),
             Step::GetClaim => current.got_claim(cluster.claim.get(fate)),
             Step::MarkModifying(status) => current.marked_modifying(cluster.patch_claim(fate, &status)),
-            Step::Call { target, .. } => {
+            Step::Call { target, request, .. } => {
                 assert_eq!(cluster.claim.live().status.target_class(), target, "the call rests on a stale claim");
                 assert!(self.open_call.take().is_none_or(|open| open == target), "two targets race in the driver");
                 let reply = match fate {
@@ -68,13 +68,13 @@ impl Simulation<'_> {
                         Err(CallError::unanswered(Code::DEADLINE_EXCEEDED, ""))
                     }
                 };
-                current.called(target, reply, Instant::now());
+                current.called(target, request.volume_id, reply, Instant::now());
             }
             Step::PatchVolume(patch) => {
                 let class = patch["spec"]["volumeAttributesClassName"].as_str().unwrap();
                 current.patched_volume(cluster.volume.patch(fate, |_| self.class_of_volume = class.into()));
             }
-            Step::MarkLast(status, end) => current.marked_last(end, cluster.patch_claim(fate, &status)),
+            Step::MarkAndFinish(status, end) => current.marked_and_finished(end, cluster.patch_claim(fate, &status)),
             Step::Finish(end) => *current = attempt(self.settings, current.state_after(&end)),
         }
     }

@@ -108,11 +108,14 @@ impl Modifier {
                         reconcile.normal_event("VolumeModify", &message);
                     }
                     request.secrets = std::mem::take(&mut reconcile.secret).into_request_field();
+                    let handle = request.volume_id.clone();
                     let reply = self.driver.call(Origin::Native, request).await;
-                    attempt.called(target, reply.map(drop), Instant::now());
+                    attempt.called(target, handle, reply.map(drop), Instant::now());
                 }
                 Step::PatchVolume(patch) => attempt.patched_volume(reconcile.patch_volume(patch).await),
-                Step::MarkLast(status, end) => attempt.marked_last(end, reconcile.patch_claim(&status).await),
+                Step::MarkAndFinish(status, end) => {
+                    attempt.marked_and_finished(end, reconcile.patch_claim(&status).await)
+                }
                 Step::Finish(end) => return end,
             }
         }

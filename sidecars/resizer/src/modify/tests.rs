@@ -106,13 +106,9 @@ fn a_pending_modification_keeps_its_earlier_target() {
 }
 
 /// Takes the steps of a new process with requests that succeed, up to the call or the end, and gives their names.
-fn steps(cached: ClaimRecord, live: Option<ClaimRecord>) -> Vec<&'static str> {
+fn steps(mut cluster: Cluster) -> Vec<&'static str> {
     let (settings, fate) = (Settings::default(), Fate::Succeeds);
     let mut attempt = Attempt::new(&settings, &"ns/claim".into(), &"pv".into(), RetryState::default());
-    let mut cluster = Cluster::new(cached, fixtures::volume(0));
-    if let Some(live) = live {
-        cluster.claim.edit(|claim| *claim = live);
-    }
     let mut names = Vec::new();
     loop {
         let (name, ()) = match attempt.next(cluster.observe()) {
@@ -126,8 +122,8 @@ fn steps(cached: ClaimRecord, live: Option<ClaimRecord>) -> Vec<&'static str> {
             Step::MarkModifying(status) => {
                 ("patch claim", attempt.marked_modifying(cluster.patch_claim(fate, &status)))
             }
-            Step::MarkLast(status, end) => {
-                ("patch claim", attempt.marked_last(end, cluster.patch_claim(fate, &status)))
+            Step::MarkAndFinish(status, end) => {
+                ("patch claim", attempt.marked_and_finished(end, cluster.patch_claim(fate, &status)))
             }
             Step::Call { .. } => return [names, vec!["call"]].concat(),
             Step::Finish(end) if end.outcome == Outcome::Idle => return names,
@@ -152,6 +148,29 @@ fn neither_a_call_nor_a_warning_rests_on_a_cached_claim() {
         (claim("a", Some((IN_PROGRESS, "absent"))), settled(), &["class", "get claim"]),
     ];
     for (row, (cached, live, expected)) in rows.into_iter().enumerate() {
-        assert_eq!(steps(cached, live), expected, "row {row}");
+        let mut cluster = Cluster::new(cached, fixtures::volume(0));
+        if let Some(live) = live {
+            cluster.claim.edit(|claim| *claim = live);
+        }
+        assert_eq!(steps(cluster), expected, "row {row}");
+    }
+}
+
+#[test]
+fn a_pv_whose_name_has_passed_to_another_claims_volume_is_not_modified() {
+    for recorded in [None, Some((IN_PROGRESS, "a"))] {
+        let mut cluster = Cluster::new(claim("a", recorded), fixtures::volume(0));
+        cluster.volume.edit(|volume| *volume = fixtures::volume_of("another claim", 0));
+        assert_eq!(steps(cluster), ["class", "PV"], "{recorded:?}");
+    }
+}
+
+#[test]
+fn the_new_class_is_written_only_to_a_pv_with_the_handle_that_was_modified() {
+    let (settings, cluster) = (Settings::default(), Cluster::new(claim("a", None), fixtures::volume(0)));
+    for (handle, is_patched) in [("h", true), ("replaced", false)] {
+        let mut attempt = Attempt::new(&settings, &"ns/claim".into(), &"pv".into(), RetryState::default());
+        attempt.called("a".into(), handle.into(), Ok(()), Instant::now());
+        assert_eq!(matches!(attempt.next(cluster.observe()), Step::PatchVolume(_)), is_patched, "{handle}");
     }
 }
