@@ -57,8 +57,9 @@ async fn provisioning_works_when_the_journal_fails_or_is_off(w: &mut World) -> R
 
 async fn the_journal_stays_bounded_while_the_driver_fails_thousands(w: &mut World) -> Result<()> {
     let provisioner = w.start(Provisioner, "--retry-interval-start=1m").await?;
-    w.driver
-        .script(|request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Internal) });
+    w.driver.script(
+        |request: &Create| if request.parameters.is_empty() { Act::Serve } else { Act::fail(Code::Unavailable) },
+    );
     w.class(json!({})).await?;
     let broken = w.named_class("broken", json!({"parameters": {"wrong": "yes"}})).await?;
     let doomed = json!({"metadata": {"annotations": {"volume.kubernetes.io/storage-provisioner": w.driver_name()}}, "spec": {"storageClassName": broken.name}});

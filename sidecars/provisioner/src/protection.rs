@@ -33,7 +33,7 @@ const UNPROTECTED: &str = "snapshots are not protected from deletion while they 
 const MANAGED_BY: &str = "snapshot.storage.kubernetes.io/managed-by";
 
 /// Puts the finalizer on a source.
-pub async fn hold(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow::Result<()> {
+pub async fn protect(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow::Result<()> {
     if source.has_finalizer(kind.finalizer()) {
         return Ok(());
     }
@@ -43,8 +43,8 @@ pub async fn hold(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow::R
         // Roles written before this finalizer existed cannot update snapshots.
         Err(error) if kind == SourceKind::Snapshot && error.is_forbidden() => {}
         outcome => {
-            let held = outcome.context("cannot add its finalizer")?.context("it has just been deleted")?;
-            ensure!(held.meta()?.uid == source.uid, "it has just been replaced");
+            let protected = outcome.context("cannot add its finalizer")?.context("it has just been deleted")?;
+            ensure!(protected.meta()?.uid == source.uid, "it has just been replaced");
         }
     }
     Ok(())
@@ -79,15 +79,15 @@ impl Releasers {
     }
 
     /// Has the source's finalizer removed, if nothing needs it any longer.
-    pub fn consider(&self, kind: SourceKind, source: &Key) {
+    pub fn enqueue(&self, kind: SourceKind, source: &Key) {
         for releaser in self.0.iter().filter(|releaser| releaser.kind == kind) {
             releaser.queue.enqueue(source);
         }
     }
 
-    pub fn consider_source_of(&self, intent: &Intent) {
+    pub fn enqueue_source_of(&self, intent: &Intent) {
         if let Some(source) = &intent.source {
-            self.consider(source.kind, &source.object.as_str().into());
+            self.enqueue(source.kind, &source.object.as_str().into());
         }
     }
 }
@@ -103,7 +103,9 @@ struct Releaser {
 impl Releaser {
     async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
         // A claim keeps its finalizer until it is deleted, which spares each clone two updates.
-        if self.kind == SourceKind::Clone && !self.context.claims.get(key.as_str()).is_some_and(|claim| claim.is_held) {
+        if self.kind == SourceKind::Clone
+            && !self.context.claims.get(key.as_str()).is_some_and(|claim| claim.is_deleting_clone_source)
+        {
             return Outcome::Idle;
         }
         let Err(error) = self.release(&key).await else { return Outcome::Idle };
@@ -121,20 +123,23 @@ impl Releaser {
         if !meta.has_finalizer(kind.finalizer()) || !self.is_ours(&source).await? {
             return Ok(());
         }
-        let mut user = self.user(key);
-        if user.is_none() {
-            let Some(synced) = term.unless_closing(claims.sync(|_| self.user(key))).await else { return Ok(()) };
-            user.clone_from(&*synced?);
+        let mut reason = self.reason_in_use(key);
+        if reason.is_none() {
+            let Some(synced) = term.unless_closing(claims.sync(|_| self.reason_in_use(key))).await else {
+                return Ok(());
+            };
+            reason.clone_from(&*synced?);
         }
-        if let Some(user) = user {
+        if let Some(reason) = reason {
             if meta.is_deleting() {
                 let (uid, version) = (meta.uid, meta.resource_version);
                 let object = ObjectReference { kind: kind.object(), key: key.clone(), uid, version };
-                term.events.warning(&object, "SourceInUse", &format!("It is not deleted yet, because {user}"));
+                term.events.warning(&object, "SourceInUse", &format!("It is not deleted yet, because {reason}"));
             }
             return Ok(());
         }
-        let remove = |raw: &mut Value| self.user(key).is_none() && finalizers::set_in(raw, kind.finalizer(), false);
+        let remove =
+            |raw: &mut Value| self.reason_in_use(key).is_none() && finalizers::set_in(raw, kind.finalizer(), false);
         term.api.edit(kind.object(), key, Subresource::None, remove).await?;
         Ok(())
     }
@@ -148,7 +153,7 @@ impl Releaser {
             let name = claim.spec.volume_name.as_str();
             let volume = if name.is_empty() { None } else { api.get::<PersistentVolume>(&name.into()).await? };
             return Ok(match volume {
-                Some(volume) => scope.is_served(&volume) && scope.is_here(&volume),
+                Some(volume) => scope.has_our_source(&volume) && scope.is_on_this_node(&volume),
                 None => provisioner_of(&claim).is_none_or(|name| scope.is_our_name(name)),
             });
         }
@@ -159,7 +164,7 @@ impl Releaser {
     }
 
     /// Says what still needs the source. A journal entry counts, because the driver may need it for a repeated call.
-    fn user(&self, source: &Key) -> Option<String> {
+    fn reason_in_use(&self, source: &Key) -> Option<String> {
         let Context { claims, volumes, journal, .. } = &*self.context;
         let has_volume = |claim: &Key| {
             let waiting = claims.get(claim.as_str()).and_then(|record| record.waiting);

@@ -174,14 +174,14 @@ impl Provisioner {
                 self.creator.claim_queue.enqueue_now(&work_key(key, uid));
             }
         }
-        if new.as_ref().is_some_and(|claim| claim.is_held) {
-            self.releasers.consider(SourceKind::Clone, key);
+        if new.as_ref().is_some_and(|claim| claim.is_deleting_clone_source) {
+            self.releasers.enqueue(SourceKind::Clone, key);
         }
         if let Some(ClaimRecord { source: Some((kind, source)), waiting, .. }) = old
             // The snapshots that other provisioners restore are left to the sweep.
             && (waiting.is_some() || *kind == SourceKind::Clone)
         {
-            self.releasers.consider(*kind, source);
+            self.releasers.enqueue(*kind, source);
         }
     }
 
@@ -207,7 +207,7 @@ impl Provisioner {
     fn journal_changed(&self, change: &Change<Arc<Shard>>) {
         let diff = self.context.journal.observe(change);
         diff.added.iter().for_each(|key| self.creator.claim_queue.enqueue_now(key));
-        diff.removed.iter().for_each(|intent| self.releasers.consider_source_of(intent));
+        diff.removed.iter().for_each(|intent| self.releasers.enqueue_source_of(intent));
     }
 
     /// The work keys of the waiting claims that are filed under `index_key`.

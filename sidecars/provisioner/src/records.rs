@@ -21,7 +21,7 @@ pub struct ClaimRecord {
     /// What it is still to be filled from, whoever provisions it.
     pub source: Option<(SourceKind, Key)>,
     /// It is being deleted, and has the finalizer of a clone's source.
-    pub is_held: bool,
+    pub is_deleting_clone_source: bool,
 }
 
 impl ClaimRecord {
@@ -77,9 +77,9 @@ pub fn scheduled_node(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 /// A hash that is equal for any two handles which may name one volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VolumeId(NonZeroU64);
+pub struct HandleHash(NonZeroU64);
 
-impl VolumeId {
+impl HandleHash {
     pub fn of_handle(plugin: Option<&dyn Plugin>, handle: &str) -> Self {
         Self(NonZeroU64::MIN | migration::handle_identity(plugin, handle))
     }
@@ -100,7 +100,7 @@ pub struct VolumeRecord {
     /// The fingerprint of the UID in its `claimRef`.
     claim: u64,
     /// None for a volume that this provisioner's driver cannot reach, such as another node's.
-    pub id: Option<VolumeId>,
+    pub id: Option<HandleHash>,
     pub action: Option<Arc<PvAction>>,
 }
 
@@ -108,7 +108,7 @@ pub struct VolumeRecord {
 const _: () = assert!(size_of::<VolumeRecord>() <= 24);
 
 impl VolumeRecord {
-    pub fn new(claim_uid: Option<&str>, id: Option<VolumeId>, action: Option<PvAction>) -> Self {
+    pub fn new(claim_uid: Option<&str>, id: Option<HandleHash>, action: Option<PvAction>) -> Self {
         Self { claim: fingerprint(claim_uid), id, action: action.map(Arc::new) }
     }
 
@@ -121,12 +121,12 @@ impl VolumeRecord {
     }
 
     pub fn is_orphan(&self) -> bool {
-        matches!(self.action.as_deref(), Some(PvAction::Keep(_)))
+        matches!(self.action.as_deref(), Some(PvAction::Orphan(_)))
     }
 
     /// Only the PVs whose fate depends on other PVs of the same volume are indexed, so a bound one costs nothing.
     pub fn index_keys(&self) -> Vec<Key> {
-        self.id.filter(|_| self.is_to_be_deleted() || self.is_orphan()).map(VolumeId::index_key).into_iter().collect()
+        self.id.filter(|_| self.is_to_be_deleted() || self.is_orphan()).map(HandleHash::index_key).into_iter().collect()
     }
 }
 
@@ -144,24 +144,24 @@ pub enum PvAction {
     AddFinalizer { uid: String, finalizers: Vec<String> },
     RemoveFinalizer { uid: String },
     Delete(Box<PersistentVolume>),
-    Keep(Orphan),
+    Orphan(Orphan),
 }
 
 impl PvAction {
-    /// `is_here` is false for another node's volume.
-    pub fn of(volume: &PersistentVolume, is_here: bool) -> Option<Self> {
+    /// `is_on_this_node` is false for another node's volume.
+    pub fn of(volume: &PersistentVolume, is_on_this_node: bool) -> Option<Self> {
         let meta = &volume.metadata;
         let is_protected = meta.has_finalizer(FINALIZER);
         match (volume.spec.persistent_volume_reclaim_policy, volume.status.phase) {
             (ReclaimPolicy::Delete, Phase::Bound) if !is_protected && !meta.is_deleting() => {
                 Some(Self::AddFinalizer { uid: meta.uid.clone(), finalizers: meta.finalizers.clone() })
             }
-            (ReclaimPolicy::Delete, Phase::Released) if is_here && (is_protected || !meta.is_deleting()) => {
+            (ReclaimPolicy::Delete, Phase::Released) if is_on_this_node && (is_protected || !meta.is_deleting()) => {
                 Some(Self::Delete(volume.clone().into()))
             }
             (ReclaimPolicy::Delete, _) => None,
             _ if is_protected => Some(Self::RemoveFinalizer { uid: meta.uid.clone() }),
-            _ => Orphan::of(volume).filter(|_| is_here).map(Self::Keep),
+            _ => Orphan::of(volume).filter(|_| is_on_this_node).map(Self::Orphan),
         }
     }
 }
@@ -175,7 +175,7 @@ mod tests {
     #[test]
     fn a_pvs_action_follows_its_policy_phase_and_finalizer() {
         // Each letter is for the PV without the finalizer, with it, and both again while it is being deleted.
-        for (policy, phase, is_here, expected) in [
+        for (policy, phase, is_on_this_node, expected) in [
             ("Delete", "Bound", true, "A---"),
             ("Delete", "Released", true, "DD-D"),
             ("Delete", "Released", false, "----"),
@@ -188,11 +188,11 @@ mod tests {
                 let metadata = json!({"deletionTimestamp": deleted, "finalizers": finalizers});
                 let spec = json!({"persistentVolumeReclaimPolicy": policy});
                 let volume = from_value(json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}}));
-                match PvAction::of(&volume.unwrap(), is_here) {
+                match PvAction::of(&volume.unwrap(), is_on_this_node) {
                     Some(PvAction::AddFinalizer { .. }) => 'A',
                     Some(PvAction::RemoveFinalizer { .. }) => 'R',
                     Some(PvAction::Delete(_)) => 'D',
-                    Some(PvAction::Keep(_)) => 'K',
+                    Some(PvAction::Orphan(_)) => 'K',
                     None => '-',
                 }
             };

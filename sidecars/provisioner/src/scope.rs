@@ -13,7 +13,7 @@ use crate::{
         source::{Named, SourceKind},
     },
     nodes::LocalNode,
-    records::{ClaimRecord, PvAction, VolumeId, VolumeRecord, scheduled_node},
+    records::{ClaimRecord, HandleHash, PvAction, VolumeRecord, scheduled_node},
 };
 
 const PROVISIONER_ANNOTATIONS: [&str; 2] =
@@ -40,41 +40,46 @@ impl Scope {
         let provisioner = provisioner_of(claim).unwrap_or_default();
         let is_migrated_to_us = claim.metadata.annotation(annotation::MIGRATED_TO) == Some(&self.driver);
         let is_ours = provisioner == &*self.driver || (self.is_our_name(provisioner) && is_migrated_to_us);
-        let is_here = match (&self.local, scheduled_node(claim)) {
+        let is_on_this_node = match (&self.local, scheduled_node(claim)) {
             (None, _) => true,
             (Some(local), Some(node)) => node == local.name,
             (Some(_), None) => self.competes,
         };
-        claim.spec.volume_name.is_empty() && is_ours && is_here
+        claim.spec.volume_name.is_empty() && is_ours && is_on_this_node
     }
 
     pub fn claim(&self, claim: PersistentVolumeClaim) -> Option<ClaimRecord> {
         let is_pending = claim.spec.volume_name.is_empty();
         let source = Named::by(&claim).filter(|_| is_pending).and_then(|named| Some((named.kind()?, named.key())));
-        let is_held = claim.metadata.is_deleting() && claim.metadata.has_finalizer(SourceKind::Clone.finalizer());
+        let is_deleting_clone_source =
+            claim.metadata.is_deleting() && claim.metadata.has_finalizer(SourceKind::Clone.finalizer());
         let waiting = self.is_waiting(&claim).then(|| Arc::new(claim));
-        (waiting.is_some() || is_held || source.is_some()).then_some(ClaimRecord { waiting, source, is_held })
+        (waiting.is_some() || is_deleting_clone_source || source.is_some()).then_some(ClaimRecord {
+            waiting,
+            source,
+            is_deleting_clone_source,
+        })
     }
 
     pub fn volume(&self, volume: PersistentVolume) -> Option<VolumeRecord> {
-        let (is_ours, is_here) = (self.owns(&volume), self.is_here(&volume));
-        let action = if is_ours { PvAction::of(&volume, is_here) } else { None };
-        let is_reachable = is_here && (is_ours || self.is_served(&volume));
+        let (is_ours, is_on_this_node) = (self.owns(&volume), self.is_on_this_node(&volume));
+        let action = if is_ours { PvAction::of(&volume, is_on_this_node) } else { None };
+        let is_reachable = is_on_this_node && (is_ours || self.has_our_source(&volume));
         if action.is_none() && !is_reachable {
             return None;
         }
         let claim_uid = volume.spec.claim_ref.as_ref().map(|claim| claim.uid.clone());
-        let id = if is_reachable { VolumeId::of(self.plugin, volume) } else { None };
+        let id = if is_reachable { HandleHash::of(self.plugin, volume) } else { None };
         Some(VolumeRecord::new(claim_uid.as_deref(), id, action))
     }
 
     /// Whether the PV's source is the driver's, in CSI form or in-tree.
-    pub fn is_served(&self, volume: &PersistentVolume) -> bool {
+    pub fn has_our_source(&self, volume: &PersistentVolume) -> bool {
         volume.spec.is_served_by(&self.driver) || self.plugin.is_some_and(|plugin| plugin.owns(&volume.spec))
     }
 
     /// False for a PV whose node affinity excludes the node of a `--node-deployment`.
-    pub fn is_here(&self, volume: &PersistentVolume) -> bool {
+    pub fn is_on_this_node(&self, volume: &PersistentVolume) -> bool {
         let Some(segment) = self.local.as_ref().and_then(|local| local.segment.as_ref()) else { return true };
         let mut volume = volume.clone();
         migration::volume_to_csi(&mut volume).is_err() || volume.spec.is_accessible_from(&segment.labels())

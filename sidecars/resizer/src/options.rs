@@ -129,7 +129,7 @@ mod tests {
             "WatchListCompression",
             "WebhookRoundTripLoadBalancing",
         ] {
-            assert!(parse_line(&format!("--feature-gates={gate}=true"), Options::read).is_ok(), "{gate}");
+            assert!(parse_line(&format!("--feature-gates={gate}=true"), Options::read).is_some(), "{gate}");
         }
     }
 

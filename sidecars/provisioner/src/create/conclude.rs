@@ -15,13 +15,13 @@ use outrigger_common::{
 use super::{
     observed::{ClaimState, Failure, Live, Observed, PvForm},
     state::{Created, State},
-    step::{Ending, Report, Step},
+    step::{ReconcileResult, Report, Step},
 };
 use crate::{
     digest::digest,
     intent::{Intent, Rejection, class::ResolvedClass},
     orphan,
-    records::{Alias, VolumeId},
+    records::{Alias, HandleHash},
 };
 
 const DISCARD_TRIES: usize = 5;
@@ -40,14 +40,14 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     }
 
     // Upstream too writes this PV from its cache. Any longer history leaves time for others to have acted.
-    let is_plain = state.history.is_single_call()
+    let may_trust_cache = state.history.is_single_call()
         && created.rejection.is_none()
         && observed.cache.claim.is_some()
         && observed.written.is_empty();
     if let (Some(_), Some(reference), None) = (&created.rejection, &intent.secrets.provisioner, &observed.secret) {
         return Step::ReadSecret(reference.clone());
     }
-    if !is_plain && observed.live.is_none() {
+    if !may_trust_cache && observed.live.is_none() {
         return Step::ReadClaimAndClass(intent.class.clone());
     }
     let claim_waits = observed.waiting_claim().is_some();
@@ -61,25 +61,26 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     }
 
     let Some(aliases) = &observed.aliases else {
-        return Step::FindAliases { ids: volume_ids(observed, created), name: intent.name.clone() };
+        return Step::FindAliases { ids: handle_hashes(observed, created), name: intent.name.clone() };
     };
     let Some(existing) = &observed.existing_pv else { return Step::ReadPv(intent.name.clone()) };
-    let may_be_made_again = Report::Unfinished(intent.clone(), MAY_BE_MADE_AGAIN.into());
+    let may_be_made_again = Report::VolumeMayBeLeaked(intent.clone(), MAY_BE_MADE_AGAIN.into());
     if let Some(existing) = existing.as_ref().filter(|existing| is_same_volume(observed, created, existing)) {
         let record = observed.settings.scope.volume(existing.clone());
         let is_orphan = existing.metadata.labels.contains_key(orphan::LABEL);
-        let ending = if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
+        let result = if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
         let is_to_be_deleted = record.is_some_and(|record| record.is_to_be_deleted());
-        return if is_to_be_deleted { ending.reporting(may_be_made_again) } else { ending }.into();
+        return if is_to_be_deleted { result.reporting(may_be_made_again) } else { result }.into();
     }
     if let Some(Alias { name: alias, .. }) = aliases.first() {
         tracing::info!(volume = intent.name, pv = %alias, "Another PV records the volume");
-        let mut ending = Ending::new(if claim_waits { Outcome::Retry } else { Outcome::Idle }).clearing(intent);
+        let mut result =
+            ReconcileResult::new(if claim_waits { Outcome::Retry } else { Outcome::Idle }).clearing(intent);
         if aliases.iter().all(|alias| alias.is_to_be_deleted) {
-            ending = ending.reporting(may_be_made_again);
+            result = result.reporting(may_be_made_again);
         }
         let cause = format!("another PV names the volume {} already: {alias}", created.handle);
-        return if claim_waits { ending.reporting(Report::Failed(cause)) } else { ending }.into();
+        return if claim_waits { result.reporting(Report::Failed(cause)) } else { result }.into();
     }
     // Another node has won the race for the PV's name.
     if existing.is_some() {
@@ -107,7 +108,7 @@ fn upstream_would_have_finished(observed: &Observed, state: &State, intent: &Int
     let class = observed.own_class().and_then(|class| ResolvedClass::of(class, observed.settings.scope.plugin).ok());
     let is_same_request = class.is_some_and(|class| class.parameters().is_ok_and(|it| it == intent.parameters));
     matches!(observed.live, Some(Live { claim: ClaimState::Deleted, .. }))
-        && !history.is_incomplete
+        && !history.has_unseen_activity
         && !history.had_final_error
         && (history.is_single_call() || is_same_request)
 }
@@ -128,7 +129,7 @@ fn after_write(observed: &Observed, state: &mut State, created: &Arc<Created>) -
     if has_alternative {
         return None;
     }
-    state.history.is_incomplete |= may_have_succeeded(error);
+    state.history.has_unseen_activity |= may_have_succeeded(error);
     Some(save_later(state, format!("cannot write the PV: {error}")))
 }
 
@@ -180,19 +181,20 @@ fn orphan_name(observed: &Observed, created: &Created) -> String {
 }
 
 /// The in-tree form of a PV can lose a part of the handle, so both spellings count.
-fn volume_ids(observed: &Observed, created: &Created) -> Vec<VolumeId> {
+fn handle_hashes(observed: &Observed, created: &Created) -> Vec<HandleHash> {
     let plugin = observed.settings.scope.plugin;
-    VolumeId::of(plugin, created.volume.clone())
+    HandleHash::of(plugin, created.volume.clone())
         .into_iter()
-        .chain([VolumeId::of_handle(plugin, &created.handle)])
+        .chain([HandleHash::of_handle(plugin, &created.handle)])
         .collect()
 }
 
 fn is_same_volume(observed: &Observed, created: &Created, existing: &PersistentVolume) -> bool {
     let scope = &observed.settings.scope;
-    let is_same_place = scope.is_here(existing) || existing.spec.affinity() == created.volume.spec.affinity();
+    let is_same_place = scope.is_on_this_node(existing) || existing.spec.affinity() == created.volume.spec.affinity();
     is_same_place
-        && VolumeId::of(scope.plugin, existing.clone()).is_some_and(|id| volume_ids(observed, created).contains(&id))
+        && HandleHash::of(scope.plugin, existing.clone())
+            .is_some_and(|id| handle_hashes(observed, created).contains(&id))
 }
 
 /// Upstream deletes a volume that is too small or was not filled, and keeps one that has no in-tree form. If the policy
@@ -206,38 +208,40 @@ fn discard(observed: &Observed, state: &mut State, created: &Arc<Created>, rejec
     if let Some(Err(problem)) = &observed.secret {
         return call_again(state, format!("{rejection}: {problem}"));
     }
-    match observed.discards.last() {
+    match observed.delete_results.last() {
         Some(Ok(())) => {
             let report = Report::Failed(format!("{rejection}; it was deleted again"));
-            Ending::new(Outcome::Retry).clearing(&created.intent).reporting(report).into()
+            ReconcileResult::new(Outcome::Retry).clearing(&created.intent).reporting(report).into()
         }
-        Some(Err(error)) if observed.discards.len() >= DISCARD_TRIES || error.code == Code::DEADLINE_EXCEEDED => {
+        Some(Err(error)) if observed.delete_results.len() >= DISCARD_TRIES || error.code == Code::DEADLINE_EXCEEDED => {
             call_again(state, format!("{rejection}: cannot delete the unused volume {}: {error}", created.handle))
         }
         Some(Err(_)) | None => Step::DeleteVolume(created.clone()),
     }
 }
 
-fn provisioned(created: &Arc<Created>) -> Ending {
-    Ending::new(Outcome::Done("provision")).clearing(&created.intent).reporting(Report::Provisioned(created.clone()))
+fn provisioned(created: &Arc<Created>) -> ReconcileResult {
+    ReconcileResult::new(Outcome::Done("provision"))
+        .clearing(&created.intent)
+        .reporting(Report::Provisioned(created.clone()))
 }
 
-fn orphaned(created: &Arc<Created>, name: String) -> Ending {
-    Ending::new(Outcome::Idle).clearing(&created.intent).reporting(Report::Orphaned(created.clone(), name))
+fn orphaned(created: &Arc<Created>, name: String) -> ReconcileResult {
+    ReconcileResult::new(Outcome::Idle).clearing(&created.intent).reporting(Report::Orphaned(created.clone(), name))
 }
 
 /// Keeps the volume for another attempt to write its PV, with no further call. Each cause is reported once.
 fn save_later(state: &mut State, cause: String) -> Step {
-    let ending = Ending::new(Outcome::RetryRateLimited);
+    let result = ReconcileResult::new(Outcome::RetryRateLimited);
     if state.save_error.as_ref() == Some(&cause) {
-        return ending.into();
+        return result.into();
     }
     state.save_error = Some(cause.clone());
-    ending.reporting(Report::NotSaved(cause)).into()
+    result.reporting(Report::NotSaved(cause)).into()
 }
 
 /// Leaves the call open, so that it is repeated and the volume stays in the journal.
 fn call_again(state: &mut State, cause: String) -> Step {
     state.created = None;
-    Ending::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
+    ReconcileResult::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
 }

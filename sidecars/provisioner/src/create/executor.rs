@@ -26,7 +26,7 @@ use super::{
     prepare::{Prepared, Preparer},
     report::Reporter,
     state::State,
-    step::{Ending, Order, Report, Step},
+    step::{IntentInputs, ReconcileResult, Report, Step},
 };
 use crate::{
     context::Context,
@@ -146,10 +146,12 @@ impl Creator {
             let step = next(&reconciliation.observed, &mut state);
             // A shutdown waits for a call to the driver and for its PV, but not for the reads that come before one.
             let is_before_call = state.created.is_none() && !matches!(step, Step::CreateVolume(_) | Step::Finish(_));
-            let done = if is_before_call && reconciliation.observed.reply.is_none() {
-                context.term.unless_closing(reconciliation.carry_out(step)).await.unwrap_or(Ok(Some(Outcome::Idle)))
+            let may_cancel = is_before_call && reconciliation.observed.reply.is_none();
+            let work = Box::pin(reconciliation.carry_out(step));
+            let done = if may_cancel {
+                context.term.unless_closing(work).await.unwrap_or(Ok(Some(Outcome::Idle)))
             } else {
-                reconciliation.carry_out(step).await
+                work.await
             };
             match done {
                 Ok(Some(outcome)) => break outcome,
@@ -208,8 +210,10 @@ impl Reconciliation<'_> {
                 self.observed.source_matches = Some(creator.preparer.has_source(&claim, &intent).await?);
             }
             // A node that cannot tell competes, so that its attempt shows the error to the claim's owner.
-            Step::AskCapacity(order) => self.observed.has_room = creator.preparer.has_room(&order).await.or(Some(true)),
-            Step::Prepare(order) => self.observed.prepared = Some(self.prepare(&order).await?.into()),
+            Step::AskCapacity(inputs) => {
+                self.observed.has_room = creator.preparer.has_room(&inputs).await.or(Some(true));
+            }
+            Step::Prepare(inputs) => self.observed.prepared = Some(self.prepare(&inputs).await?.into()),
             Step::ReadSecret(reference) => {
                 let secret = Secret::read(api, Some(&reference)).await.map_err(|error| error.to_string());
                 self.observed.secret = Some(secret.clone().map(|secret| secret.uid().into()));
@@ -244,7 +248,7 @@ impl Reconciliation<'_> {
                 let secrets = self.secret.clone().into_request_field();
                 let request = DeleteVolumeRequest { volume_id: created.handle.clone(), secrets };
                 let origin = if created.intent.in_tree { Origin::MigratedIndirectly } else { Origin::Native };
-                self.observed.discards.push(context.driver.call(origin, request).await.map(drop));
+                self.observed.delete_results.push(context.driver.call(origin, request).await.map(drop));
             }
             Step::SelectNode(node) => {
                 let select = |annotations: &mut Map<_, _>| {
@@ -257,22 +261,22 @@ impl Reconciliation<'_> {
                     |annotations: &mut Map<_, _>| annotations.remove(SELECTED_NODE).is_some_and(|it| it == node);
                 self.observed.node_update = Some(self.annotate_claim(deselect).await);
             }
-            Step::Finish(ending) => return Ok(Some(self.finish(ending))),
+            Step::Finish(result) => return Ok(Some(self.finish(result))),
         }
         Ok(None)
     }
 
-    async fn prepare(&self, order: &Order) -> Result<Intent, Failure> {
+    async fn prepare(&self, inputs: &IntentInputs) -> Result<Intent, Failure> {
         if self.observed.synced_nodes.is_none() {
             self.reporter.announce();
         }
-        let prepared = self.creator.preparer.prepare(order).await;
+        let prepared = self.creator.preparer.prepare(inputs).await;
         if let Err(Failure::NoTopology(_) | Failure::NoCsiNode { .. }) = prepared {
             self.creator.awaiting_nodes.lock().insert(self.key.clone());
         }
         let Prepared { intent, source } = prepared?;
         if let Some((source, meta)) = intent.source.as_ref().zip(source) {
-            let held = protection::hold(&self.context.term.api, source.kind, &meta).await;
+            let held = protection::protect(&self.context.term.api, source.kind, &meta).await;
             held.with_context(|| {
                 format!("cannot use the {} {} as the source", source.kind.object().name, source.object)
             })?;
@@ -306,18 +310,18 @@ impl Reconciliation<'_> {
         })
     }
 
-    fn finish(&self, Ending { outcome, clears, reports }: Ending) -> Outcome {
+    fn finish(&self, ReconcileResult { outcome, entry_to_clear, reports }: ReconcileResult) -> Outcome {
         for report in &reports {
             self.reporter.report(report, &self.written_uid);
             // A volume that cannot be reached must not hold its source, and with it a namespace, for ever.
-            if let Report::Stuck(intent, _) = report {
+            if let Report::SecretUnavailable(intent, _) = report {
                 self.context.journal.set_stuck(&intent.name, true);
-                self.creator.releasers.consider_source_of(intent);
+                self.creator.releasers.enqueue_source_of(intent);
             }
         }
-        if let Some(intent) = clears {
+        if let Some(intent) = entry_to_clear {
             self.context.journal.clear(&intent, self.observed.entry.as_ref());
-            self.creator.releasers.consider_source_of(&intent);
+            self.creator.releasers.enqueue_source_of(&intent);
             // Another process's entry has taken the place of the one that was found.
             if self.context.journal.find(self.key).is_some() {
                 self.creator.claim_queue.enqueue(self.key);

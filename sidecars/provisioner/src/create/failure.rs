@@ -10,7 +10,7 @@ use outrigger_common::{
 use super::{
     observed::{Failure, Observed},
     state::{State, finality},
-    step::{Ending, Report, Step},
+    step::{ReconcileResult, Report, Step},
 };
 use crate::{intent::Intent, records::scheduled_node};
 
@@ -27,7 +27,7 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
 
     let was_last_try = observed.waiting_claim().is_none() && state.history.was_open && !state.history.is_open;
     state.history.note(Some(error));
-    let failed = |outcome| Ending::new(outcome).reporting(Report::Failed(error.to_string()));
+    let failed = |outcome| ReconcileResult::new(outcome).reporting(Report::Failed(error.to_string()));
     let Some(intent) = observed.prepared.as_ref().or(observed.entry.as_ref().map(|found| &found.entry.intent)) else {
         return failed(Outcome::Retry).into();
     };
@@ -52,7 +52,7 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
         let pause = settings.backoff.after(u32::MAX);
         state.infeasible = SlowRetry::new(&intent.class_uid, observed.now + pause);
         let cause = format!("the request is infeasible, so retries will be slower, every {pause:?}: {error}");
-        return Ending::new(Outcome::Wait(pause)).reporting(Report::Failed(cause)).into();
+        return ReconcileResult::new(Outcome::Wait(pause)).reporting(Report::Failed(cause)).into();
     }
     failed(Outcome::Retry).into()
 }
@@ -61,7 +61,7 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
 pub fn give_up(intent: &Arc<Intent>) -> Report {
     let message = "a call was open, the driver now refuses the request, and the claim no longer needs it; if the \
                    volume exists, delete it by hand";
-    Report::Unfinished(intent.clone(), message.into())
+    Report::VolumeMayBeLeaked(intent.clone(), message.into())
 }
 
 pub fn after_failure(observed: &Observed, state: &mut State, failure: &Failure) -> Step {
@@ -69,10 +69,12 @@ pub fn after_failure(observed: &Observed, state: &mut State, failure: &Failure) 
     let claim = observed.waiting_claim().or(observed.cache.claim.as_ref());
     let node = claim.and_then(|claim| scheduled_node(claim));
     // A new node's CSINode follows its Node within moments, while a driver can take minutes to start there.
-    let (cause, patience) = match failure {
-        Failure::Error(cause) => return Ending::new(Outcome::Retry).reporting(Report::Failed(cause.clone())).into(),
+    let (cause, grace_period) = match failure {
+        Failure::Error(cause) => {
+            return ReconcileResult::new(Outcome::Retry).reporting(Report::Failed(cause.clone())).into();
+        }
         Failure::Populator(kind) => {
-            return Ending::new(Outcome::Idle).reporting(Report::LeftToPopulator(kind.clone())).into();
+            return ReconcileResult::new(Outcome::Idle).reporting(Report::LeftToPopulator(kind.clone())).into();
         }
         Failure::NoTopology(cause) => (cause.clone(), backoff.after(u32::MAX)),
         Failure::NoCsiNode { node_exists } => {
@@ -80,12 +82,12 @@ pub fn after_failure(observed: &Observed, state: &mut State, failure: &Failure) 
             (cause, if *node_exists { backoff.start } else { std::time::Duration::ZERO })
         }
     };
-    let failed = |outcome| Ending::new(outcome).reporting(Report::Failed(cause.clone())).into();
+    let failed = |outcome| ReconcileResult::new(outcome).reporting(Report::Failed(cause.clone())).into();
     let Some(node) = node else { return failed(Outcome::Wait(backoff.after(u32::MAX))) };
 
     state.unusable_node.take_if(|(known, _)| known != node);
     let (_, since) = state.unusable_node.get_or_insert_with(|| (node.into(), observed.now));
-    let deadline = *since + patience;
+    let deadline = *since + grace_period;
     if observed.now < deadline {
         return failed(Outcome::Wait(deadline - observed.now));
     }

@@ -23,5 +23,5 @@ pub use self::{
     next::next,
     observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
     state::{Attempt, Created, State},
-    step::{Ending, Report, Step},
+    step::{ReconcileResult, Report, Step},
 };

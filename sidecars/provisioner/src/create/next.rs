@@ -13,8 +13,8 @@ use super::{
     node_election::compete,
     observed::{ClaimState, Observed},
     state::{Attempt, History, State},
-    step::{Ending, Order, Report, Step},
-    trust::{self, Objection, Vetted},
+    step::{IntentInputs, ReconcileResult, Report, Step},
+    trust::{self, Objection, ValidEntry},
 };
 use crate::{
     intent::{
@@ -22,7 +22,7 @@ use crate::{
         class::ResolvedClass,
         secrets::{self, Names},
     },
-    journal::{self, Entry, Found, Recorded},
+    journal::{self, Entry, EntryView, Recorded},
     records::{class_name, scheduled_node, selected_node},
 };
 
@@ -32,9 +32,9 @@ const RESYNC: Duration = Duration::from_mins(15);
 /// The next step for one claim and its volume.
 pub fn next(observed: &Observed, state: &mut State) -> Step {
     let step = decide(observed, state);
-    if let Step::Finish(ending) = &step {
+    if let Step::Finish(result) = &step {
         let is_over = observed.entry.is_none() && observed.recorded.is_none() && observed.waiting_claim().is_none();
-        if ending.clears.is_some() || (is_over && state.created.is_none()) {
+        if result.entry_to_clear.is_some() || (is_over && state.created.is_none()) {
             *state = State::default();
         }
     }
@@ -48,13 +48,13 @@ fn decide(observed: &Observed, state: &mut State) -> Step {
             state.created = Some(created.clone());
         }
         Some(Err(error)) => return after_call_error(observed, state, error),
-        None if observed.entry.as_ref().is_some_and(|found| found.is_foreign) => state.history.adopt(),
+        None if observed.entry.as_ref().is_some_and(|found| found.is_foreign) => state.history.assume_open_call(),
         Some(Ok(_)) | None => {}
     }
     // Upstream gives up a claim that is bound to another PV or has moved to another node, even if it is deleted later.
     // A new claim of its name may have used the volume's folder, even if that one is deleted later.
     if observed.waiting_claim().is_none() {
-        state.history.is_incomplete |=
+        state.history.has_unseen_activity |=
             observed.live.as_ref().is_some_and(|it| !matches!(it.claim, ClaimState::Deleted));
     }
     if let Some(created) = state.created.clone() {
@@ -68,31 +68,31 @@ fn decide(observed: &Observed, state: &mut State) -> Step {
         (None, Some(claim)) => build_afresh(observed, state, claim),
         // The claim was found gone after its entry was recorded, and before any call.
         (None, None) => match observed.prepared.as_ref().filter(|_| observed.recorded.is_some()) {
-            Some(intent) => Ending::new(Outcome::Idle).clearing(intent).into(),
-            None => Ending::new(Outcome::Idle).into(),
+            Some(intent) => ReconcileResult::new(Outcome::Idle).clearing(intent).into(),
+            None => ReconcileResult::new(Outcome::Idle).into(),
         },
     }
 }
 
 /// Takes up a journal entry: our own after a failed call, or one that another process left.
-fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
+fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step {
     let (intent, history, settings) = (&found.entry.intent, state.history, observed.settings);
     // If the claim is still pending, it is reconciled again once the entry is cleared.
     let outcome = if observed.waiting_claim().is_some() { Outcome::Wait(Duration::ZERO) } else { Outcome::Idle };
-    let cleared = Ending::new(outcome).clearing(intent);
+    let cleared = ReconcileResult::new(outcome).clearing(intent);
 
-    let is_recorded = match &observed.existing_pv {
-        Some(volume) => volume.as_ref().is_some_and(|volume| settings.scope.is_here(volume)),
+    let has_pv = match &observed.existing_pv {
+        Some(volume) => volume.as_ref().is_some_and(|volume| settings.scope.is_on_this_node(volume)),
         None => observed.cache.volume.as_ref().is_some_and(|volume| volume.id.is_some()),
     };
     // Whoever wrote this PV may have removed it since, and an open call may have made its volume again.
-    if is_recorded && history.was_open && observed.existing_pv.is_none() {
-        state.history.is_incomplete = true;
+    if has_pv && history.was_open && observed.existing_pv.is_none() {
+        state.history.has_unseen_activity = true;
         return Step::ReadPv(intent.name.clone());
     }
-    if is_recorded {
+    if has_pv {
         return match reason_to_warn(observed, history, intent) {
-            Some(reason) => cleared.reporting(Report::Unfinished(intent.clone(), reason.into())).into(),
+            Some(reason) => cleared.reporting(Report::VolumeMayBeLeaked(intent.clone(), reason.into())).into(),
             None => cleared.into(),
         };
     }
@@ -107,16 +107,16 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         }
     }
     // The cache keeps nothing of a bound claim, so only the API server can tell one from a deleted claim.
-    let may_be_deleted = history.was_open && !history.is_incomplete && !history.had_final_error;
+    let may_be_deleted = history.was_open && !history.has_unseen_activity && !history.had_final_error;
     if may_be_deleted && observed.cache.claim.is_none() && observed.live.is_none() {
         return Step::ReadClaimAndClass(intent.class.clone());
     }
-    let vetted = match vet(observed, found) {
+    let validated = match validate_entry(observed, found) {
         Err(Objection::Overruled(reason)) => {
             let message = format!("its journal entry is dropped, because {reason}");
-            return cleared.reporting(Report::Unfinished(intent.clone(), message)).into();
+            return cleared.reporting(Report::VolumeMayBeLeaked(intent.clone(), message)).into();
         }
-        vetted => vetted,
+        validated => validated,
     };
 
     let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
@@ -130,9 +130,9 @@ fn resume(observed: &Observed, state: &mut State, found: &Found) -> Step {
         }
         Some(_) | None => {}
     }
-    match vetted {
-        Ok(vetted) => repeat(observed, found, vetted),
-        Err(objection) => Ending::new(Outcome::Wait(settings.backoff.after(u32::MAX)))
+    match validated {
+        Ok(validated) => repeat(observed, found, validated),
+        Err(objection) => ReconcileResult::new(Outcome::Wait(settings.backoff.after(u32::MAX)))
             .reporting(Report::Failed(objection.to_string()))
             .into(),
     }
@@ -162,24 +162,29 @@ fn reason_to_warn(observed: &Observed, history: History, intent: &Intent) -> Opt
     (history.calls > 0 && record.is_to_be_deleted()).then_some(MAY_BE_MADE_AGAIN)
 }
 
-fn vet(observed: &Observed, found: &Found) -> Result<Vetted, Objection> {
+fn validate_entry(observed: &Observed, found: &EntryView) -> Result<ValidEntry, Objection> {
     let (intent, settings) = (&found.entry.intent, observed.settings);
     if found.is_trusted {
-        return Ok(Vetted { overrides: intent.overrides(), is_vouched_for: true });
+        return Ok(ValidEntry { overrides: intent.overrides(), is_confirmed_by_class: true });
     }
     if observed.source_matches == Some(false) {
         return Err(Objection::Overruled("its claim's source has another ID"));
     }
-    let vet = |claim| trust::vet(intent, claim, observed.own_class(), &settings.naming, settings.scope.plugin);
-    match vet(observed.unbound_claim().map(|claim| &**claim)) {
+    let validate_entry =
+        |claim| trust::validate_entry(intent, claim, observed.own_class(), &settings.naming, settings.scope.plugin);
+    match validate_entry(observed.unbound_claim().map(|claim| &**claim)) {
         // A claim that has moved to another node will not get the volume, so its orphan need not wait for a class.
-        Err(Objection::NeedsClass(_)) if observed.waiting_claim().is_none() => vet(None),
+        Err(Objection::NeedsClass(_)) if observed.waiting_claim().is_none() => validate_entry(None),
         verdict => verdict,
     }
 }
 
 /// Sends the very same request again.
-fn repeat(observed: &Observed, found: &Found, Vetted { mut overrides, is_vouched_for }: Vetted) -> Step {
+fn repeat(
+    observed: &Observed,
+    found: &EntryView,
+    ValidEntry { mut overrides, is_confirmed_by_class }: ValidEntry,
+) -> Step {
     let intent = &found.entry.intent;
     if let Some(claim) = observed.unbound_claim()
         && !found.is_trusted
@@ -192,72 +197,73 @@ fn repeat(observed: &Observed, found: &Found, Vetted { mut overrides, is_vouched
         let problem = match &observed.secret {
             None => return Step::ReadSecret(reference.clone()),
             Some(Err(problem)) => Some(problem.clone()),
-            Some(Ok(uid)) if is_vouched_for || found.entry.proof == Some(journal::proof(intent, uid)) => None,
+            Some(Ok(uid)) if is_confirmed_by_class || found.entry.proof == Some(journal::proof(intent, uid)) => None,
             Some(Ok(_)) => Some(format!(
                 "no StorageClass names the Secret {reference}, and the entry does not prove that its writer could read it"
             )),
         };
         if let Some(problem) = problem {
-            let stuck = Report::Stuck(intent.clone(), format!("it may exist, and cannot be reached: {problem}"));
-            return Ending::new(Outcome::Retry).reporting(stuck).reporting(Report::Failed(problem)).into();
+            let stuck =
+                Report::SecretUnavailable(intent.clone(), format!("it may exist, and cannot be reached: {problem}"));
+            return ReconcileResult::new(Outcome::Retry).reporting(stuck).reporting(Report::Failed(problem)).into();
         }
     }
-    if found.entry.retains {
+    if found.entry.force_retain {
         overrides.policy = ReclaimPolicy::Retain;
     }
     match observed.recorded {
         None => Step::Record { entry: found.entry.clone(), is_trusted: found.is_trusted, warning: None },
-        Some(Recorded::Superseded) => Ending::new(Outcome::Retry).into(),
+        Some(Recorded::Superseded) => ReconcileResult::new(Outcome::Retry).into(),
         Some(Recorded::Durably | Recorded::InMemory) => {
-            Step::CreateVolume(Attempt { intent: intent.clone(), overrides })
+            Step::CreateVolume(Attempt { intent: intent.clone(), overrides }.into())
         }
     }
 }
 
 /// Builds the request from the claim and the StorageClass as they are now.
 fn build_afresh(observed: &Observed, state: &mut State, claim: &Arc<PersistentVolumeClaim>) -> Step {
-    let Some(intent) = &observed.prepared else { return before_preparing(observed, state, claim) };
+    let Some(intent) = &observed.prepared else { return check_preconditions(observed, state, claim) };
     let proof = match (&intent.secrets.provisioner, &observed.secret) {
         (None, _) => None,
         (Some(reference), None) => return Step::ReadSecret(reference.clone()),
         (Some(_), Some(Err(problem))) => return failed(problem.clone()),
         (Some(_), Some(Ok(uid))) => Some(uid.as_str()),
     };
-    let (entry, warning) = replacement(observed.entry.as_ref(), state.history, intent, proof);
+    let (entry, warning) = entry_for(observed.entry.as_ref(), state.history, intent, proof);
     match observed.recorded {
         None => return Step::Record { entry, is_trusted: true, warning },
-        Some(Recorded::Superseded) => return Ending::new(Outcome::Retry).into(),
+        Some(Recorded::Superseded) => return ReconcileResult::new(Outcome::Retry).into(),
         Some(Recorded::Durably | Recorded::InMemory) => {}
     }
     // The cached claim may already be deleted, and its volume retained. CreateVolume would return that volume and its
     // new PV would say `Delete`, so the claim is read first. After any later call, it is read before the PV is written.
-    if state.history.is_blank() && observed.live.is_none() {
+    if state.history.has_no_calls() && observed.live.is_none() {
         return Step::ReadClaimAndClass(intent.class.clone());
     }
     let is_same_class = observed.class().is_some_and(|class| class.metadata.uid == intent.class_uid);
     let is_same_node = observed.cache.claim.as_ref().is_none_or(|cached| selected_node(cached) == selected_node(claim));
     if !is_same_class || !is_same_node {
-        return Ending::new(Outcome::Retry).into();
+        return ReconcileResult::new(Outcome::Retry).into();
     }
     let mut overrides = entry.intent.overrides();
-    if entry.retains {
+    if entry.force_retain {
         overrides.policy = ReclaimPolicy::Retain;
     }
-    Step::CreateVolume(Attempt { intent: entry.intent, overrides })
+    Step::CreateVolume(Attempt { intent: entry.intent, overrides }.into())
 }
 
-fn before_preparing(observed: &Observed, state: &mut State, claim: &Arc<PersistentVolumeClaim>) -> Step {
+fn check_preconditions(observed: &Observed, state: &mut State, claim: &Arc<PersistentVolumeClaim>) -> Step {
     let settings = observed.settings;
     let Some(class) = observed.class() else {
         let reason = format!("the StorageClass {:?} does not exist", class_name(claim));
-        return Ending::new(Outcome::Wait(RESYNC)).reporting(Report::Skipped(reason)).into();
+        return ReconcileResult::new(Outcome::Wait(RESYNC)).reporting(Report::Skipped(reason)).into();
     };
     if !settings.scope.is_our_name(&class.provisioner) {
         let reason = format!("the StorageClass is for the provisioner {:?}", class.provisioner);
-        return Ending::new(Outcome::Idle).reporting(Report::Skipped(reason)).into();
+        return ReconcileResult::new(Outcome::Idle).reporting(Report::Skipped(reason)).into();
     }
     if scheduled_node(claim).is_none() && class.waits_for_consumer() {
-        return Ending::new(Outcome::Idle).into();
+        return ReconcileResult::new(Outcome::Idle).into();
     }
     // A changed flag must not give an unfinished volume a second name.
     let name = match (&observed.entry, settings.naming.name(&claim.metadata.uid)) {
@@ -266,25 +272,27 @@ fn before_preparing(observed: &Observed, state: &mut State, claim: &Arc<Persiste
         (None, Err(error)) => return failed(error.to_string()),
     };
     match &observed.cache.volume {
-        Some(volume) if volume.is_for(&claim.metadata.uid) => return Ending::new(Outcome::Wait(RESYNC)).into(),
+        Some(volume) if volume.is_for(&claim.metadata.uid) => {
+            return ReconcileResult::new(Outcome::Wait(RESYNC)).into();
+        }
         Some(_) => return failed(format!("the PV {name} exists already, and is not this claim's")),
         None => {}
     }
-    let (node, has_begun) = (selected_node(claim).map(String::from), !state.history.is_blank());
-    let order = Order { claim: claim.clone(), class: class.clone(), name, node, has_begun };
+    let (node, has_begun) = (selected_node(claim).map(String::from), !state.history.has_no_calls());
+    let inputs = IntentInputs { claim: claim.clone(), class: class.clone(), name, node, has_begun };
     if let (Some(local), Some(election), None) = (&settings.scope.local, settings.node_election, scheduled_node(claim))
     {
-        return compete(observed, state, order, local, election, RESYNC);
+        return compete(observed, state, inputs, local, election, RESYNC);
     }
     match state.infeasible.remaining(&class.metadata.uid, observed.now) {
-        Some(left) => Ending::new(Outcome::Wait(left)).into(),
-        None => Step::Prepare(order),
+        Some(left) => ReconcileResult::new(Outcome::Wait(left)).into(),
+        None => Step::Prepare(inputs),
     }
 }
 
 /// The entry for a fresh intent, and a warning if the one that it replaces may have made another volume.
-fn replacement(
-    old: Option<&Found>,
+fn entry_for(
+    old: Option<&EntryView>,
     history: History,
     intent: &Arc<Intent>,
     secret_uid: Option<&str>,
@@ -297,17 +305,17 @@ fn replacement(
     let Some(old) = old.filter(|_| history.was_open) else { return (entry, None) };
 
     // The driver may answer the new request with the volume that the old one made.
-    entry.retains =
-        old.retains || (old.intent.policy == ReclaimPolicy::Retain && intent.policy != ReclaimPolicy::Retain);
+    entry.force_retain =
+        old.force_retain || (old.intent.policy == ReclaimPolicy::Retain && intent.policy != ReclaimPolicy::Retain);
     (entry, (!old.intent.has_same_request(intent)).then(|| request_changed(&old.intent)))
 }
 
 fn request_changed(old: &Arc<Intent>) -> Report {
     let message = "a call was open, and then its StorageClass was replaced or its request changed; the old request may \
                    have made a volume of this name that no PV will record";
-    Report::Unfinished(old.clone(), message.into())
+    Report::VolumeMayBeLeaked(old.clone(), message.into())
 }
 
 fn failed(cause: String) -> Step {
-    Ending::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
+    ReconcileResult::new(Outcome::Retry).reporting(Report::Failed(cause)).into()
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::state::Created;
 use crate::{
     intent::{Intent, Naming},
-    journal::{Found, Recorded},
+    journal::{EntryView, Recorded},
     nodes::SyncedNodes,
     options::NodeElection,
     records::{Alias, VolumeRecord},
@@ -35,9 +35,9 @@ pub struct Observed<'a> {
     pub settings: &'a Settings,
     pub now: Instant,
     /// A random number from 0 to 1.
-    pub luck: f64,
+    pub jitter: f64,
     /// The journal entry, as it stood when the reconcile began.
-    pub entry: Option<Found>,
+    pub entry: Option<EntryView>,
     pub cache: Cache,
 
     pub live: Option<Live>,
@@ -56,7 +56,7 @@ pub struct Observed<'a> {
     pub reply: Option<Result<Arc<Created>, CallError>>,
     pub written: Vec<(PvForm, Result<(), ApiError>)>,
     /// The answers to `DeleteVolume`.
-    pub discards: Vec<Result<(), CallError>>,
+    pub delete_results: Vec<Result<(), CallError>>,
     /// The claim's selected node has been set or removed.
     pub node_update: Option<Result<(), String>>,
     /// Why a step could not be carried out.
@@ -132,11 +132,11 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 }
 
 impl<'a> Observed<'a> {
-    pub fn new(settings: &'a Settings, now: Instant, luck: f64, entry: Option<Found>, cache: Cache) -> Self {
+    pub fn new(settings: &'a Settings, now: Instant, jitter: f64, entry: Option<EntryView>, cache: Cache) -> Self {
         Self {
             settings,
             now,
-            luck,
+            jitter,
             entry,
             cache,
             live: None,
@@ -150,7 +150,7 @@ impl<'a> Observed<'a> {
             recorded: None,
             reply: None,
             written: Vec::new(),
-            discards: Vec::new(),
+            delete_results: Vec::new(),
             node_update: None,
             failure: None,
         }

@@ -14,7 +14,7 @@ use outrigger_common::{
 };
 use outrigger_proto::csi::GetCapacityRequest;
 
-use super::{observed::Failure, step::Order};
+use super::{observed::Failure, step::IntentInputs};
 use crate::{
     context::Context,
     intent::{
@@ -59,8 +59,8 @@ impl Preparer {
         }
     }
 
-    pub async fn prepare(&self, order: &Order) -> Result<Prepared, Failure> {
-        let Order { claim, class, name, .. } = order;
+    pub async fn prepare(&self, inputs: &IntentInputs) -> Result<Prepared, Failure> {
+        let IntentInputs { claim, class, name, .. } = inputs;
         let (meta, spec, settings) = (&claim.metadata, &claim.spec, &self.settings);
         let named = Named::by(claim);
         if let Some(named) = &named {
@@ -118,7 +118,7 @@ impl Preparer {
         intent.usage.capabilities(intent.single_node_multi_writer)?;
         let mut source = None;
         if let Some((named, kind)) = named.zip(source_kind) {
-            let target = self.target(claim, &intent, &resolved.class.provisioner, order.has_begun);
+            let target = self.target(claim, &intent, &resolved.class.provisioner, inputs.has_begun);
             let (found, metadata) = self.source(kind, &named, &target).await?;
             intent.source = Some(found);
             source = Some(metadata);
@@ -127,7 +127,7 @@ impl Preparer {
             intent.mutable_parameters = self.mutable_parameters(name).await?;
         }
         // No await may follow this. If it fails, the claim must be waiting for a Node's change before one can arrive.
-        intent.placement = self.placement(order, &resolved)?;
+        intent.placement = self.placement(inputs, &resolved)?;
         Ok(Prepared { intent, source })
     }
 
@@ -141,8 +141,8 @@ impl Preparer {
     }
 
     /// Whether the driver reports enough capacity for the claim on this node. None if it cannot be asked.
-    pub async fn has_room(&self, order: &Order) -> Option<bool> {
-        let intent = self.prepare(order).await.ok()?.intent;
+    pub async fn has_room(&self, inputs: &IntentInputs) -> Option<bool> {
+        let intent = self.prepare(inputs).await.ok()?.intent;
         let request = intent.request(StringMap::new()).ok()?;
         let here = self.context.scope.local.as_ref()?.segment.clone().unwrap_or_default();
         let topologies = match request.accessibility_requirements {
@@ -244,14 +244,14 @@ impl Preparer {
         Ok(class.parameters)
     }
 
-    fn placement(&self, order: &Order, resolved: &ResolvedClass) -> Result<Option<Placement>, Failure> {
+    fn placement(&self, inputs: &IntentInputs, resolved: &ResolvedClass) -> Result<Option<Placement>, Failure> {
         if !self.has_topology {
             return Ok(None);
         }
         let nodes = &self.context.nodes;
         let no_topology = |cause: String| Failure::NoTopology(format!("cannot choose a topology: {cause}"));
         let allowed = topology::allowed(&resolved.class.allowed_topologies)?;
-        let selected = match &order.node {
+        let selected = match &inputs.node {
             None => None,
             Some(node) => match nodes.segment_of(node) {
                 Ok(segment) if segment.is_empty() => {
@@ -265,7 +265,7 @@ impl Preparer {
             },
         };
         let cluster = || Ok(nodes.requisite(selected.as_ref())?);
-        topology::place(&order.claim.metadata.name, selected.as_ref(), allowed, self.settings.topology, cluster)
+        topology::place(&inputs.claim.metadata.name, selected.as_ref(), allowed, self.settings.topology, cluster)
             .map_err(|error| no_topology(text::with_causes(&*error)))
     }
 }

@@ -52,7 +52,7 @@ impl Reporter<'_> {
                     events.normal(&ObjectReference::of(claim), "Provisioning", &message);
                 }
             }
-            Report::Unfinished(intent, message) | Report::Stuck(intent, message) => {
+            Report::VolumeMayBeLeaked(intent, message) | Report::SecretUnavailable(intent, message) => {
                 self.on_volume(intent, &intent.name, "", message);
             }
             Report::Orphaned(created, name) => {

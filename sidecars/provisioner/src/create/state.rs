@@ -39,15 +39,15 @@ pub struct History {
     /// Some call had a final error.
     pub had_final_error: bool,
     /// Another process may have called the driver or written a PV, or a write of ours may have succeeded unseen.
-    pub is_incomplete: bool,
+    pub has_unseen_activity: bool,
     /// The calls that followed a final error after the claim had gone.
     pub last_tries: u32,
 }
 
 impl History {
     /// An entry that another process wrote counts as open.
-    pub fn adopt(&mut self) {
-        (self.is_open, self.was_open, self.is_incomplete) = (true, true, true);
+    pub fn assume_open_call(&mut self) {
+        (self.is_open, self.was_open, self.has_unseen_activity) = (true, true, true);
     }
 
     /// Notes how a call ended. `None` is a success.
@@ -59,12 +59,12 @@ impl History {
     }
 
     /// Whether nobody has called the driver for this entry yet.
-    pub fn is_blank(self) -> bool {
-        self.calls == 0 && !self.is_incomplete
+    pub fn has_no_calls(self) -> bool {
+        self.calls == 0 && !self.has_unseen_activity
     }
 
     pub fn is_single_call(self) -> bool {
-        self.calls == 1 && !self.is_incomplete
+        self.calls == 1 && !self.has_unseen_activity
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
     observed::PvForm,
     state::{Attempt, Created},
 };
-use crate::{intent::Intent, journal::Entry, records::VolumeId};
+use crate::{intent::Intent, journal::Entry, records::HandleHash};
 
 /// Each step but `Finish` fills one field of [`Observed`](super::observed::Observed), or else its `failure`.
 #[derive(Debug)]
@@ -22,16 +22,16 @@ pub enum Step {
     ReadPv(String),
     /// Syncs the PVs, and finds those, other than `name`, that have one of these handles.
     FindAliases {
-        ids: Vec<VolumeId>,
+        ids: Vec<HandleHash>,
         name: String,
     },
     SyncNodes,
     /// Checks that the claim is entitled to the source in another process's intent.
     CheckSource(Arc<PersistentVolumeClaim>, Arc<Intent>),
     /// Asks the driver whether this node has room.
-    AskCapacity(Order),
+    AskCapacity(IntentInputs),
     /// Builds the intent from the claim and the objects that it names, and protects its source.
-    Prepare(Order),
+    Prepare(IntentInputs),
     ReadSecret(SecretRef),
     /// Stores the journal entry, and gives the warning that goes with replacing the old one.
     Record {
@@ -39,7 +39,7 @@ pub enum Step {
         is_trusted: bool,
         warning: Option<Report>,
     },
-    CreateVolume(Attempt),
+    CreateVolume(Box<Attempt>),
     WritePv(PvForm, Box<PersistentVolume>),
     /// Deletes a volume that cannot serve its claim, as upstream does.
     DeleteVolume(Arc<Created>),
@@ -47,12 +47,12 @@ pub enum Step {
     SelectNode(String),
     /// Removes this selected node, so that the scheduler chooses again.
     DeselectNode(String),
-    Finish(Ending),
+    Finish(ReconcileResult),
 }
 
 /// What an intent is built from.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct IntentInputs {
     pub claim: Arc<PersistentVolumeClaim>,
     pub class: Arc<StorageClass>,
     pub name: String,
@@ -64,20 +64,20 @@ pub struct Order {
 
 /// How a reconcile ends.
 #[derive(Debug)]
-pub struct Ending {
+pub struct ReconcileResult {
     pub outcome: Outcome,
     /// The intent whose journal entry is to be cleared.
-    pub clears: Option<Arc<Intent>>,
+    pub entry_to_clear: Option<Arc<Intent>>,
     pub reports: Vec<Report>,
 }
 
-impl Ending {
+impl ReconcileResult {
     pub fn new(outcome: Outcome) -> Self {
-        Self { outcome, clears: None, reports: Vec::new() }
+        Self { outcome, entry_to_clear: None, reports: Vec::new() }
     }
 
     pub fn clearing(self, intent: &Arc<Intent>) -> Self {
-        Self { clears: Some(intent.clone()), ..self }
+        Self { entry_to_clear: Some(intent.clone()), ..self }
     }
 
     pub fn reporting(mut self, report: Report) -> Self {
@@ -86,9 +86,9 @@ impl Ending {
     }
 }
 
-impl From<Ending> for Step {
-    fn from(ending: Ending) -> Self {
-        Self::Finish(ending)
+impl From<ReconcileResult> for Step {
+    fn from(result: ReconcileResult) -> Self {
+        Self::Finish(result)
     }
 }
 
@@ -103,9 +103,9 @@ pub enum Report {
     Skipped(String),
     LeftToPopulator(String),
     /// A volume needs a person.
-    Unfinished(Arc<Intent>, String),
+    VolumeMayBeLeaked(Arc<Intent>, String),
     /// The same, and its entry stays, because its Secret is out of reach.
-    Stuck(Arc<Intent>, String),
+    SecretUnavailable(Arc<Intent>, String),
     /// An orphan PV of this name has been written.
     Orphaned(Arc<Created>, String),
 }

@@ -6,7 +6,8 @@ use crate::simulation::script::{
     Fate::{Fails, IsInvalid, IsTooSmall, LosesReply, MakesItAndFails, NeverArrives, Succeeds},
     Move::{
         self, BindToAnotherPv, Call, Class, ClassOfAnotherDriver, ClassWithSecret, DeleteClaim, DeleteClass, Import,
-        Kubernetes, MoveClaim, NameAnotherSecret, OwnPv, Reconcile, RemovePvs, Restart, ReuseName, StallWatches,
+        Kubernetes, NameAnotherSecret, OwnPv, Reconcile, RemovePvs, Restart, ReuseName, SelectAnotherNode,
+        StallWatches,
     },
     play,
 };
@@ -93,7 +94,7 @@ fn an_infeasible_request_waits_until_its_class_is_replaced() {
 
 #[test]
 fn a_final_answer_after_an_open_call_gets_three_more_tries_once_the_claim_is_gone() {
-    let gives_up = r#"Finish Idle ["Failed", "Unfinished"], clearing the entry"#;
+    let gives_up = r#"Finish Idle ["Failed", "VolumeMayBeLeaked"], clearing the entry"#;
     check(&[
         (&[OPEN, FINAL, FINAL], &["Prepare", "CreateVolume", RETRY]),
         (&[OPEN, FINAL, DeleteClaim, FINAL], &["CreateVolume", r#"Finish Wait(1s) ["Failed"]"#]),
@@ -147,7 +148,7 @@ fn a_volume_that_another_pv_names_gets_no_pv() {
 
 #[test]
 fn a_pv_that_may_not_account_for_an_open_call_ends_the_entry_with_a_warning() {
-    let warned = r#"Finish Idle ["Unfinished"], clearing the entry"#;
+    let warned = r#"Finish Idle ["VolumeMayBeLeaked"], clearing the entry"#;
     check(&[
         (&[OPEN, Class(Delete, "y"), OwnPv(Delete, "y"), Kubernetes, Restart, SUCCESS], &[warned]),
         (&[OPEN, DeleteClaim, OwnPv(Delete, "x"), Kubernetes, SUCCESS], &[warned]),
@@ -209,12 +210,15 @@ fn a_class_that_is_missing_after_several_calls_gives_retain() {
 fn a_claim_that_moved_to_another_node_leaves_an_orphan_and_the_pvs_name_free() {
     let orphaned: &[_] = &["CreateVolume", "WritePv Orphan V-orphan Retain", ORPHANED];
     check(&[
-        (&[OPEN, MoveClaim, SUCCESS], orphaned),
-        (&[OPEN, StallWatches, MoveClaim, SUCCESS], orphaned),
-        (&[OPEN, Restart, MoveClaim, SUCCESS], orphaned),
-        (&[Call(Succeeds), MoveClaim, SUCCESS], &orphaned[1..]),
-        (&[OPEN, MoveClaim, OPEN, DeleteClaim, SUCCESS], &["CreateVolume", "WritePv Orphan V Retain", ORPHANED]),
-        (&[FINAL, MoveClaim, SUCCESS], &[DROPPED]),
+        (&[OPEN, SelectAnotherNode, SUCCESS], orphaned),
+        (&[OPEN, StallWatches, SelectAnotherNode, SUCCESS], orphaned),
+        (&[OPEN, Restart, SelectAnotherNode, SUCCESS], orphaned),
+        (&[Call(Succeeds), SelectAnotherNode, SUCCESS], &orphaned[1..]),
+        (
+            &[OPEN, SelectAnotherNode, OPEN, DeleteClaim, SUCCESS],
+            &["CreateVolume", "WritePv Orphan V Retain", ORPHANED],
+        ),
+        (&[FINAL, SelectAnotherNode, SUCCESS], &[DROPPED]),
     ]);
 }
 
@@ -238,7 +242,7 @@ fn another_processs_parameters_count_only_if_a_class_of_this_driver_confirms_the
         (&[OPEN, Restart, DeleteClaim, Class(Delete, "y"), SUCCESS], kept),
         (&[OPEN, Restart, DeleteClaim, ClassOfAnotherDriver, SUCCESS], kept),
         (
-            &[OPEN, Restart, MoveClaim, DeleteClass, SUCCESS],
+            &[OPEN, Restart, SelectAnotherNode, DeleteClass, SUCCESS],
             &["CreateVolume", "WritePv Orphan V-orphan Retain for good", ORPHANED],
         ),
         (

@@ -17,10 +17,10 @@ use crate::{
 };
 
 #[derive(Debug, PartialEq)]
-pub struct Vetted {
+pub struct ValidEntry {
     pub overrides: PvOverrides,
     /// A live class yields this provisioner Secret with these parameters, so the entry needs no proof.
-    pub is_vouched_for: bool,
+    pub is_confirmed_by_class: bool,
 }
 
 #[derive(PartialEq)]
@@ -41,13 +41,13 @@ pub enum Objection {
 }
 
 /// `claim` is the entry's claim, if it still waits.
-pub fn vet(
+pub fn validate_entry(
     intent: &Intent,
     claim: Option<&PersistentVolumeClaim>,
     class: Option<&StorageClass>,
     naming: &Naming,
     plugin: Option<&dyn Plugin>,
-) -> Result<Vetted, Objection> {
+) -> Result<ValidEntry, Objection> {
     let name_match = check_name(intent, naming)?;
     if claim.is_some_and(|claim| !could_produce(claim, intent)) {
         return Err(Objection::Overruled("its claim asks for something else"));
@@ -75,7 +75,7 @@ pub fn vet(
     let yields_secret = |resolved: &ResolvedClass| {
         secrets::for_provisioner(&resolved.class.parameters, &names).is_ok_and(|it| it == intent.secrets.provisioner)
     };
-    let is_vouched_for = same_request && resolved.as_ref().is_some_and(yields_secret);
+    let is_confirmed_by_class = same_request && resolved.as_ref().is_some_and(yields_secret);
 
     // Parameters and mount options can name another's data, so on the entry's word alone no claim gets the volume.
     let has_unchecked_parameters = !same_request && !intent.parameters.is_empty();
@@ -97,7 +97,7 @@ pub fn vet(
     if claim.is_none() && (name_match == NameMatch::Doubtful || has_unchecked_parameters) {
         overrides.policy = ReclaimPolicy::Retain;
     }
-    Ok(Vetted { overrides, is_vouched_for })
+    Ok(ValidEntry { overrides, is_confirmed_by_class })
 }
 
 /// The name must derive from the claim's UID, though perhaps by other flags than today's.
@@ -148,7 +148,7 @@ mod tests {
         SecretRef { name: "s".into(), namespace: namespace.into() }
     }
 
-    fn verdict(change: fn(&mut Case)) -> Result<Vetted, Objection> {
+    fn verdict(change: fn(&mut Case)) -> Result<ValidEntry, Objection> {
         let secret_keys = json!({"csi.storage.k8s.io/provisioner-secret-name": "s", "csi.storage.k8s.io/provisioner-secret-namespace": "own"});
         let class = json!({"metadata": {"uid": "c1", "creationTimestamp": "2026-01-02T00:00:00Z"}, "reclaimPolicy": "Delete", "parameters": secret_keys});
         let spec = json!({"storageClassName": "c", "resources": {"requests": {"storage": "1"}}});
@@ -163,7 +163,13 @@ mod tests {
             class: from_value(class).unwrap(),
         };
         change(&mut case);
-        vet(&case.intent, case.claim.as_ref(), case.class.as_ref(), &Naming { prefix: "pvc".into(), length: -1 }, None)
+        validate_entry(
+            &case.intent,
+            case.claim.as_ref(),
+            case.class.as_ref(),
+            &Naming { prefix: "pvc".into(), length: -1 },
+            None,
+        )
     }
 
     #[test]
@@ -187,7 +193,7 @@ mod tests {
 
     #[test]
     fn only_a_live_class_vouches_for_a_secret() {
-        let vouched = |change| verdict(change).unwrap().is_vouched_for;
+        let vouched = |change| verdict(change).unwrap().is_confirmed_by_class;
         assert!(vouched(|_| {}) && vouched(|case| case.claim = None));
         assert!(!vouched(|case| case.intent.secrets.provisioner = Some(secret("theirs"))));
         assert!(!vouched(|case| case.class = None));

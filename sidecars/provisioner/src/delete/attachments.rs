@@ -5,11 +5,11 @@ use outrigger_common::{
     storage::{PersistentVolume, VolumeAttachment},
 };
 
-use crate::{records::VolumeId, scope::Scope};
+use crate::{records::HandleHash, scope::Scope};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attachment {
-    /// The name of its PV or, for a pod's inline volume, the [`VolumeId::index_key`].
+    /// The name of its PV or, for a pod's inline volume, the [`HandleHash::index_key`].
     pub volume: Key,
     pub node: Key,
     pub is_deleting: bool,
@@ -20,7 +20,7 @@ impl Attachment {
         let volume = match (spec.source.persistent_volume_name, spec.source.inline_volume_spec) {
             (Some(name), _) => name.as_str().into(),
             (None, Some(inline)) if scope.is_our_name(&spec.attacher) => {
-                VolumeId::of(scope.plugin, PersistentVolume { spec: *inline, ..PersistentVolume::default() })?
+                HandleHash::of(scope.plugin, PersistentVolume { spec: *inline, ..PersistentVolume::default() })?
                     .index_key()
             }
             (None, _) => return None,

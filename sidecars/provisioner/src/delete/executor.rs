@@ -39,7 +39,7 @@ use crate::{
     context::Context,
     options::Options,
     orphan::{Orphan, no_expiry_patch},
-    records::{Alias, FINALIZER, PvAction, VolumeId, VolumeRecord},
+    records::{Alias, FINALIZER, HandleHash, PvAction, VolumeRecord},
 };
 
 pub struct Deleter {
@@ -110,7 +110,7 @@ impl Deleter {
         if record.as_ref().is_some_and(VolumeRecord::is_to_be_deleted) {
             self.queue.enqueue(volume);
         }
-        let index_key = record.and_then(|record| record.id).map_or_else(|| volume.clone(), VolumeId::index_key);
+        let index_key = record.and_then(|record| record.id).map_or_else(|| volume.clone(), HandleHash::index_key);
         self.enqueue_dependents(&index_key, volume);
     }
 
@@ -166,7 +166,7 @@ impl Deleter {
         self: &Arc<Self>,
         step: Step<'_>,
         key: &Key,
-        id: Option<VolumeId>,
+        id: Option<HandleHash>,
         secret: &mut Secret,
     ) -> anyhow::Result<Update> {
         let (context, api) = (&*self.context, &self.context.term.api);
@@ -216,7 +216,7 @@ impl Deleter {
                 Done::Patched
             }
             Step::ExpireOrphan(orphan) => self.patch_orphan(key, orphan, &orphan.expiry_patch(FINALIZER)).await?,
-            Step::SpareOrphan(orphan) => self.patch_orphan(key, orphan, &no_expiry_patch()).await?,
+            Step::DisableOrphanExpiry(orphan) => self.patch_orphan(key, orphan, &no_expiry_patch()).await?,
             Step::Finish(..) => return Ok(Box::new(|_| {})),
         };
         Ok(Box::new(move |observed| observed.done = Some(done)))
@@ -234,7 +234,12 @@ impl Deleter {
         }))
     }
 
-    async fn find_holders(self: &Arc<Self>, key: &Key, id: Option<VolumeId>, attached: bool) -> anyhow::Result<Update> {
+    async fn find_holders(
+        self: &Arc<Self>,
+        key: &Key,
+        id: Option<HandleHash>,
+        attached: bool,
+    ) -> anyhow::Result<Update> {
         let volumes = &self.context.volumes;
         let elsewhere = self.aliases_on_other_nodes(key, id).await?;
         let find_aliases = volumes.sync(|volumes| [aliases(volumes, key, id), elsewhere].concat());
@@ -252,7 +257,7 @@ impl Deleter {
     }
 
     /// With `--node-deployment` the store lacks other nodes' PVs. A PV without affinity may name one of their volumes.
-    async fn aliases_on_other_nodes(&self, key: &Key, id: Option<VolumeId>) -> anyhow::Result<Vec<Alias>> {
+    async fn aliases_on_other_nodes(&self, key: &Key, id: Option<HandleHash>) -> anyhow::Result<Vec<Alias>> {
         let Context { scope, volumes, term, .. } = &*self.context;
         let action = volumes.get(key.as_str()).and_then(|record| record.action);
         let has_no_affinity = matches!(action.as_deref(), Some(PvAction::Delete(it)) if it.spec.affinity().is_empty());
@@ -262,9 +267,9 @@ impl Deleter {
         }
         let mut outcome = Ok(());
         let check = |object: &Encoded| match object.decode::<PersistentVolume>() {
-            Ok(other) if scope.is_served(&other) && !scope.is_here(&other) => {
+            Ok(other) if scope.has_our_source(&other) && !scope.is_on_this_node(&other) => {
                 let name = other.metadata.key();
-                if VolumeId::of(scope.plugin, other) == id {
+                if HandleHash::of(scope.plugin, other) == id {
                     found.push(Alias { name, is_to_be_deleted: false });
                 }
             }
@@ -287,7 +292,7 @@ impl Deleter {
     /// Sends `patch` only while the PV is still the orphan that was seen.
     async fn patch_orphan(&self, key: &Key, orphan: &Orphan, patch: &Value) -> anyhow::Result<Done> {
         let is_same =
-            |record: &VolumeRecord| matches!(record.action.as_deref(), Some(PvAction::Keep(it)) if it == orphan);
+            |record: &VolumeRecord| matches!(record.action.as_deref(), Some(PvAction::Orphan(it)) if it == orphan);
         let change = |record: &VolumeRecord| is_same(record).then(|| patch.clone());
         let is_patched = self.context.volumes.patch_with_retry(&self.context.term.api, key, Subresource::None, change);
         anyhow::ensure!(is_patched.await?, "the orphan has changed");
@@ -333,7 +338,7 @@ impl Drop for Deleter {
 }
 
 /// The PVs other than `key` that name the volume `id`.
-fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<VolumeId>) -> Vec<Alias> {
+fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<HandleHash>) -> Vec<Alias> {
     volumes.collect(|name, other| {
         let is_alias = id.is_some() && other.id == id && name != key;
         is_alias.then(|| Alias { name: name.clone(), is_to_be_deleted: other.is_to_be_deleted() })
@@ -341,8 +346,13 @@ fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<VolumeId>) -> Ve
 }
 
 /// The attachments of a volume: through the PV `key`, through one of its `aliases`, or inline.
-fn attached_as(attachments: &Store<Attachment>, key: &Key, id: Option<VolumeId>, aliases: &[Alias]) -> Vec<Attachment> {
+fn attached_as(
+    attachments: &Store<Attachment>,
+    key: &Key,
+    id: Option<HandleHash>,
+    aliases: &[Alias],
+) -> Vec<Attachment> {
     let index_keys =
-        aliases.iter().map(|alias| alias.name.clone()).chain([key.clone()]).chain(id.map(VolumeId::index_key));
+        aliases.iter().map(|alias| alias.name.clone()).chain([key.clone()]).chain(id.map(HandleHash::index_key));
     index_keys.flat_map(|it| attachments.lookup(&it)).filter_map(|name| attachments.get(name.as_str())).collect()
 }

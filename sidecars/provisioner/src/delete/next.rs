@@ -83,7 +83,7 @@ pub enum Step<'a> {
     /// Gives an orphan the policy `Delete`, if it is still as it was seen.
     ExpireOrphan(&'a Orphan),
     /// Takes an orphan out of the reach of `--delete-orphans-after` for good.
-    SpareOrphan(&'a Orphan),
+    DisableOrphanExpiry(&'a Orphan),
     Finish(Outcome, Option<Report>),
 }
 
@@ -108,7 +108,7 @@ pub fn next<'a>(observed: &'a Observed, state: &mut State) -> Step<'a> {
     match (action, &observed.failure) {
         (PvAction::Delete(volume), _) => delete(observed, state, volume),
         (_, Some(cause)) => Step::Finish(Outcome::RetryRateLimited, Some(Report::WriteFailed(cause.clone()))),
-        (PvAction::Keep(orphan), None) => keep(observed, orphan),
+        (PvAction::Orphan(orphan), None) => expire_orphan(observed, orphan),
         _ if observed.done.is_some() => Step::Finish(Outcome::Idle, None),
         (PvAction::AddFinalizer { .. }, None) if !observed.may_patch => Step::Finish(Outcome::Idle, None),
         (PvAction::AddFinalizer { uid, finalizers }, None) => Step::AddFinalizer { uid, finalizers },
@@ -177,11 +177,11 @@ fn remove_pv<'a>(observed: &Observed, volume: &'a PersistentVolume) -> Step<'a> 
 }
 
 /// An orphan is deleted only by `--delete-orphans-after`, and never once another PV has taken its volume into use.
-fn keep<'a>(observed: &'a Observed, orphan: &'a Orphan) -> Step<'a> {
+fn expire_orphan<'a>(observed: &'a Observed, orphan: &'a Orphan) -> Step<'a> {
     let Some(since) = orphan.deletable_since else { return Step::Finish(Outcome::Idle, None) };
     if observed.has_cached_alias || observed.aliases.as_ref().is_some_and(|aliases| !aliases.is_empty()) {
         let may_write = observed.done.is_none() && observed.may_patch;
-        return if may_write { Step::SpareOrphan(orphan) } else { Step::Finish(Outcome::Idle, None) };
+        return if may_write { Step::DisableOrphanExpiry(orphan) } else { Step::Finish(Outcome::Idle, None) };
     }
     let Some(limit) = observed.delete_orphans_after else { return Step::Finish(Outcome::Idle, None) };
     let age = Duration::try_from(observed.now.duration_since(since)).unwrap_or_default();

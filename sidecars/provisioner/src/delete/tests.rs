@@ -199,10 +199,10 @@ fn an_orphan_expires_only_by_the_flag_and_while_nobody_may_be_using_it() {
             (|case| case.observed.now = Timestamp::from_second(-5).unwrap(), "Finish(Wait(60s), None)"),
             (|case| case.claim_exists = true, "FindHolders ReadClaim Finish(Wait(60s), None)"),
             (|case| case.cached.metadata.annotations.retain(|key, _| key != orphan::DELETABLE), IDLE),
-            (|case| case.aliases = vec![false], &format!("FindHolders SpareOrphan {IDLE}")),
+            (|case| case.aliases = vec![false], &format!("FindHolders DisableOrphanExpiry {IDLE}")),
             (
                 |case| (case.observed.has_cached_alias, case.observed.delete_orphans_after) = (true, None),
-                &format!("SpareOrphan {IDLE}"),
+                &format!("DisableOrphanExpiry {IDLE}"),
             ),
             (
                 |case| case.fails = "ReadClaim",

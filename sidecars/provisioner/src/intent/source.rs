@@ -206,8 +206,8 @@ pub struct Target<'a> {
 impl Target<'_> {
     /// Checks the VolumeSnapshot, and gives the name of its `VolumeSnapshotContent`.
     pub fn content_of(snapshot: &Snapshot) -> anyhow::Result<Key> {
-        let is_held = snapshot.metadata.has_finalizer(SourceKind::Snapshot.finalizer());
-        ensure!(!snapshot.metadata.is_deleting() || is_held, "it is being deleted");
+        let has_our_finalizer = snapshot.metadata.has_finalizer(SourceKind::Snapshot.finalizer());
+        ensure!(!snapshot.metadata.is_deleting() || has_our_finalizer, "it is being deleted");
         snapshot.content().context("it is not bound to a content yet")
     }
 
@@ -235,8 +235,8 @@ impl Target<'_> {
     /// Checks the claim that is to be cloned, and gives the name of its PV.
     pub fn volume_of(&self, source: &PersistentVolumeClaim) -> anyhow::Result<Key> {
         ensure!(source.status.phase == Phase::Bound && !source.spec.volume_name.is_empty(), "it is not bound");
-        let is_held = self.has_begun && source.metadata.has_finalizer(SourceKind::Clone.finalizer());
-        ensure!(!source.metadata.is_deleting() || is_held, "it is being deleted");
+        let has_our_finalizer = self.has_begun && source.metadata.has_finalizer(SourceKind::Clone.finalizer());
+        ensure!(!source.metadata.is_deleting() || has_our_finalizer, "it is being deleted");
         let both_have_classes = [source, self.claim].iter().all(|claim| claim.spec.storage_class_name.is_some());
         ensure!(both_have_classes, "both claims must have spec.storageClassName");
         if let Some(size) = &source.spec.resources.requests.storage {

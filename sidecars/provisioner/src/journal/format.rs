@@ -42,9 +42,10 @@ pub struct Entry {
     pub owner: String,
     /// The PV must get the policy `Retain`, whatever the intent says.
     #[serde(rename = "imported")]
-    pub retains: bool,
+    pub force_retain: bool,
     /// Always written as true. After a rollback, release 0.1 then retains the volume instead of deleting it.
-    pub stale: bool,
+    #[serde(rename = "stale")]
+    pub retain_after_rollback: bool,
     /// See [`proof`].
     pub proof: Option<String>,
 }

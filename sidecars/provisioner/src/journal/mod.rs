@@ -10,6 +10,6 @@ mod writer;
 
 pub use self::{
     format::{Entry, Shard, proof},
-    state::{Found, Recorded},
+    state::{EntryView, Recorded},
     writer::Journal,
 };

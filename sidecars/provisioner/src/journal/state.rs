@@ -16,7 +16,7 @@ const MAX_SHARDS: usize = 64;
 
 /// An entry as a reconcile finds it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Found {
+pub struct EntryView {
     pub entry: Entry,
     /// This process built the intent. Any other is input from whoever can write Leases.
     pub is_trusted: bool,
@@ -78,17 +78,18 @@ impl JournalState {
         Self { owner, stem, ..Self::default() }
     }
 
-    pub fn find(&self, key: &Key) -> Option<Found> {
+    pub fn find(&self, key: &Key) -> Option<EntryView> {
         let own = self.own.get(key);
         let foreign = self.stored.get(key).filter(|stored| !self.may_change(key, stored));
         let entry = foreign.map(|stored| &stored.entry).or(own.map(|own| &own.entry))?.clone();
         let is_trusted = own.is_some_and(|own| own.is_trusted && own.entry.intent == entry.intent);
-        Some(Found { entry, is_trusted, is_foreign: foreign.is_some() })
+        Some(EntryView { entry, is_trusted, is_foreign: foreign.is_some() })
     }
 
     /// `seen` is the owner of the entry that the reconcile found, which is the only other owner that may be replaced.
     pub fn put(&mut self, entry: Entry, is_trusted: bool, seen: Option<&str>, may_store: bool) {
-        let (key, entry) = (entry.intent.key(), Entry { owner: self.owner.clone(), stale: true, ..entry });
+        let (key, entry) =
+            (entry.intent.key(), Entry { owner: self.owner.clone(), retain_after_rollback: true, ..entry });
         self.take_over(&key, seen);
         let has_place = self.stored.contains_key(&key) || self.own.get(&key).is_some_and(|own| own.wants_storing);
         if may_store && !has_place {

@@ -25,7 +25,7 @@ use tokio::{
 
 use super::{
     format::{Entry, ID_LABEL, Shard},
-    state::{Diff, Found, JournalState, Recorded, Write},
+    state::{Diff, EntryView, JournalState, Recorded, Write},
 };
 use crate::{digest::digest, intent::Intent};
 
@@ -35,7 +35,7 @@ const COMMIT_SPACING: Duration = Duration::from_millis(200);
 /// How long a change that nobody waits for may stay unwritten.
 const LAZY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the journal may hold up provisioning.
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_WRITE_WAIT: Duration = Duration::from_secs(10);
 /// A metric's series never go away, so only this many volumes are ever named in one.
 const MAX_NAMED: usize = 256;
 
@@ -80,15 +80,15 @@ impl Journal {
         if !self.is_enabled {
             return tracing::warn!("--journal=false: {UNPROTECTED}");
         }
-        self.patiently(self.leases.ready_or_refused()).await;
+        self.within_wait_limit(self.leases.ready_or_refused()).await;
     }
 
-    pub fn find(&self, key: &Key) -> Option<Found> {
+    pub fn find(&self, key: &Key) -> Option<EntryView> {
         self.state.lock().find(key)
     }
 
     /// Stores the entry, unless it is stored already or the journal is failing. `before` is what the reconcile found.
-    pub async fn record(&self, entry: Entry, is_trusted: bool, before: Option<&Found>) -> Recorded {
+    pub async fn record(&self, entry: Entry, is_trusted: bool, before: Option<&EntryView>) -> Recorded {
         let (key, may_store) = (entry.intent.key(), self.leases.status() == Status::Ready);
         self.state.lock().put(entry, is_trusted, before.map(|found| &*found.entry.owner), may_store);
         if let Some(recorded) = self.state.lock().recorded(&key) {
@@ -97,14 +97,14 @@ impl Journal {
         self.urgent.notify_one();
         let mut changes = self.failing.subscribe();
         let written = changes.wait_for(|failing| *failing || self.state.lock().recorded(&key).is_some());
-        if self.patiently(async { drop(written.await) }).await.is_none() {
+        if self.within_wait_limit(async { drop(written.await) }).await.is_none() {
             self.fail(&"a write took too long");
         }
         self.state.lock().recorded(&key).unwrap_or(Recorded::InMemory)
     }
 
     /// Clears the entry soon. `before` is what the reconcile found.
-    pub fn clear(&self, intent: &Intent, before: Option<&Found>) {
+    pub fn clear(&self, intent: &Intent, before: Option<&EntryView>) {
         self.state.lock().clear(&intent.key(), before.map(|found| &*found.entry.owner));
         self.set_stuck(&intent.name, false);
     }
@@ -185,11 +185,11 @@ impl Journal {
                 Ok(()) => {}
                 Err(error) if error.lacks_permission() => {
                     self.failing.send_replace(true);
-                    return Some(PATIENCE);
+                    return Some(MAX_WRITE_WAIT);
                 }
                 Err(error) if is_repeat && is_rejection(&error) => {
                     self.fail(&error);
-                    return Some(PATIENCE);
+                    return Some(MAX_WRITE_WAIT);
                 }
                 Err(error) => tracing::debug!(err = %error, "Cannot write the journal; trying again"),
             }
@@ -241,19 +241,19 @@ impl Journal {
         self.leases.send(key, update).await.map(drop)
     }
 
-    /// `None` once the patience is spent. It lasts while the API server is away, because no PV could be written then.
-    async fn patiently<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
-        let patience = async {
+    /// `None` after [`MAX_WRITE_WAIT`]. An outage of the API server does not count, because no PV could be written then.
+    async fn within_wait_limit<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let limit = async {
             let mut halves = 0;
             while halves < 2 {
-                sleep(PATIENCE / 2).await;
+                sleep(MAX_WRITE_WAIT / 2).await;
                 halves = if self.api.is_serving(PersistentVolume::KIND).await { halves + 1 } else { 0 };
             }
         };
         tokio::select! {
             biased;
             outcome = wait => Some(outcome),
-            () = patience => None,
+            () = limit => None,
         }
     }
 

@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     create::{
-        self, Attempt, Cache, ClaimState, Created, Ending, Failure, Live, Observed, PvForm, Report, Settings, State,
-        Step,
+        self, Attempt, Cache, ClaimState, Created, Failure, Live, Observed, PvForm, ReconcileResult, Report, Settings,
+        State, Step,
     },
     intent::split_work_key,
     journal::{Entry, Recorded},
@@ -140,24 +140,24 @@ impl Reconciliation<'_> {
                 };
                 self.observed.aliases = Some(Synced::assume(aliases.map(alias).collect()));
             }
-            Step::Prepare(order) => {
-                self.observed.prepared = Some(fixtures::intent(&order.name, &order.claim, &order.class));
+            Step::Prepare(inputs) => {
+                self.observed.prepared = Some(fixtures::intent(&inputs.name, &inputs.claim, &inputs.class));
             }
             Step::ReadSecret(_) => self.observed.secret = Some(cluster.secret.clone().ok_or("no Secret".into())),
             Step::Record { entry, is_trusted, warning } => {
-                if let Some(Report::Unfinished(intent, _)) = warning {
+                if let Some(Report::VolumeMayBeLeaked(intent, _)) = warning {
                     world.warned.insert(intent.name.clone());
                     world.reach(Reached::WarnedOfOldRequest);
                 }
                 self.observed.recorded = Some(self.record(entry, is_trusted, memory, world));
             }
-            Step::CreateVolume(attempt) => self.answer = Some(self.call(attempt, world)),
+            Step::CreateVolume(attempt) => self.answer = Some(self.call(*attempt, world)),
             Step::WritePv(form, volume) => {
                 let outcome = self.write_pv(form, *volume, memory, world);
                 world.tell(|| format!("  {:?}", outcome.as_ref().map_err(ToString::to_string)));
                 self.observed.written.push((form, outcome));
             }
-            Step::DeleteVolume(created) => self.observed.discards.push(self.discard(&created, world)),
+            Step::DeleteVolume(created) => self.observed.delete_results.push(self.discard(&created, world)),
             Step::Finish(ending) => return Some(self.finish(&ending, memory, world)),
             other => panic!("the simulation has no sources and no topology, and yet: {other:?}"),
         }
@@ -254,12 +254,12 @@ impl Reconciliation<'_> {
         if world.call_delete(&created.handle) { Ok(()) } else { Err(CallError::answer(Code::INTERNAL, "")) }
     }
 
-    fn finish(&mut self, ending: &Ending, memory: &mut Memory, world: &mut World) -> Outcome {
+    fn finish(&mut self, ending: &ReconcileResult, memory: &mut Memory, world: &mut World) -> Outcome {
         for report in &ending.reports {
             let (intent, reached) = match report {
-                Report::Unfinished(intent, why) if why.contains("refuses") => (intent, Reached::GaveUp),
-                Report::Unfinished(intent, _) => (intent, Reached::WarnedDespitePv),
-                Report::Stuck(intent, _) => (intent, Reached::StuckWithoutSecret),
+                Report::VolumeMayBeLeaked(intent, why) if why.contains("refuses") => (intent, Reached::GaveUp),
+                Report::VolumeMayBeLeaked(intent, _) => (intent, Reached::WarnedDespitePv),
+                Report::SecretUnavailable(intent, _) => (intent, Reached::StuckWithoutSecret),
                 _ => continue,
             };
             world.warned.insert(intent.name.clone());
@@ -269,7 +269,7 @@ impl Reconciliation<'_> {
             let claim = ClaimRef { uid: split_work_key(&self.key).1.into(), ..ClaimRef::default() };
             self.shadow.reconciled(&world.cluster, self.began, &claim);
         }
-        if ending.clears.is_some() {
+        if ending.entry_to_clear.is_some() {
             if self.observed.aliases.as_ref().is_some_and(|aliases| !aliases.is_empty()) {
                 world.reach(Reached::LeftToAnotherPv);
             } else if !self.shadow.may_be_open && self.shadow.has_called {
@@ -298,9 +298,12 @@ fn describe(step: &Step) -> String {
             format!("WritePv {form:?} {} {policy:?}{}", meta.name, if never_expires { " for good" } else { "" })
         }
         Step::Record { warning: Some(_), .. } => "Record, with a warning".into(),
-        Step::Finish(Ending { outcome, clears, reports }) => {
+        Step::Finish(ReconcileResult { outcome, entry_to_clear, reports }) => {
             let reports: Vec<_> = reports.iter().map(|report| variant(format!("{report:?}"))).collect();
-            format!("Finish {outcome:?} {reports:?}{}", if clears.is_some() { ", clearing the entry" } else { "" })
+            format!(
+                "Finish {outcome:?} {reports:?}{}",
+                if entry_to_clear.is_some() { ", clearing the entry" } else { "" }
+            )
         }
         other => variant(format!("{other:?}")),
     }

@@ -152,7 +152,7 @@ impl Reconciliation {
         let Some(live) = world.cluster.now().volumes.get(key).cloned() else { return Some(done) };
         let is_unchanged = live.record.as_ref().is_some_and(|record| record.action == self.observed.action);
         let needs_version =
-            matches!(step, Step::RemoveFinalizerIfRetained | Step::ExpireOrphan(_) | Step::SpareOrphan(_));
+            matches!(step, Step::RemoveFinalizerIfRetained | Step::ExpireOrphan(_) | Step::DisableOrphanExpiry(_));
         if live.object.metadata.uid != self.cached.object.metadata.uid || (needs_version && !is_unchanged) {
             return None;
         }
@@ -170,7 +170,7 @@ impl Reconciliation {
                 });
                 world.reach(Reached::OrphanExpired);
             }
-            Step::SpareOrphan(_) => {
+            Step::DisableOrphanExpiry(_) => {
                 world.cluster.edit_pv(key, |volume| {
                     fixtures::apply(&no_expiry_patch(), &mut volume.object);
                     volume.may_expire = false;

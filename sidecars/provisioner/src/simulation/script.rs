@@ -31,7 +31,7 @@ pub enum Move {
     /// The claim names another Secret.
     NameAnotherSecret,
     /// The claim selects another node.
-    MoveClaim,
+    SelectAnotherNode,
     /// Someone writes a PV with the volume's own name, for the volume on this server.
     OwnPv(ReclaimPolicy, &'static str),
     /// Someone writes a PV of another name for the volume.
@@ -87,7 +87,7 @@ pub fn play(moves: &[Move]) -> Vec<String> {
                 cluster.change(|objects| objects.class = Some(class));
             }
             Move::NameAnotherSecret => cluster.annotate_claim(&meta.key(), fixtures::SECRET_NAME, "another"),
-            Move::MoveClaim => cluster.annotate_claim(&meta.key(), SELECTED_NODE, "another"),
+            Move::SelectAnotherNode => cluster.annotate_claim(&meta.key(), SELECTED_NODE, "another"),
             Move::DeleteClass => cluster.change(|objects| objects.class = None),
             Move::OwnPv(policy, server) => {
                 cluster.create_pv(fixtures::volume(&name, &format!("{server}:{name}"), policy, meta), true, false);
@@ -104,12 +104,12 @@ pub fn play(moves: &[Move]) -> Vec<String> {
         }
     }
     assert_eq!(world.violation, None, "{moves:?}");
-    let step = |line: &String| {
+    let step_of = |line: &String| {
         let step = line.strip_prefix("ns/")?.split_once(": ")?.1.replace("pvc-002", "V");
-        let word = |word| if str::starts_with(word, "V-orphan-") { "V-orphan" } else { word };
-        Some(step.split(' ').map(word).collect::<Vec<_>>().join(" "))
+        let shorten = |word| if str::starts_with(word, "V-orphan-") { "V-orphan" } else { word };
+        Some(step.split(' ').map(shorten).collect::<Vec<_>>().join(" "))
     };
-    world.story.iter().flatten().filter_map(step).collect()
+    world.story.iter().flatten().filter_map(step_of).collect()
 }
 
 fn replace_class(world: &mut World, policy: ReclaimPolicy, server: &str) {

@@ -114,7 +114,7 @@ impl Modifier {
                 }
                 Step::PatchVolume(patch) => attempt.patched_volume(reconcile.patch_volume(patch).await),
                 Step::MarkAndFinish(status, end) => {
-                    attempt.marked_and_finished(end, reconcile.patch_claim(&status).await)
+                    attempt.marked_and_finished(end, reconcile.patch_claim(&status).await);
                 }
                 Step::Finish(end) => return end,
             }
