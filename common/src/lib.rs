@@ -12,6 +12,8 @@ pub mod migration;
 pub mod process;
 pub mod retry;
 #[cfg(feature = "cluster")]
+pub mod snapshot;
+#[cfg(feature = "cluster")]
 pub mod storage;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::wait;
 
 /// Each kind's API version, and whether it is namespaced.
-const KINDS: [(&str, bool, &str); 14] = [
+const KINDS: [(&str, bool, &str); 16] = [
     ("v1", false, "Namespace Node PersistentVolume"),
     ("v1", true, "ConfigMap Event PersistentVolumeClaim Pod Secret ServiceAccount"),
     ("admissionregistration.k8s.io/v1", false, "ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding"),
@@ -17,10 +17,12 @@ const KINDS: [(&str, bool, &str); 14] = [
     ("authorization.k8s.io/v1", false, "SubjectAccessReview"),
     ("coordination.k8s.io/v1", true, "Lease"),
     ("gateway.networking.k8s.io/v1beta1", true, "ReferenceGrant"),
+    ("groupsnapshot.storage.k8s.io/v1", false, "VolumeGroupSnapshotClass VolumeGroupSnapshotContent"),
+    ("groupsnapshot.storage.k8s.io/v1", true, "VolumeGroupSnapshot"),
     ("monitoring.coreos.com/v1", true, "PodMonitor PrometheusRule"),
     ("rbac.authorization.k8s.io/v1", false, "ClusterRole ClusterRoleBinding"),
     ("rbac.authorization.k8s.io/v1", true, "Role RoleBinding"),
-    ("snapshot.storage.k8s.io/v1", false, "VolumeSnapshotContent"),
+    ("snapshot.storage.k8s.io/v1", false, "VolumeSnapshotClass VolumeSnapshotContent"),
     ("snapshot.storage.k8s.io/v1", true, "VolumeSnapshot"),
     ("storage.k8s.io/v1", false, "CSIDriver CSINode StorageClass VolumeAttachment VolumeAttributesClass"),
 ];
@@ -91,25 +93,37 @@ impl Api {
 
     /// Defines a kind that accepts any fields.
     pub async fn define(&self, kind: &str) -> Result<()> {
-        let (api_version, namespaced, plural) = describe(kind);
-        let (group, version) = api_version.split_once('/').context("no group")?;
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        let definition = json!({
-            "metadata": {"annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}},
-            "spec": {
-                "group": group,
-                "names": {"kind": kind, "plural": plural},
-                "scope": if namespaced { "Namespaced" } else { "Cluster" },
-                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
-            },
-        });
+        self.install(kind, definition(kind)?).await
+    }
+
+    /// Creates the CRD of `kind`, and waits until it is served.
+    pub(crate) async fn install(&self, kind: &str, definition: Value) -> Result<()> {
+        let (group, plural) = (text(&definition["spec"]["group"]), describe(kind).2);
+        let version = text(&definition["spec"]["versions"][0]["name"]);
+        let (name, path) = (format!("{plural}.{group}"), format!("/apis/{group}/{version}/{plural}?limit=1"));
         // Another scenario may have defined it first.
-        let created = self.create("CustomResourceDefinition", &format!("{plural}.{group}"), definition).await;
-        wait::find(kind, async || Ok(self.list(kind).await.ok()))
+        let created = self.create("CustomResourceDefinition", &name, definition).await;
+        wait::find(kind, async || Ok(self.call(Method::GET, &path, None).await.ok()))
             .await
             .map(drop)
             .or_else(|error| created.and(Err(error)))
     }
+}
+
+/// The CRD of a kind that accepts any fields.
+pub(crate) fn definition(kind: &str) -> Result<Value> {
+    let (api_version, namespaced, plural) = describe(kind);
+    let (group, version) = api_version.split_once('/').context("no group")?;
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    Ok(json!({
+        "metadata": {"annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}},
+        "spec": {
+            "group": group,
+            "names": {"kind": kind, "plural": plural},
+            "scope": if namespaced { "Namespaced" } else { "Cluster" },
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
+        },
+    }))
 }
 
 /// An object's address. The object need not exist.
@@ -121,6 +135,12 @@ pub struct Object {
 }
 
 impl Object {
+    /// The same object, read and written at another version than `v1`.
+    #[must_use]
+    pub fn at_version(&self, version: &str) -> Self {
+        Self { path: self.path.replacen("/v1/", &format!("/{version}/"), 1), ..self.clone() }
+    }
+
     pub async fn get(&self) -> Result<Option<Value>> {
         let (status, reply) = self.api.send(Method::GET, &self.path, None).await?;
         ensure!(status.is_success() || status == StatusCode::NOT_FOUND, "GET {}: {status}", self.path);

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{Object, merged, text},
     driver::PluginService,
+    roles::Role,
     world::World,
 };
 
@@ -100,7 +101,7 @@ impl World {
 
     /// A Secret whose one key is `key`, which the controllers may read.
     pub async fn secret(&self, name: &str, value: &str) -> Result<Object> {
-        for role in crate::roles::Role::ALL {
+        for role in Role::ALL.into_iter().chain([Role::Snapshotter]) {
             self.grant(role, "secrets", "get").await?;
         }
         self.api.create("Secret", name, json!({"stringData": {"key": value}})).await

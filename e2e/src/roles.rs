@@ -11,6 +11,8 @@ pub enum Role {
     Provisioner,
     Attacher,
     Resizer,
+    Snapshotter,
+    SnapshotController,
 }
 
 /// Resources, each as `plural` or `plural.group`, and the verbs on them.
@@ -19,8 +21,15 @@ type Rules = &'static [(&'static str, &'static str)];
 const READ: &str = "get list watch";
 const EVENTS: (&str, &str) = ("events", "list watch create update patch");
 const LEASES: (&str, &str) = ("leases.coordination.k8s.io", "get list watch create update delete");
+const SNAPSHOT_CLASSES: &str =
+    "volumesnapshotclasses.snapshot.storage.k8s.io volumegroupsnapshotclasses.groupsnapshot.storage.k8s.io";
+const CONTENTS: &str =
+    "volumesnapshotcontents.snapshot.storage.k8s.io volumegroupsnapshotcontents.groupsnapshot.storage.k8s.io";
+const CONTENT_STATUSES: &str = "volumesnapshotcontents/status.snapshot.storage.k8s.io \
+    volumegroupsnapshotcontents/status.groupsnapshot.storage.k8s.io";
 
 impl Role {
+    /// The controllers that a volume's life needs.
     pub const ALL: [Self; 3] = [Self::Provisioner, Self::Attacher, Self::Resizer];
 
     /// Also the name of its service account.
@@ -29,6 +38,8 @@ impl Role {
             Self::Provisioner => "csi-provisioner",
             Self::Attacher => "csi-attacher",
             Self::Resizer => "csi-resizer",
+            Self::Snapshotter => "csi-snapshotter",
+            Self::SnapshotController => "snapshot-controller",
         }
     }
 
@@ -65,6 +76,30 @@ impl Role {
                     ("persistentvolumes", "get list watch patch"),
                     ("persistentvolumeclaims pods volumeattributesclasses.storage.k8s.io", READ),
                     ("persistentvolumeclaims/status", "patch"),
+                    EVENTS,
+                ],
+                &[LEASES],
+            ],
+            Self::Snapshotter => [
+                &[
+                    (SNAPSHOT_CLASSES, READ),
+                    (CONTENTS, "get list watch update patch"),
+                    (CONTENT_STATUSES, "update patch"),
+                    EVENTS,
+                ],
+                &[LEASES],
+            ],
+            Self::SnapshotController => [
+                &[
+                    ("persistentvolumes", READ),
+                    ("persistentvolumeclaims", "get list watch update"),
+                    (SNAPSHOT_CLASSES, READ),
+                    (CONTENTS, "get list watch create update patch delete"),
+                    (CONTENT_STATUSES, "patch"),
+                    ("volumesnapshots.snapshot.storage.k8s.io", "get list watch create update patch delete"),
+                    ("volumesnapshots/status.snapshot.storage.k8s.io", "update patch"),
+                    ("volumegroupsnapshots.groupsnapshot.storage.k8s.io", "get list watch update patch"),
+                    ("volumegroupsnapshots/status.groupsnapshot.storage.k8s.io", "update patch"),
                     EVENTS,
                 ],
                 &[LEASES],

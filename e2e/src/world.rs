@@ -100,7 +100,7 @@ impl World {
         Ok(text(&self.api.call(Method::POST, &path, Some(&request)).await?["status"]["token"]).into())
     }
 
-    /// Any sidecar, pointed at the driver.
+    /// Any program, pointed at the driver if it has one.
     pub fn program(&self, name: &str) -> Launch {
         let launch = Launch {
             program: self.binaries.sidecar(name),
@@ -109,6 +109,9 @@ impl World {
             environment: Vec::new(),
             host: None,
         };
+        if name == Role::SnapshotController.program() {
+            return launch;
+        }
         launch.path("--csi-address", &self.driver.socket)
     }
 

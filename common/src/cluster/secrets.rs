@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,39 @@ impl SecretRef {
         let half = |key| map.get(key).filter(|value| !value.is_empty()).cloned();
         Some(Self { name: half(name_key)?, namespace: half(namespace_key)? })
     }
+
+    /// Replaces each `${token}` in a class's templates, by what that half's function gives for the token.
+    pub fn from_templates<'a>(
+        name: &str,
+        name_tokens: impl Fn(&str) -> Option<&'a str>,
+        namespace: &str,
+        namespace_tokens: impl Fn(&str) -> Option<&'a str>,
+    ) -> anyhow::Result<Self> {
+        let (name, namespace) = (expand(name, name_tokens)?, expand(namespace, namespace_tokens)?);
+        ensure!(namespace.len() <= 63 && is_dns_label(&namespace), "{namespace:?} is not a valid namespace");
+        ensure!(name.len() <= 253 && name.split('.').all(is_dns_label), "{name:?} is not a valid Secret name");
+        Ok(Self { name, namespace })
+    }
+}
+
+fn expand<'a>(template: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> anyhow::Result<String> {
+    let (mut text, mut rest) = (String::new(), template);
+    while let Some((plain, after)) = rest.split_once('$') {
+        let braced = after.strip_prefix('{').and_then(|inner| inner.split_once('}'));
+        let (token, after) =
+            braced.with_context(|| format!("{template:?} has a $ that does not start a ${{token}}"))?;
+        text.extend([
+            plain,
+            value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?,
+        ]);
+        rest = after;
+    }
+    Ok(text + rest)
+}
+
+fn is_dns_label(text: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    !text.is_empty() && text.chars().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
 }
 
 impl fmt::Display for SecretRef {

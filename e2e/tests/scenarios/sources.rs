@@ -27,25 +27,15 @@ pub const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-pro
 /// Creates a VolumeSnapshot that is ready to use, and returns it with its content.
 pub async fn snapshot(w: &World, namespace: &str) -> Result<[Object; 2]> {
     enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
-    for kind in ["VolumeSnapshot", "VolumeSnapshotContent"] {
-        w.api.define(kind).await?;
-    }
+    w.api.define_snapshots().await?;
     let status = json!({"boundVolumeSnapshotContentName": w.own("content"), "readyToUse": true, "restoreSize": "1Gi"});
-    let snapshot = w
-        .api
-        .within(namespace)
-        .create("VolumeSnapshot", "snap", json!({"spec": {"newer": "field"}, "status": status}))
-        .await?;
+    let spec = json!({"source": {"volumeSnapshotContentName": w.own("content")}, "newer": "field"});
+    let snapshot = w.api.within(namespace).create("VolumeSnapshot", "snap", json!({"spec": spec})).await?;
+    snapshot.patch_status(status).await?;
     let reference = json!({"namespace": namespace, "name": "snap", "uid": snapshot.uid().await?});
-    let spec = json!({"driver": w.driver_name(), "volumeSnapshotRef": reference, "sourceVolumeMode": "Filesystem"});
-    let content = w
-        .api
-        .create(
-            "VolumeSnapshotContent",
-            &w.own("content"),
-            json!({"spec": spec, "status": {"snapshotHandle": "id-snap"}}),
-        )
-        .await?;
+    let spec = json!({"volumeSnapshotRef": reference, "sourceVolumeMode": "Filesystem"});
+    let content = w.imported_content("content", json!({"spec": spec})).await?;
+    content.patch_status(json!({"snapshotHandle": "id-snap"})).await?;
     Ok([snapshot, content])
 }
 
@@ -260,7 +250,7 @@ async fn the_sweep_frees_snapshots_even_if_their_api_comes_later(w: &mut World) 
     w.claim("pending", from_snapshot()).await?;
     w.until_claims_reconciled(&provisioner).await?;
     needed.patch(json!({"metadata": {"finalizers": [SNAPSHOT_FINALIZER]}})).await?;
-    w.api.create("VolumeSnapshot", "broken", json!({"status": {"readyToUse": "perhaps"}})).await?;
+    w.api.create("VolumeSnapshot", "broken", json!({})).await?.patch_status(json!({"readyToUse": "perhaps"})).await?;
     until_swept(w).await?;
     assert!(holds(&needed.read().await?, SNAPSHOT_FINALIZER));
     Ok(())

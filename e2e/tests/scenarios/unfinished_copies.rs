@@ -70,8 +70,9 @@ impl Kind {
                 let labels = json!({"snapshot.storage.kubernetes.io/managed-by": node.map(|node| w.own(node))});
                 let content = json!({"metadata": {"labels": labels}, "spec": {"driver": w.driver_name()}});
                 let content = w.api.create("VolumeSnapshotContent", &w.own(name), content).await?;
-                let status = json!({"status": {"boundVolumeSnapshotContentName": content.name}});
-                w.api.create("VolumeSnapshot", name, merged(held.clone(), status)).await?
+                let snapshot = w.api.create("VolumeSnapshot", name, held.clone()).await?;
+                snapshot.patch_status(json!({"boundVolumeSnapshotContentName": content.name})).await?;
+                snapshot
             };
             marker.delete_and_wait().await?;
         }

@@ -54,6 +54,12 @@ impl Gate {
     pub const fn alpha(name: &'static str, help: &'static str) -> Self {
         Self { name, is_on_by_default: false, group: Some("AllAlpha"), help }
     }
+
+    /// The same gate, but off unless it or its stage is switched on.
+    #[must_use]
+    pub const fn off_by_default(self) -> Self {
+        Self { is_on_by_default: false, ..self }
+    }
 }
 
 /// The values that `--feature-gates` gave.
