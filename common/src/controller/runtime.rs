@@ -55,6 +55,11 @@ impl<'a, P: Clone + PartialEq + Send + Sync + 'static> Runtime<'a, P> {
         Ok(Self { options, program, api, gate, validity })
     }
 
+    /// The API client, for checks that every replica makes before the election.
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
     /// Calls `start` for each term in which this replica leads and the gate is open. Returns after a shutdown.
     pub async fn run(
         self,

@@ -112,10 +112,27 @@ impl Api {
         uid: &str,
         version: Option<ResourceVersion>,
     ) -> Result<(), ApiError> {
+        self.begin_deletion(kind, key, uid, version).await.map(drop)
+    }
+
+    /// Like [`Self::delete`], but gives the object if the API server shows it waiting for its finalizers.
+    pub async fn begin_deletion(
+        &self,
+        kind: Kind,
+        key: &Key,
+        uid: &str,
+        version: Option<ResourceVersion>,
+    ) -> Result<Option<Encoded<'static>>, ApiError> {
         let preconditions =
             Preconditions { uid: Some(uid.into()), resource_version: version.map(|version| version.to_string()) };
         let request = Request::delete(kind, key, &DeleteParams::default().preconditions(preconditions))?;
-        unless_not_found(self.fetch(&request).await).map(drop)
+        let reply = unless_not_found(self.fetch(&request).await)?.map(Encoded::json);
+        Ok(reply.filter(|reply| reply.meta().is_ok_and(|meta| meta.uid == uid && meta.is_deleting())))
+    }
+
+    /// Fails unless `kind` is served and the role may list it. It reads one object at most.
+    pub async fn check_listable(&self, kind: Kind) -> Result<(), ApiError> {
+        self.list_page(kind, &Selector::default(), ListParams::default().limit(1), &mut |_| {}).await.map(drop)
     }
 
     /// Asks whether the role allows `verb` on a kind in all namespaces, where a refusal of the real request would come too late.
