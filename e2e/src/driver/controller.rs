@@ -1,6 +1,8 @@
 //! The driver's controller service.
 
-use outrigger_proto::csi::{self, controller_service_capability as capability, list_volumes_response};
+use outrigger_proto::csi::{
+    self, controller_service_capability as capability, list_volumes_response, volume_content_source,
+};
 use tonic::Status;
 
 use super::{Call, Storage};
@@ -18,6 +20,11 @@ impl Call for csi::ControllerGetCapabilitiesRequest {
 impl Call for csi::CreateVolumeRequest {
     fn serve(self, storage: &mut Storage) -> Result<Self::Reply, Status> {
         let volume_id = (storage.id_of)(&self.name);
+        if let Some(volume_content_source::Type::Snapshot(source)) =
+            self.volume_content_source.as_ref().and_then(|source| source.r#type.as_ref())
+        {
+            storage.restore(&source.snapshot_id, &volume_id)?;
+        }
         let place = self.accessibility_requirements.and_then(|places| places.preferred.into_iter().next());
         let volume = csi::Volume {
             capacity_bytes: storage.add(&volume_id, self.capacity_range.unwrap_or_default().required_bytes)?.bytes,

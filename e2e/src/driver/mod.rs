@@ -1,4 +1,4 @@
-//! A CSI driver whose volumes are folders. Tests script its faults and read what it received.
+//! A CSI driver whose volumes and snapshots are folders. Tests script its faults and read what it received.
 
 mod controller;
 mod handle;
@@ -6,6 +6,7 @@ mod identity;
 mod node;
 mod script;
 mod server;
+mod snapshots;
 mod state;
 mod storage;
 

@@ -49,6 +49,16 @@ service!(controller_server::Controller {
     controller_get_capabilities: ControllerGetCapabilitiesRequest,
     controller_expand_volume: ControllerExpandVolumeRequest,
     controller_modify_volume: ControllerModifyVolumeRequest,
+    create_snapshot: CreateSnapshotRequest,
+    delete_snapshot: DeleteSnapshotRequest,
+    list_snapshots: ListSnapshotsRequest,
+});
+
+service!(group_controller_server::GroupController {
+    group_controller_get_capabilities: GroupControllerGetCapabilitiesRequest,
+    create_volume_group_snapshot: CreateVolumeGroupSnapshotRequest,
+    delete_volume_group_snapshot: DeleteVolumeGroupSnapshotRequest,
+    get_volume_group_snapshot: GetVolumeGroupSnapshotRequest,
 });
 
 service!(node_server::Node {
@@ -92,6 +102,10 @@ async fn route(state: Arc<State>, mut request: http::Request<Incoming>) -> Resul
     let response = match request.uri().path().split('/').nth(1) {
         Some("csi.v1.Controller") => {
             controller_server::ControllerServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?
+        }
+        Some("csi.v1.GroupController") => {
+            let server = group_controller_server::GroupControllerServer::from_arc(state);
+            server.send_compressed(Gzip).oneshot(request).await?
         }
         Some("csi.v1.Node") => node_server::NodeServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?,
         _ => identity_server::IdentityServer::from_arc(state).send_compressed(Gzip).oneshot(request).await?,

@@ -1,16 +1,19 @@
-//! The driver's settings and its volumes.
+//! The driver's settings, its volumes and its snapshots.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
-use outrigger_proto::Rpc;
 pub use outrigger_proto::csi::{
     controller_service_capability::rpc::Type as ControllerRpc, node_service_capability::rpc::Type as NodeRpc,
     plugin_capability::service::Type as PluginService,
 };
+use outrigger_proto::{Rpc, csi};
 use tonic::Status;
+
+/// How the ID of a snapshot begins, which tells its folder from a volume's.
+pub(super) const SNAPSHOT_PREFIX: &str = "cut-";
 
 /// A call that the driver answers.
 pub trait Call: Rpc {
@@ -34,6 +37,10 @@ pub struct Storage {
     /// By ID.
     pub volumes: BTreeMap<String, Volume>,
     pub deleted_while_published: Vec<String>,
+    /// By ID.
+    pub snapshots: BTreeMap<String, csi::Snapshot>,
+    /// While this is set, no snapshot is ready to use.
+    pub is_uploading: bool,
     /// Other processes serve the same folder, as the pods of one driver do.
     pub is_shared: bool,
     root: PathBuf,
@@ -67,6 +74,8 @@ impl Storage {
             id_of: |name| format!("id-{name}"),
             volumes: BTreeMap::new(),
             deleted_while_published: Vec::new(),
+            snapshots: BTreeMap::new(),
+            is_uploading: false,
             is_shared: false,
             root: root.into(),
         }
@@ -74,22 +83,29 @@ impl Storage {
 
     /// Makes a volume, unless it exists.
     pub fn add(&mut self, id: &str, bytes: i64) -> std::io::Result<&mut Volume> {
-        let folder = self.root.join(id.replace('/', "_"));
+        let folder = self.folder_of(id);
         std::fs::create_dir_all(&folder)?;
         Ok(self.volumes.entry(id.into()).or_insert(Volume { bytes, folder, ..Volume::default() }))
+    }
+
+    /// Where the files of a volume or a snapshot are.
+    pub fn folder_of(&self, id: &str) -> PathBuf {
+        self.root.join(id.replace('/', "_"))
     }
 
     /// Takes note of the volumes that other processes have made or deleted.
     pub(super) fn catch_up(&mut self) -> std::io::Result<()> {
         self.volumes.retain(|_, volume| volume.folder.exists());
         for entry in std::fs::read_dir(&self.root)?.flatten() {
-            let id = entry.file_name().to_string_lossy().into();
-            self.volumes.entry(id).or_insert(Volume { folder: entry.path(), ..Volume::default() });
+            let id: String = entry.file_name().to_string_lossy().into();
+            if !id.starts_with(SNAPSHOT_PREFIX) {
+                self.volumes.entry(id).or_insert(Volume { folder: entry.path(), ..Volume::default() });
+            }
         }
         Ok(())
     }
 
-    /// How many volumes there are on disk.
+    /// How many volumes and snapshots there are on disk.
     pub fn folders(&self) -> usize {
         std::fs::read_dir(&self.root).map_or(0, Iterator::count)
     }
