@@ -16,6 +16,6 @@ pub use self::{
     gate::ReadinessGate,
     options::Options,
     runtime::{Identity, Runtime},
-    sidecar::{Sidecar, run_sidecar},
+    sidecar::{Sidecar, node_name, run_sidecar},
     term::Term,
 };

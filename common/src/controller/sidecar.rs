@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use metrics::gauge;
 use tokio::sync::watch;
 
@@ -33,6 +33,8 @@ pub trait Sidecar {
     const STARTUP_EXIT_CODE: u8 = 1;
     /// Whether upstream's metrics show the calls of [`Self::inspect`] under `unknown-driver`.
     const NAMES_METRICS_LATE: bool = false;
+    /// Whether upstream asks for the driver's name before any `Probe`. Its metrics then have no label `migrated`.
+    const ASKS_NAME_FIRST: bool = false;
 
     /// The flags that every controller has.
     fn options(&self) -> &Options;
@@ -103,6 +105,12 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
     }
 }
 
+/// The Node that a sidecar with `--node-deployment` serves.
+pub fn node_name() -> anyhow::Result<String> {
+    let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
+    name.context("--node-deployment needs the environment variable NODE_NAME")
+}
+
 fn local_dialer(options: &driver::Options) -> anyhow::Result<Dialer> {
     let dialer = Dialer::new(options)?;
     let address = &dialer.address;
@@ -127,6 +135,10 @@ async fn wait_for_driver<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(St
 }
 
 async fn identify<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(String, Session<S>), Fatal> {
+    if S::ASKS_NAME_FIRST {
+        let (_, name) = dialer.wait_for_name().await.map_err(S::startup_failure)?;
+        dialer.meter.name(&name, false);
+    }
     let connection = dialer.wait_until_ready().await?;
     let name = connection.driver_name().await.map_err(S::startup_failure)?;
     let migrates = migration::for_driver(&name).is_some();

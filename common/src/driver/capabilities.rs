@@ -31,12 +31,17 @@ impl Capabilities {
             }
         }
         if found.serves(PluginService::ControllerService) {
-            let reply = driver.call(csi::ControllerGetCapabilitiesRequest {}).await;
-            let kinds =
-                reply.context("ControllerGetCapabilities failed")?.capabilities.into_iter().filter_map(|c| c.r#type);
-            found.controller = kinds.map(|controller_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect();
+            found.controller = Self::ask_controller(driver).await?;
         }
         Ok(found)
+    }
+
+    /// Asks the driver for its controller capabilities alone.
+    pub async fn ask_controller(driver: &Connection) -> anyhow::Result<BTreeSet<ControllerRpc>> {
+        let reply = driver.call(csi::ControllerGetCapabilitiesRequest {}).await;
+        let kinds =
+            reply.context("ControllerGetCapabilities failed")?.capabilities.into_iter().filter_map(|c| c.r#type);
+        Ok(kinds.map(|controller_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect())
     }
 
     /// Asks the driver for its node capabilities. A socket that serves no node service has none.

@@ -1,4 +1,4 @@
-//! The keys of annotations and parameters that more than one sidecar uses.
+//! The names and keys that more than one sidecar uses.
 
 use crate::cluster::Key;
 
@@ -18,4 +18,13 @@ pub mod annotation {
 pub fn object_names(claim: &Key, volume: &str) -> [(String, String); 3] {
     [("pvc/name", claim.name()), ("pvc/namespace", claim.namespace()), ("pv/name", volume)]
         .map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()))
+}
+
+/// The name under which the driver is asked for a volume or a snapshot. It has `length` digits of the UID of the object
+/// that asks for it, or with a negative `length` the UID as it is.
+pub fn name_from_uid(prefix: &str, uid: &str, length: i32) -> String {
+    match usize::try_from(length) {
+        Ok(length) => format!("{prefix}-{}", uid.chars().filter(|c| *c != '-').take(length).collect::<String>()),
+        Err(_) => format!("{prefix}-{uid}"),
+    }
 }

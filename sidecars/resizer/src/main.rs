@@ -80,7 +80,7 @@ impl Sidecar for ResizerSidecar {
 fn main() -> ExitCode {
     process::run(&PROGRAM, Options::read, async |options, shutdown| {
         options.check()?;
-        let node_name = options.node_deployment.then(node::name_from_environment).transpose()?;
+        let node_name = options.node_deployment.then(controller::node_name).transpose()?;
         controller::run_sidecar(ResizerSidecar { options, node_name }, shutdown).await
     })
 }

@@ -1,16 +1,10 @@
 //! Which volumes an instance with `--node-deployment` serves.
 
-use anyhow::Context;
 use outrigger_common::{cluster::StringMap, storage::PersistentVolumeSpec};
 
 use crate::records::{ClaimRecord, VolumeRecord};
 
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
-
-pub fn name_from_environment() -> anyhow::Result<String> {
-    let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
-    name.context("--node-deployment needs the environment variable NODE_NAME")
-}
 
 /// The node that this instance runs on.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use outrigger_common::{
     cluster::{Key, StringMap},
     driver::Origin,
-    storage::{AccessError, Bytes, ClaimRef, ReclaimPolicy, Usage, object_names},
+    storage::{AccessError, Bytes, ClaimRef, ReclaimPolicy, Usage, name_from_uid, object_names},
 };
 use outrigger_proto::csi::{CapacityRange, CreateVolumeRequest};
 use serde::{Deserialize, Serialize};
@@ -97,12 +97,7 @@ pub struct Naming {
 impl Naming {
     pub fn name(&self, uid: &str) -> anyhow::Result<String> {
         ensure!(!self.prefix.is_empty(), "--volume-name-prefix is empty");
-        Ok(match usize::try_from(self.length) {
-            Ok(length) => {
-                format!("{}-{}", self.prefix, uid.chars().filter(|c| *c != '-').take(length).collect::<String>())
-            }
-            Err(_) => format!("{}-{uid}", self.prefix),
-        })
+        Ok(name_from_uid(&self.prefix, uid, self.length))
     }
 }
 
