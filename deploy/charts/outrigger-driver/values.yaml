@@ -20,6 +20,10 @@ csiDriver:
 # Each has a `name`, and may have `default`, `annotations` and any of a StorageClass's own fields.
 storageClasses: []
 
+# Each has a `name` and a `deletionPolicy`, and may have `default`, `annotations`, `labels` and `parameters`. They need
+# outrigger.snapshotter.enabled, and the snapshot CRDs.
+volumeSnapshotClasses: []
+
 # In each of the next three, `container` has fields of the driver's container, and `pod` fields of the pod's spec. Each
 # replaces the chart's, but env, volumeMounts, volumes, nodeSelector and securityContext are merged with the chart's. So
 # is `containers`, where one with a sidecar's name changes that sidecar by these same rules.
@@ -49,6 +53,16 @@ windows:
   enabled: false
   updateStrategy: {}
   container: {}
+  pod: {}
+  podLabels: {}
+  podAnnotations: {}
+
+# WARNING: a cluster must have only one snapshot controller, and many come with one. It serves every driver, so removing
+# this release would stop all snapshots. It needs the snapshot CRDs. Its flags are in outrigger.snapshotController.
+snapshotController:
+  enabled: false
+  replicas: 2
+  # As above.
   pod: {}
   podLabels: {}
   podAnnotations: {}

@@ -26,10 +26,12 @@ securityContext:
 features:
   # Read Nodes and CSINodes, to tell the driver where a volume must be reachable.
   topology: true
-  # Read the Secrets that StorageClasses name, in any namespace.
+  # Read the Secrets that StorageClasses and VolumeSnapshotClasses name, in any namespace.
   secrets: false
-  # Fill volumes from VolumeSnapshots.
+  # Fill volumes from VolumeSnapshots. Enabling the snapshotter implies this.
   snapshots: false
+  # Let the snapshotter and the snapshot controller serve VolumeGroupSnapshots.
+  groupSnapshots: false
   # Allow a source in another namespace, by ReferenceGrant.
   crossNamespaceSources: false
   # Publish CSIStorageCapacity objects, owned by the controller's Deployment or, with nodeDeployment, by each node's pod.
@@ -75,6 +77,25 @@ resizer:
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 128Mi}
+
+# For a driver with CREATE_DELETE_SNAPSHOT. The cluster also needs the snapshot CRDs, and one snapshot controller.
+snapshotter:
+  enabled: false
+  # As for the provisioner.
+  nodeDeployment: false
+  port: 8083
+  args: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 128Mi}
+
+# For the template outrigger.snapshotControllerContainer.
+snapshotController:
+  port: 8084
+  args: []
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 256Mi}
 
 # On a node, most of the limit is for the container runtime's start-up.
 registrar:

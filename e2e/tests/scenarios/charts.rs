@@ -32,11 +32,17 @@ scenarios! {
 
 const NODE_NAME: &str = "here";
 const POD_NAME: &str = "driver";
+pub const SNAPSHOT_CONTROLLER: &str = "snapshot-controller";
+
+fn belongs_to(object: &Value, component: &str) -> bool {
+    let name = text(&object["metadata"]["name"]);
+    name.ends_with(component) && name.ends_with(SNAPSHOT_CONTROLLER) == (component == SNAPSHOT_CONTROLLER)
+}
 
 /// The permissions that the roles of `component` among `objects` grant, each as `verb resource.group`.
-fn grants(objects: &[Value], component: &str) -> BTreeSet<String> {
+pub fn grants(objects: &[Value], component: &str) -> BTreeSet<String> {
     let words = |list: &Value| list.as_array().unwrap().iter().map(|word| text(word).to_owned()).collect::<Vec<_>>();
-    let roles = objects.iter().filter(|it| text(&it["metadata"]["name"]).ends_with(component));
+    let roles = objects.iter().filter(|it| belongs_to(it, component));
     let mut grants = BTreeSet::new();
     for rule in roles.filter_map(|role| role["rules"].as_array()).flatten() {
         for resource in words(&rule["resources"]) {
@@ -50,12 +56,16 @@ fn grants(objects: &[Value], component: &str) -> BTreeSet<String> {
 
 /// Runs after every scenario: with all features on, the chart must grant whatever a controller has asked for.
 pub fn check_rules_cover(w: &World) -> Result<()> {
-    static GRANTS: OnceLock<BTreeSet<String>> = OnceLock::new();
+    /// Those of the driver's pods, and those of the snapshot controller.
+    static GRANTS: OnceLock<[BTreeSet<String>; 2]> = OnceLock::new();
     if GRANTS.get().is_none() {
         let mut values = example("everything")?;
         values["controller"]["clusterRules"] = json!([]);
-        let on_nodes = grants(&w.render(&example("per-node")?)?, "node");
-        let _ = GRANTS.set(&grants(&w.render(&values)?, "controller") | &on_nodes);
+        let (central, per_node) = (w.render(&values)?, w.render(&example("per-node")?)?);
+        let _ = GRANTS.set([
+            &grants(&central, "controller") | &grants(&per_node, "node"),
+            &grants(&central, SNAPSHOT_CONTROLLER) | &grants(&per_node, SNAPSHOT_CONTROLLER),
+        ]);
     }
     for request in w.plane.audit(&w.name)? {
         let [resource, part, group] =
@@ -65,7 +75,8 @@ pub fn check_rules_cover(w: &World) -> Result<()> {
         let is_exempt = is_for_all
             || text(&request["userAgent"]).starts_with("csi-preflight")
             || !text(&request["userAgent"]).contains("outrigger");
-        ensure!(is_exempt || GRANTS.get().unwrap().contains(&wanted), "the chart does not grant {wanted}");
+        let granted = &GRANTS.get().unwrap()[usize::from(text(&request["userAgent"]).starts_with(SNAPSHOT_CONTROLLER))];
+        ensure!(is_exempt || granted.contains(&wanted), "the chart does not grant {wanted}");
     }
     Ok(())
 }
@@ -81,8 +92,8 @@ pub fn try_out(w: &World, objects: &[Value]) -> Result<()> {
         .map(drop)
 }
 
-fn pod_of(objects: &[Value], component: &str) -> Value {
-    let is_it = |it: &&Value| it["spec"]["template"].is_object() && text(&it["metadata"]["name"]).ends_with(component);
+pub fn pod_of(objects: &[Value], component: &str) -> Value {
+    let is_it = |it: &&Value| it["spec"]["template"].is_object() && belongs_to(it, component);
     objects.iter().find(is_it).unwrap()["spec"]["template"]["spec"].clone()
 }
 
@@ -90,6 +101,7 @@ async fn the_api_server_accepts_what_each_example_renders(w: &mut World) -> Resu
     for kind in ["PodMonitor", "PrometheusRule"] {
         w.api.define(kind).await?;
     }
+    w.api.define_snapshots().await?;
     let chart = helm::chart("outrigger-driver");
     for file in fs::read_dir(chart.join("ci"))? {
         let file = file?.path();
@@ -266,27 +278,28 @@ async fn each_account_gets_the_rules_of_the_sidecars_in_its_pod(w: &mut World) -
 }
 
 /// What a release gives one of its workloads, for a control plane that has no kubelet.
-struct Workload {
-    pod: Value,
+pub struct Workload {
+    pub pod: Value,
     kubeconfig: PathBuf,
 }
 
 impl Workload {
     /// Creates all that the chart renders for this scenario's driver, except for the workloads themselves.
-    async fn install(w: &World, values: Value, component: &str) -> Result<Self> {
+    /// It may be called again, for another workload of the same release.
+    pub async fn install(w: &World, values: Value, component: &str) -> Result<Self> {
         let mut objects = w.render(&merged(values, json!({"outrigger": {"driverName": w.driver_name()}})))?;
         let pod = pod_of(&objects, component);
         objects.retain(|object| !object["spec"]["template"].is_object());
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         fs::write(w.folder.join("release.json"), list.to_string())?;
-        process::output(w.tool("kubectl")?.args(["create", "--filename=release.json"]))?;
+        process::output(w.tool("kubectl")?.args(["apply", "--server-side", "--filename=release.json"]))?;
 
         let account = format!("{RELEASE}-{component}");
         let token = process::output(w.tool("kubectl")?.args(["create", "token", &account]))?;
         let kubeconfig = w.folder.join(format!("{account}.kubeconfig"));
         fs::write(&kubeconfig, w.plane.kubeconfig(json!({"token": token.trim()})).to_string())?;
         // One rule of the ClusterRole, and one of the Role.
-        for resource in ["persistentvolumes", "leases"] {
+        for resource in ["events", "leases"] {
             let mut ask = w.tool("kubectl")?;
             ask.env("KUBECONFIG", &kubeconfig).args(["auth", "can-i", "create", resource]);
             wait::find("the grant", async || Ok(process::output(&mut ask).ok())).await?;
@@ -295,7 +308,7 @@ impl Workload {
     }
 
     /// Runs a sidecar with its container's arguments and environment, but on this scenario's socket and port.
-    async fn start(&self, w: &World, program: &str) -> Result<Sidecar> {
+    pub async fn start(&self, w: &World, program: &str) -> Result<Sidecar> {
         let container = self.pod["containers"].as_array().unwrap().iter().find(|it| it["name"] == program).unwrap();
         let mut launch = w.program(program).path("--kubeconfig", &self.kubeconfig).env("POD_NAMESPACE", &w.name);
         for argument in container["args"].as_array().unwrap().iter().map(text) {

@@ -61,6 +61,7 @@ mod roles;
 mod runner;
 mod shipping;
 mod slow_secrets;
+mod snapshot_charts;
 mod soaking;
 mod sources;
 mod stale_lists;
@@ -121,6 +122,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         harness::ALL,
         certificates::ALL,
         charts::ALL,
+        snapshot_charts::ALL,
         shipping::ALL,
         soaking::ALL,
     ])

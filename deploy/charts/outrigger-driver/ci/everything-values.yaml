@@ -4,6 +4,7 @@ outrigger:
   features:
     secrets: true
     snapshots: true
+    groupSnapshots: true
     crossNamespaceSources: true
     capacity: true
     attributesClasses: true
@@ -17,6 +18,11 @@ outrigger:
     args: [--timeout=2m]
   resizer:
     args: [--resize-timeout=2m, --modify-timeout=5m]
+  snapshotter:
+    enabled: true
+    args: [--extra-create-metadata]
+  snapshotController:
+    args: [--worker-threads=20]
 driver:
   image: example/cloud-driver:1.0
 imagePullSecrets:
@@ -37,6 +43,16 @@ storageClasses:
     allowVolumeExpansion: false
     mountOptions: [noatime]
     annotations: {example.com/tier: archive}
+volumeSnapshotClasses:
+  - name: cloud
+    default: true
+    deletionPolicy: Delete
+    parameters:
+      csi.storage.k8s.io/snapshotter-secret-name: account
+      csi.storage.k8s.io/snapshotter-secret-namespace: ${volumesnapshot.namespace}
+  - name: cloud-backups
+    deletionPolicy: Retain
+    labels: {example.com/backups: "true"}
 controller:
   container:
     args: [controller, --endpoint=$(CSI_ENDPOINT)]
@@ -65,6 +81,10 @@ windows:
   container:
     image: example/cloud-driver:1.0-windows
     command: [driver.exe, node, --endpoint=$(CSI_ENDPOINT)]
+snapshotController:
+  enabled: true
+  pod:
+    nodeSelector: {pool: system}
 monitoring:
   podMonitor: true
   alerts: true

@@ -1,4 +1,4 @@
-# A driver whose storage is local to each node. It has no controller's pod: each node makes and grows its own volumes.
+# A driver whose storage is local to each node. It has no controller's pod: each node serves its own volumes.
 outrigger:
   driverName: local.example.com
   features:
@@ -6,6 +6,9 @@ outrigger:
   provisioner:
     nodeDeployment: true
   resizer:
+    nodeDeployment: true
+  snapshotter:
+    enabled: true
     nodeDeployment: true
 driver:
   image: example/local-driver:1.0
@@ -17,5 +20,7 @@ controller:
 node:
   container:
     args: [--endpoint=$(CSI_ENDPOINT), --node=$(NODE_NAME)]
+snapshotController:
+  enabled: true
 journalPolicy:
   enabled: true

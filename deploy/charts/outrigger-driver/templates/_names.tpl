@@ -17,7 +17,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{/* Not empty if the sidecar `name` is on, and so is the pod that it is in. It takes root and name. */}}
 {{- define "driver.runs" -}}
 {{- $values := .root.Values -}}
-{{- $settings := get $values.outrigger .name -}}
+{{- $settings := get $values.outrigger .name | default dict -}}
 {{- $workload := $settings.nodeDeployment | default false | ternary $values.node $values.controller -}}
 {{- if and $settings.enabled $workload.enabled }}true{{ end -}}
 {{- end }}
@@ -54,4 +54,17 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 subjects:
   - {kind: ServiceAccount, name: {{ include "driver.name" .root }}-{{ .component }}, namespace: {{ $release.Namespace | quote }}}
 {{- end }}
+{{- end }}
+
+{{/*
+Not empty if the cluster is known to lack the CRD of `kind`, as in snapshot.storage.k8s.io/v1/VolumeSnapshot. It takes
+root and kind. Without a cluster, as in `helm template`, Helm knows no kind at all, not even Deployment.
+*/}}
+{{- define "driver.lacks" -}}
+{{- $served := .root.Capabilities.APIVersions -}}
+{{- if and ($served.Has "apps/v1/Deployment") (not ($served.Has .kind)) }}true{{ end -}}
+{{- end }}
+
+{{- define "driver.installCrds" -}}
+install them from client/config/crd in https://github.com/kubernetes-csi/external-snapshotter
 {{- end }}

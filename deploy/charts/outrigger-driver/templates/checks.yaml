@@ -9,7 +9,7 @@
 {{- fail "windows.container.image is required with windows.enabled: the driver's image for Windows" -}}
 {{- end -}}
 {{- if and $values.controller.enabled (not $inController) -}}
-{{- fail "the provisioner, the attacher and the resizer are all off or on the nodes: set controller.enabled=false instead" -}}
+{{- fail "the provisioner, the attacher, the resizer and the snapshotter are all off or on the nodes: set controller.enabled=false instead" -}}
 {{- end -}}
 {{- range $onNodes -}}
 {{- if not $values.node.enabled }}{{ fail (printf "outrigger.%s.nodeDeployment needs node.enabled" .) }}{{ end -}}

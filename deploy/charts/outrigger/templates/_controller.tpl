@@ -16,8 +16,8 @@
 {{/* Which controllers run in the controller's pod or, with onNode, in a node's. It takes root and onNode, and gives JSON. */}}
 {{- define "outrigger.controllerNames" -}}
 {{- $names := list -}}
-{{- range $name := list "provisioner" "attacher" "resizer" -}}
-{{- $settings := get $.root.Values.outrigger $name -}}
+{{- range $name := list "provisioner" "attacher" "resizer" "snapshotter" -}}
+{{- $settings := get $.root.Values.outrigger $name | default dict -}}
 {{- if and $settings.enabled (eq ($settings.nodeDeployment | default false) $.onNode) -}}
 {{- $names = append $names $name -}}
 {{- end -}}
@@ -41,6 +41,11 @@
 {{- else if eq $name "resizer" }}
 {{- $args = append $args (printf "--feature-gates=VolumeAttributesClass=%t" $features.attributesClasses) }}
 {{- $args = append $args (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion) }}
+{{- else if and (eq $name "snapshotter") $features.groupSnapshots }}
+{{- if $.onNode }}
+{{- fail "outrigger.features.groupSnapshots cannot go with outrigger.snapshotter.nodeDeployment: no node is chosen for a group" }}
+{{- end }}
+{{- $args = append $args "--feature-gates=CSIVolumeGroupSnapshot=true" }}
 {{- end }}
 {{ include "outrigger.sidecar" (dict
   "root" $.root "onNode" $.onNode "program" (printf "csi-%s" $name) "portName" $name "settings" (get $values $name)
@@ -48,12 +53,18 @@
 {{- end }}
 {{- end }}
 
+{{/* Not empty if the provisioner fills volumes from VolumeSnapshots. */}}
+{{- define "outrigger.restores" -}}
+{{- $values := .Values.outrigger -}}
+{{- if or $values.features.snapshots ($values.snapshotter).enabled }}true{{ end -}}
+{{- end }}
+
 {{- define "outrigger.provisionerArgs" -}}
 {{- $features := .root.Values.outrigger.features -}}
 {{- $settings := .root.Values.outrigger.provisioner -}}
 {{- /* The provisioner keeps its attributes gate on, so that a claim with a class fails rather than go without. */ -}}
 - --feature-gates=Topology={{ $features.topology }},CrossNamespaceVolumeDataSource={{ $features.crossNamespaceSources }}
-{{- if not $features.snapshots }}
+{{- if not (include "outrigger.restores" .root) }}
 - --snapshot-orphan-sweep-interval=0
 {{- end }}
 {{- if $features.capacity }}

@@ -43,7 +43,7 @@
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch]}
 {{- end }}
-{{- if $features.snapshots }}
+{{- if include "outrigger.restores" .root }}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
 {{- end }}
@@ -71,7 +71,17 @@
 - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get, list, watch]}
 {{- end }}
 {{- end }}
-{{- if or (has "provisioner" $names) (has "resizer" $names) }}
+{{- if has "snapshotter" $names }}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [patch]}
+{{- if $features.groupSnapshots }}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents], verbs: [get, list, watch, patch]}
+- {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [patch]}
+{{- end }}
+{{- end }}
+{{- if or (has "provisioner" $names) (has "resizer" $names) (has "snapshotter" $names) }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 {{- end }}
 {{- if and $features.secrets $names }}
@@ -94,6 +104,7 @@
 {{- end }}
 {{- end }}
 
+{{/* It also takes `rules`, with which the names of the two templates of rules begin. */}}
 {{- define "outrigger.roles" -}}
 {{- $namespace := .root.Release.Namespace -}}
 {{- range $kind := list "ClusterRole" "Role" }}
@@ -105,7 +116,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
-  {{- include (printf "outrigger.rulesOf%s" $kind) $ | trim | nindent 2 }}
+  {{- include (printf "%s%s" ($.rules | default "outrigger.rulesOf") $kind) $ | trim | nindent 2 }}
   {{- if and $isWide $.extraClusterRules }}
   {{- toYaml $.extraClusterRules | nindent 2 }}
   {{- end }}

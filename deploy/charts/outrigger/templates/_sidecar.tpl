@@ -29,6 +29,8 @@
 - port: provisioner
 - port: attacher
 - port: resizer
+- port: snapshotter
+- port: snapshots
 - port: registrar
 - port: liveness
 {{- end }}
@@ -64,7 +66,7 @@ readinessProbe:
 
 {{/*
 One container. It takes root, program, portName, settings and args; liveness and readiness, which are paths; and
-env, mounts, onNode and windows.
+env, mounts, onNode, windows and withoutDriver.
 */}}
 {{- define "outrigger.sidecar" -}}
 {{- $values := .root.Values.outrigger -}}
@@ -83,8 +85,10 @@ env, mounts, onNode and windows.
   {{- $security := $values.securityContext | default dict }}
   {{- if .onNode }}{{ $security = omit $security "runAsUser" "runAsGroup" "runAsNonRoot" }}{{ end }}
   securityContext: {{- toYaml $security | nindent 4 }}
+  {{- if not .withoutDriver }}
   volumeMounts: {{- prepend (.mounts | default list) (dict "name" "socket-dir" "mountPath" "/csi") | toYaml | nindent 4 }}
   {{- $args = append $args "--csi-address=/csi/csi.sock" }}
+  {{- end }}
   {{- end }}
   args: {{- concat $args .args .settings.args | toYaml | nindent 4 }}
   {{- with .env }}
