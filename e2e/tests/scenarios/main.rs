@@ -27,6 +27,7 @@ mod capacity;
 mod certificates;
 mod charts;
 mod claim_metadata;
+mod contents;
 mod credentials;
 mod deleting;
 mod detaching;
@@ -62,6 +63,10 @@ mod runner;
 mod shipping;
 mod slow_secrets;
 mod snapshot_charts;
+mod snapshotter;
+mod snapshotter_faults;
+mod snapshotter_groups;
+mod snapshotter_starting;
 mod soaking;
 mod sources;
 mod stale_lists;
@@ -112,6 +117,10 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         expanding::ALL,
         modifying::ALL,
         resizer_options::ALL,
+        snapshotter::ALL,
+        snapshotter_faults::ALL,
+        snapshotter_groups::ALL,
+        snapshotter_starting::ALL,
         migration::ALL,
         preflight::ALL,
         observing::ALL,

@@ -1,0 +1,105 @@
+//! The snapshotter as the engine sees it.
+
+use anyhow::anyhow;
+use outrigger_common::{
+    cluster,
+    controller::{self, Driver, Sidecar, Term},
+    driver::{self, Capabilities, Connection, ControllerRpc},
+    process::{Fatal, Program, Shutdown, flags::StrayWord},
+};
+use outrigger_proto::csi::{
+    self,
+    group_controller_service_capability::{Type, rpc::Type::CreateDeleteGetVolumeGroupSnapshot},
+};
+
+use crate::{
+    controller::Controller, executor::Executor, family::Family, objects::Scope, options::Options, plan::Settings,
+};
+
+pub const PROGRAM: Program = Program {
+    name: "csi-snapshotter",
+    about: "Takes and deletes a CSI driver's snapshots, as VolumeSnapshotContents ask.",
+    stray_word: StrayWord::EndsFlags,
+    log_target: env!("CARGO_CRATE_NAME"),
+    metrics: &[driver::METRICS, cluster::METRICS],
+};
+
+struct Snapshotter {
+    options: Options,
+    /// `NODE_NAME`, with `--node-deployment`.
+    node: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Profile {
+    lists_snapshots: bool,
+}
+
+/// Runs the sidecar until a shutdown.
+pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
+    options.check()?;
+    let node = options.node_deployment.then(controller::node_name).transpose();
+    let node = node.map_err(|error| Fatal::with_code(255, error))?;
+    controller::run_sidecar(Snapshotter { options, node }, shutdown).await
+}
+
+impl Sidecar for Snapshotter {
+    type Profile = Profile;
+
+    const PROGRAM: &str = PROGRAM.name;
+    const ASKS_NAME_FIRST: bool = true;
+
+    fn options(&self) -> &controller::Options {
+        &self.options.common
+    }
+
+    fn driver_options(&self) -> &driver::Options {
+        &self.options.driver
+    }
+
+    fn lease_name(&self, driver: &str) -> String {
+        format!("external-snapshotter-leader-{driver}")
+    }
+
+    fn event_source(&self, driver: &str, _: &str) -> Option<String> {
+        Some(format!("csi-snapshotter {driver}"))
+    }
+
+    async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
+        let capabilities = Capabilities::ask_controller(driver).await?;
+        if !capabilities.contains(&ControllerRpc::CreateDeleteSnapshot) {
+            return Err(anyhow!("the CSI driver lacks the capability CREATE_DELETE_SNAPSHOT").into());
+        }
+        if self.options.serves_groups
+            && let Err(error) = check_group_support(driver).await
+        {
+            tracing::warn!(err = %error, "The CSI driver may refuse group snapshots");
+        }
+        Ok(Profile { lists_snapshots: capabilities.contains(&ControllerRpc::ListSnapshots) })
+    }
+
+    async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
+        let options = &self.options;
+        let groups = options.serves_groups.then_some((Family::Group, &options.group_naming));
+        for (family, naming) in [(Family::Snapshot, &options.snapshot_naming)].into_iter().chain(groups) {
+            let settings = Settings {
+                naming: naming.clone(),
+                extra_create_metadata: options.extra_create_metadata,
+                lists_snapshots: profile.lists_snapshots,
+                backoff: options.common.backoff,
+            };
+            let scope = Scope { driver: driver.name.clone(), node: self.node.clone() };
+            let executor = Executor { term: term.clone(), driver: driver.clone(), settings };
+            Controller::start(family, scope, executor, options.workers, options.resync_period);
+        }
+        Ok(())
+    }
+}
+
+async fn check_group_support(driver: &Connection) -> anyhow::Result<()> {
+    let reply = driver.call(csi::GroupControllerGetCapabilitiesRequest {}).await?;
+    let mut kinds = reply.capabilities.into_iter().filter_map(|capability| capability.r#type);
+    let is_supported = kinds.any(|Type::Rpc(rpc)| rpc.r#type() == CreateDeleteGetVolumeGroupSnapshot);
+    anyhow::ensure!(is_supported, "it lacks the capability CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT");
+    Ok(())
+}

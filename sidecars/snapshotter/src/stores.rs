@@ -1,0 +1,110 @@
+//! The cached contents and classes of one family, at one API version.
+
+use std::sync::Arc;
+
+use outrigger_common::{
+    cluster::{
+        Key, Kind,
+        api::{Api, ApiError, Encoded, Patch, Selector, Subresource},
+        store::{Status, Store},
+    },
+    snapshot::{SnapshotClass, VolumeGroupSnapshotClass, kind, names::MANAGED_BY},
+};
+
+use crate::{content::Content, family::Family, objects::Scope, plan::Class};
+
+const IF_FORBIDDEN: &str = "no snapshot of this kind is taken or deleted";
+
+pub struct Stores {
+    /// The contents' kind, at the version in use.
+    pub kind: Kind,
+    /// Only those that are not settled, so a ready snapshot takes no memory.
+    pub contents: Store<Arc<Content>>,
+    pub classes: Store<Arc<Class>>,
+    family: Family,
+    scope: Scope,
+}
+
+impl Stores {
+    /// The versions at which the contents of `family` can be used, best first.
+    pub fn versions(family: Family) -> Vec<Kind> {
+        match family {
+            Family::Snapshot => vec![kind::CONTENT],
+            Family::Group => kind::group_versions(kind::GROUP_CONTENT).into(),
+        }
+    }
+
+    /// `version` is one of [`Self::versions`]. None stands for the best.
+    pub fn new(family: Family, scope: &Scope, version: Option<Kind>) -> Self {
+        let unsettled = |content: Option<Content>| content.filter(|content| !content.is_settled()).map(Arc::new);
+        let (for_contents, for_classes) = (scope.clone(), scope.clone());
+        let class = move |class| Some(Arc::new(for_classes.class(class)));
+        let (contents, classes, content_kind, class_kind) = match family {
+            Family::Snapshot => (
+                Store::new(move |object| unsettled(for_contents.content(object))),
+                Store::new(class),
+                kind::CONTENT,
+                kind::CLASS,
+            ),
+            Family::Group => (
+                Store::new(move |object| unsettled(for_contents.group_content(object))),
+                Store::new(move |VolumeGroupSnapshotClass(object)| class(object)),
+                kind::GROUP_CONTENT,
+                kind::GROUP_CLASS,
+            ),
+        };
+        let kind = version.unwrap_or(content_kind);
+        let labels = scope.node.as_ref().map(|node| format!("{MANAGED_BY}={node}"));
+        Self {
+            kind,
+            contents: contents
+                .served_as(kind)
+                .selecting(Selector { labels, ..Selector::default() })
+                .indexed(|content| content.class.as_deref().map(Key::from).into_iter().collect())
+                .starting_from_cache()
+                .if_forbidden(IF_FORBIDDEN),
+            classes: classes.served_as(Kind { api_version: kind.api_version, ..class_kind }).if_forbidden(IF_FORBIDDEN),
+            family,
+            scope: scope.clone(),
+        }
+    }
+
+    /// Whether the API server lacks one of the two kinds at this version.
+    pub fn lacks_a_kind(&self) -> bool {
+        [self.classes.status(), self.contents.status()].contains(&Status::NotServed)
+    }
+
+    pub fn has_foreign_class(&self, content: &Content) -> bool {
+        content.class.as_ref().and_then(|name| self.classes.get(name)).is_some_and(|class| !class.is_ours)
+    }
+
+    pub async fn get_class(&self, api: &Api, name: &str) -> Result<Option<Class>, ApiError> {
+        match self.classes.fetch::<SnapshotClass>(api, &name.into()).await {
+            // No class can have such a name.
+            Err(ApiError::BadRequest(_)) => Ok(None),
+            outcome => Ok(outcome?.map(|class| self.scope.class(class))),
+        }
+    }
+
+    pub async fn get_content(&self, api: &Api, name: &Key) -> Result<Option<Content>, ApiError> {
+        self.decode(self.contents.send(name, api.get_raw(self.kind, name)).await?)
+    }
+
+    pub async fn patch_content(
+        &self,
+        api: &Api,
+        name: &Key,
+        subresource: Subresource,
+        patch: &Patch,
+    ) -> Result<Option<Content>, ApiError> {
+        self.decode(self.contents.patch(api, name, subresource, patch).await?)
+    }
+
+    fn decode(&self, reply: Option<Encoded>) -> Result<Option<Content>, ApiError> {
+        let Some(reply) = reply else { return Ok(None) };
+        Ok(match self.family {
+            Family::Snapshot => self.scope.content(reply.decode()?),
+            Family::Group => self.scope.group_content(reply.decode()?),
+        })
+    }
+}
