@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{Api, Object, describe, merged, text},
     helm,
+    sidecar::Sidecar,
     world::World,
 };
 
@@ -22,6 +23,14 @@ impl Api {
     /// Installs the CRDs of single snapshots.
     pub async fn define_snapshots(&self) -> Result<()> {
         self.define_snapshot_kinds(SNAPSHOT_KINDS).await
+    }
+
+    /// Installs the harness's own CRDs of single snapshots, for objects that the real ones would refuse.
+    pub async fn define_lax_snapshots(&self) -> Result<()> {
+        for kind in SNAPSHOT_KINDS {
+            self.install(kind, minimal_definition(kind, "v1")?).await?;
+        }
+        Ok(())
     }
 
     /// Installs the CRDs of group snapshots.
@@ -119,6 +128,15 @@ impl World {
         let field = format!("bound{kind}ContentName");
         let bound = snapshot.until("it to be bound", |it| it["status"][&field].is_string()).await?;
         Ok(self.api.object(&format!("{kind}Content"), text(&bound["status"][&field])))
+    }
+
+    /// Waits until the snapshot controller has reconciled every earlier change to a VolumeSnapshot, in the way of
+    /// [`crate::markers`].
+    pub async fn until_snapshots_reconciled(&self, controller: &Sidecar) -> Result<()> {
+        let marker = self.snapshot("marker", "marker", json!({"spec": {"volumeSnapshotClassName": "absent"}})).await?;
+        marker.until("the error", |it| it["status"]["error"].is_object()).await?;
+        marker.delete_and_wait().await?;
+        controller.until_idle("snapshot-controller-snapshot").await
     }
 
     fn driver_and_policy(&self) -> Value {

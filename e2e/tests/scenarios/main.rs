@@ -62,7 +62,14 @@ mod roles;
 mod runner;
 mod shipping;
 mod slow_secrets;
+mod snapshot_binding;
 mod snapshot_charts;
+mod snapshot_controller;
+mod snapshot_fixtures;
+mod snapshot_lives;
+mod snapshot_members;
+mod snapshot_release;
+mod snapshot_sources;
 mod snapshotter;
 mod snapshotter_faults;
 mod snapshotter_groups;
@@ -111,6 +118,12 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         provisioning::ALL,
         topology::ALL,
         sources::ALL,
+        snapshot_lives::ALL,
+        snapshot_binding::ALL,
+        snapshot_sources::ALL,
+        snapshot_release::ALL,
+        snapshot_members::ALL,
+        snapshot_controller::ALL,
         deleting::ALL,
         attaching::ALL,
         detaching::ALL,

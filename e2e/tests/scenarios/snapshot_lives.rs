@@ -1,0 +1,83 @@
+//! Whole lives of snapshots, with the snapshot controller, csi-snapshotter and the driver together.
+
+use std::fs;
+
+use outrigger_e2e::roles::Role::Snapshotter;
+use outrigger_proto::csi::{CreateSnapshotRequest, DeleteSnapshotRequest};
+
+use crate::{prelude::*, snapshot_fixtures::*};
+
+scenarios! {
+    same: [
+        a_file_is_restored_from_a_snapshot_and_the_storage_ends_empty @ Alone,
+        a_group_is_taken_and_deleted_as_one @ Alone,
+    ],
+    differs: [one_life_takes_at_most_25_requests_and_2_calls @ Alone],
+}
+
+async fn start_both(w: &World, flags: &str) -> Result<[Sidecar; 2]> {
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    Ok([set_up(w, flags).await?.0, w.start(Snapshotter, flags).await?])
+}
+
+async fn a_file_is_restored_from_a_snapshot_and_the_storage_ends_empty(w: &mut World) -> Result<()> {
+    let _programs = (start_both(w, QUICK_RETRIES).await?, w.start(Provisioner, QUICK_RETRIES).await?);
+    w.class(json!({})).await?;
+    let file_of = |volume: &Object| w.driver.storage().folder_of(&format!("id-{}", volume.name)).join("file");
+    let source = w.claim("source", json!({})).await?;
+    let file = file_of(&w.bound(&source).await?);
+    fs::write(&file, "before")?;
+    let snapshot = w.snapshot("snap", "source", json!({})).await?;
+    snapshot.until_field("/status/readyToUse", true).await?;
+    fs::write(&file, "after")?;
+    source.delete_and_wait().await?;
+
+    let restored = restore(w, &snapshot).await?;
+    assert_eq!(fs::read_to_string(file_of(&w.bound(&restored).await?))?, "before");
+    snapshot.delete_and_wait().await?;
+    restored.delete().await?;
+    wait::until("only the volume of the set-up to remain", || w.driver.storage().folders() == 1).await
+}
+
+async fn a_group_is_taken_and_deleted_as_one(w: &mut World) -> Result<()> {
+    w.api.define_group_snapshots().await?;
+    w.group_class(json!({})).await?;
+    let _programs = start_both(w, &format!("{GROUPS} {QUICK_RETRIES}")).await?;
+    for name in ["a", "b"] {
+        w.bound_claim(name, json!({})).await?.0.patch(json!({"metadata": {"labels": {"group": "db"}}})).await?;
+    }
+    let group = w.group_snapshot("db", json!({})).await?;
+    group.until_field("/status/readyToUse", true).await?;
+    let are_ready = |all: &[Value]| all.len() == 2 && all.iter().all(|it| it["status"]["readyToUse"] == true);
+    w.api.until_listed("VolumeSnapshot", "two ready members", are_ready).await?;
+    assert_eq!(w.driver.storage().snapshots.len(), 2);
+
+    group.delete_and_wait().await?;
+    for kind in ["VolumeSnapshot", "VolumeSnapshotContent", "VolumeGroupSnapshotContent"] {
+        w.api.until_listed(kind, "all to go", <[Value]>::is_empty).await?;
+    }
+    assert!(w.driver.storage().snapshots.is_empty());
+    assert_eq!((w.driver.count::<CreateSnapshotRequest>(), w.driver.count::<DeleteSnapshotRequest>()), (0, 0));
+    Ok(())
+}
+
+async fn one_life_takes_at_most_25_requests_and_2_calls(w: &mut World) -> Result<()> {
+    const LIVES: usize = 5;
+    let _programs = start_both(w, NO_RETRIES).await?;
+    let live = async |name: &str| {
+        let snapshot = w.snapshot(name, "data", json!({})).await?;
+        snapshot.event("SnapshotReady", name).await?;
+        until_held(&w.api.object("PersistentVolumeClaim", "data"), false).await?;
+        snapshot.delete_and_wait().await?;
+        anyhow::Ok(w.plane.audit(&w.name)?.iter().filter(|request| request["verb"] != "watch").count())
+    };
+    let before = live("first").await?;
+    let mut requests = 0;
+    for number in 0..LIVES {
+        requests = live(&format!("snap-{number}")).await? - before;
+    }
+    println!("{requests} requests in {LIVES} lives");
+    assert!(requests <= 25 * LIVES, "{requests} requests in {LIVES} lives");
+    assert_eq!([w.driver.count::<CreateSnapshotRequest>(), w.driver.count::<DeleteSnapshotRequest>()], [LIVES + 1; 2]);
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The VolumeSnapshots and contents that stand for the snapshots of a group.
+
+use std::{
+    fmt::Write,
+    ops::ControlFlow::{Break, Continue},
+    sync::Arc,
+};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use outrigger_common::{
+    cluster::Key,
+    snapshot::{
+        MemberInfo, kind,
+        names::{self, GROUP_HANDLE, finalizer},
+    },
+};
+use serde_json::{Value, json};
+
+use super::{
+    create::annotate_secret,
+    status,
+    step::{Report, Request, Step},
+    view::{Flow, View},
+};
+use crate::{
+    family::Family,
+    records::{Content, Record, Snapshot, Volume, index},
+    resource::{Resource, Target},
+};
+
+/// Goes on once each snapshot that the driver has reported for a dynamic group has its pair of objects.
+pub fn make(view: &View, group: &Snapshot, content: &Content) -> Flow {
+    let Some((details, handle)) = content.group.as_deref().zip(content.group_handle()) else { return Continue(()) };
+    for info in &details.members {
+        Member { view, group, content, handle, info, hash: hash(&group.meta.uid, &info.volume_handle) }.make()?;
+    }
+    Continue(())
+}
+
+/// The VolumeGroupSnapshotContent that has the snapshot of this VolumeSnapshotContent, if it is for the same namespace.
+pub fn group_content(view: &View, snapshot: &Snapshot, content: &Content) -> Option<Arc<Content>> {
+    let handle = content.group_handle().filter(|_| snapshot.family == Family::Single)?;
+    view.filed(Resource::Content(Family::Group), &index::handle(&content.driver, handle))
+        .filter_map(Record::content)
+        .filter(|group| group.snapshot.namespace() == snapshot.meta.key.namespace())
+        .find(|group| snapshot.membership.as_ref().is_none_or(|membership| membership.group == group.snapshot))
+}
+
+/// Makes the group the owner of an imported member.
+pub fn adopt(view: &View, snapshot: &Snapshot, group_content: &Content) -> Flow {
+    let Some(membership) = snapshot.membership.as_ref().filter(|it| it.owner_uid.is_none() && snapshot.is_imported())
+    else {
+        return Continue(());
+    };
+    let target = Resource::Snapshot(Family::Group).object(&group_content.snapshot);
+    let is_bound = |group: &Arc<Snapshot>| group_content.names(group) && !group.meta.is_deleting;
+    if !view.known(&target).and_then(Record::snapshot).as_ref().is_some_and(is_bound) {
+        return Continue(());
+    }
+    // The garbage collector deletes a VolumeSnapshot whose owner is gone.
+    let Some(group) = view.fresh(&target)?.and_then(Record::snapshot).filter(is_bound) else { return Continue(()) };
+    let owners = [&membership.other_owners[..], &[owner(view, &group)]].concat();
+    let request = Request::patch(&snapshot.meta, json!({"metadata": {"ownerReferences": owners}}));
+    Break(Step::write(snapshot.target(), request, Report::event(snapshot.words().reasons.bind_failed)))
+}
+
+fn owner(view: &View, group: &Snapshot) -> OwnerReference {
+    let kind = view.settings.kind(Resource::Snapshot(Family::Group));
+    OwnerReference {
+        api_version: kind.api_version.into(),
+        kind: kind.name.into(),
+        name: group.meta.key.name().into(),
+        uid: group.meta.uid.to_string(),
+        ..OwnerReference::default()
+    }
+}
+
+fn hash(group_uid: &str, volume_handle: &str) -> String {
+    let mut hex = String::new();
+    for byte in digest(&SHA256, format!("{group_uid}{volume_handle}").as_bytes()).as_ref() {
+        let _ = write!(hex, "{byte:02x}");
+    }
+    hex
+}
+
+/// One entry of a group's `volumeSnapshotInfoList`.
+struct Member<'a> {
+    view: &'a View<'a>,
+    group: &'a Snapshot,
+    /// The group's content, and the handle in its status.
+    content: &'a Content,
+    handle: &'a str,
+    info: &'a MemberInfo,
+    /// The end of the names of both objects.
+    hash: String,
+}
+
+impl Member<'_> {
+    /// The VolumeSnapshot comes first, so that its content is bound and protected from its creation.
+    fn make(&self) -> Flow {
+        let key = Key::new(self.group.meta.key.namespace(), &format!("snapshot-{}", self.hash));
+        let target = Resource::Snapshot(Family::Single).object(&key);
+        let Some(snapshot) = self.view.known(&target).and_then(Record::snapshot) else {
+            return self.create(target, self.new_snapshot(&key)?);
+        };
+        if !snapshot.is_owned_by(self.group) {
+            return self.fail(&format!("the VolumeSnapshot {key} exists, and does not belong to the group"));
+        }
+        let target = snapshot.content_target();
+        let Some(content) = self.view.known(&target).and_then(Record::content) else {
+            let content = self.new_content(&snapshot, &target.key)?;
+            return self.create(target, content);
+        };
+        // Upstream's controller makes the content first, and may have stopped before binding it.
+        if content.is_meant_for(&snapshot) {
+            let patch = json!({"spec": {"volumeSnapshotRef": {"uid": snapshot.meta.uid}}});
+            return self.write(target, Request::patch(&content.meta, patch));
+        }
+        if !content.names(&snapshot) {
+            return self.fail(&format!("the VolumeSnapshotContent {} is bound to another VolumeSnapshot", target.key));
+        }
+        let status = self.missing_status(&content);
+        if status.is_null() { Continue(()) } else { self.write(target, Request::status(&content.meta, &status)) }
+    }
+
+    fn new_snapshot(&self, key: &Key) -> Flow<Value> {
+        let claim = self.volume()?.and_then(|volume| volume.claim.clone()).unwrap_or_default();
+        Continue(json!({
+            "apiVersion": kind::SNAPSHOT.api_version,
+            "kind": kind::SNAPSHOT.name,
+            "metadata": {
+                "name": key.name(),
+                "namespace": key.namespace(),
+                "ownerReferences": [owner(self.view, self.group)],
+                "finalizers": [finalizer::IN_GROUP, finalizer::SOURCE],
+            },
+            "spec": {"source": {"persistentVolumeClaimName": claim.name()}},
+        }))
+    }
+
+    fn new_content(&self, snapshot: &Snapshot, name: &Key) -> Flow<Value> {
+        let (key, uid) = (&snapshot.meta.key, &snapshot.meta.uid);
+        let mut content = json!({
+            "apiVersion": kind::CONTENT.api_version,
+            "kind": kind::CONTENT.name,
+            "metadata": {
+                "name": name.as_str(),
+                "annotations": {GROUP_HANDLE: self.handle},
+                "finalizers": [names::CONTENT.finalizer],
+            },
+            "spec": {
+                "driver": self.content.driver,
+                "deletionPolicy": self.content.policy,
+                "source": {"volumeHandle": self.info.volume_handle},
+                "volumeSnapshotRef":
+                    {"kind": kind::SNAPSHOT.name, "namespace": key.namespace(), "name": key.name(), "uid": uid},
+            },
+        });
+        if let Some(volume) = self.volume()? {
+            content["spec"]["sourceVolumeMode"] = json!(volume.mode);
+        }
+        let secret = self.content.group.as_ref().and_then(|group| group.secret.as_ref());
+        annotate_secret(&mut content, &names::CONTENT, secret);
+        Continue(content)
+    }
+
+    /// What the entry adds to the content's status. It takes nothing back that csi-snapshotter has learnt.
+    fn missing_status(&self, content: &Content) -> Value {
+        let (info, mut status) = (self.info, Value::Null);
+        if !content.has_handle {
+            status["snapshotHandle"] = json!(info.snapshot_handle);
+        }
+        if content.group_handle().is_none() {
+            status["volumeGroupSnapshotHandle"] = json!(self.handle);
+        }
+        if content.creation_time.is_none() && info.creation_time.is_some() {
+            status["creationTime"] = json!(info.creation_time);
+        }
+        if content.restore_size.is_none() && info.restore_size.is_some() {
+            status["restoreSize"] = json!(info.restore_size);
+        }
+        if content.ready_to_use < info.ready_to_use {
+            status["readyToUse"] = json!(info.ready_to_use);
+        }
+        status
+    }
+
+    /// The one PV that has the entry's volume.
+    fn volume(&self) -> Flow<Option<Arc<Volume>>> {
+        let index_key = index::handle(&self.content.driver, &self.info.volume_handle);
+        let mut volumes = self.view.filed(Resource::Volume, &index_key).filter_map(Record::volume);
+        match (volumes.next(), volumes.next()) {
+            (Some(volume), None) if volume.claim.is_some() => Continue(Some(volume)),
+            (first, second) => {
+                self.view.sync(Resource::Volume)?;
+                Continue(first.filter(|_| second.is_none()))
+            }
+        }
+    }
+
+    fn create(&self, target: Target, object: Value) -> Flow {
+        self.view.fresh(&self.group.target())?;
+        self.write(target, Request::Create(object))
+    }
+
+    fn write(&self, target: Target, request: Request) -> Flow {
+        Break(Step::write(target, request, self.report()))
+    }
+
+    fn fail(&self, cause: &str) -> Flow {
+        Break(status::fail(self.view, self.group, self.report(), &format!("Cannot create a member: {cause}")))
+    }
+
+    fn report(&self) -> Report {
+        Report::status(self.group.words().reasons.creation_failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_member_is_named_by_the_sha_256_of_the_uid_and_the_volume() {
+        assert_eq!(super::hash("a", "bc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    }
+}

@@ -1,0 +1,92 @@
+//! Start-up: the wait for the CRDs, and then the election.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use outrigger_common::{
+    cluster::{self, api::Api},
+    controller::{Identity, ReadinessGate, Runtime, Term},
+    process::{Fatal, Program, Shutdown, flags::StrayWord},
+    retry::{Backoff, LastError},
+    snapshot::kind,
+    text::with_causes,
+};
+use tokio::time::{sleep, timeout};
+
+use crate::{controller::Controller, operations, options::Options, plan::Settings, resource::Resource};
+
+pub const PROGRAM: Program = Program {
+    name: "snapshot-controller",
+    about: "Binds VolumeSnapshots to their contents and orders their deletion, for every CSI driver of a cluster.",
+    stray_word: StrayWord::EndsFlags,
+    log_target: env!("CARGO_CRATE_NAME"),
+    metrics: &[operations::METRICS, cluster::METRICS],
+};
+
+const MIN_CRD_DEADLINE: Duration = Duration::from_secs(1);
+const CRD_BACKOFF: Backoff = Backoff { start: Duration::from_millis(100), max: Duration::from_secs(2) };
+
+/// Runs the controller until a shutdown.
+pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
+    if options.workers == 0 {
+        return Err(anyhow!("--worker-threads must be at least 1").into());
+    }
+    let runtime = Runtime::start(&options.common, PROGRAM.name, 1, ReadinessGate::always_open()).await?;
+    operations::show_in_flight(0);
+    let Some(settings) = shutdown.run_until_cancelled(wait_for_crds(runtime.api(), &options)).await else {
+        return Ok(());
+    };
+    let settings = settings?;
+    let identity = Identity {
+        lease: "snapshot-controller-leader".into(),
+        event_source: Some(PROGRAM.name.into()),
+        host: gethostname::gethostname().display().to_string(),
+    };
+    let start = async |term: &Term, (): &()| {
+        Controller::start(term, &options, settings).await;
+        Ok(())
+    };
+    runtime.run(identity, shutdown, start).await
+}
+
+/// The stock Deployment has no probe. It takes a pod that outlives this wait for one that can work.
+async fn wait_for_crds(api: &Api, options: &Options) -> anyhow::Result<Settings> {
+    let deadline = options.crd_deadline.max(MIN_CRD_DEADLINE);
+    let mut cause = "the API server has not answered".to_owned();
+    let wait = async {
+        let (mut failures, mut last_error) = (0_u32, LastError::default());
+        loop {
+            match check_crds(api, options).await {
+                Ok(settings) => return settings,
+                Err(error) => cause = with_causes(&*error),
+            }
+            if last_error.is_new(&cause) {
+                tracing::warn!(err = cause, "Waiting for the snapshot CRDs");
+            }
+            failures = failures.saturating_add(1);
+            sleep(CRD_BACKOFF.after(failures)).await;
+        }
+    };
+    let outcome = timeout(deadline, wait).await;
+    outcome.map_err(|_| anyhow!("the snapshot CRDs are not usable after {deadline:?}: {cause}"))
+}
+
+async fn check_crds(api: &Api, options: &Options) -> anyhow::Result<Settings> {
+    let mut settings = Settings {
+        records_volume_mode: options.records_volume_mode,
+        is_distributed: options.is_distributed,
+        group_api: None,
+    };
+    if options.serves_groups {
+        let served = api.first_served(&kind::group_versions(kind::GROUP)).await?;
+        let served = served.context("CSIVolumeGroupSnapshot is on, and volumegroupsnapshots are not served")?;
+        settings.group_api = Some(served.api_version);
+    }
+    for family in settings.families() {
+        for resource in [Resource::Snapshot(*family), Resource::Content(*family), Resource::Class(*family)] {
+            let kind = settings.kind(resource);
+            api.check_listable(kind).await.with_context(|| format!("cannot list {}", kind.plural))?;
+        }
+    }
+    Ok(settings)
+}

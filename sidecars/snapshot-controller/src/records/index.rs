@@ -1,0 +1,93 @@
+//! The keys under which records are filed. A ready snapshot outside a group has none, and nor has its content.
+
+use outrigger_common::cluster::Key;
+
+use super::{Record, Source};
+
+pub fn keys_of(record: &Record) -> Vec<Key> {
+    let mut keys = Vec::new();
+    match record {
+        Record::Snapshot(snapshot) => {
+            keys.extend(snapshot.membership.as_ref().map(|membership| member_of(&membership.group)));
+            if !snapshot.is_ready() {
+                keys.push(snapshot.class.as_deref().map_or_else(without_class, |name| with_class(name)));
+                keys.extend(match &snapshot.source {
+                    Source::Claim(claim) => Some(taken_of(claim)),
+                    Source::Selector(_) => Some(selecting_in(snapshot.meta.key.namespace())),
+                    Source::Content(content) => Some(importing(content)),
+                    Source::Member | Source::Invalid => None,
+                });
+            }
+        }
+        Record::Content(content) => {
+            keys.extend(content.group_handle().map(|group| handle(&content.driver, group)));
+            keys.extend(content.meta.is_deleting.then(|| deleted_content_of(&content.snapshot)));
+        }
+        Record::Claim(claim) => {
+            keys.extend(claim.restores.as_ref().map(restoring));
+            keys.extend(claim.is_held().then(|| held_in(claim.meta.key.namespace())));
+        }
+        Record::Volume(volume) => keys.extend(volume.csi.as_ref().map(|(driver, id)| handle(driver, id))),
+        Record::Class(_) | Record::Node(_) => keys.push(all()),
+    }
+    keys
+}
+
+/// Every class, or every Node.
+pub fn all() -> Key {
+    key("all", "")
+}
+
+/// The VolumeSnapshots whose owner or status names this group.
+pub fn member_of(group: &Key) -> Key {
+    key("member", group.as_str())
+}
+
+/// The unready snapshots that name this class.
+pub fn with_class(class: &str) -> Key {
+    key("class", class)
+}
+
+/// The unready snapshots that name no class.
+pub fn without_class() -> Key {
+    key("classless", "")
+}
+
+/// The unready VolumeSnapshots of this claim.
+pub fn taken_of(claim: &Key) -> Key {
+    key("claim", claim.as_str())
+}
+
+/// The unready dynamic groups of a namespace.
+pub fn selecting_in(namespace: &str) -> Key {
+    key("selecting", namespace)
+}
+
+/// The unready snapshots that import this content.
+pub fn importing(content: &Key) -> Key {
+    key("importing", content.as_str())
+}
+
+/// The contents that have this group handle, or the PVs that have this volume handle.
+pub fn handle(driver: &str, handle: &str) -> Key {
+    key("handle", &format!("{driver}/{handle}"))
+}
+
+/// The contents that are being deleted, and refer to a snapshot of this name.
+pub fn deleted_content_of(snapshot: &Key) -> Key {
+    key("deleted", snapshot.as_str())
+}
+
+/// The pending claims that are to be filled from this VolumeSnapshot.
+pub fn restoring(snapshot: &Key) -> Key {
+    key("restoring", snapshot.as_str())
+}
+
+/// The claims of a namespace that have our finalizer.
+pub fn held_in(namespace: &str) -> Key {
+    key("held", namespace)
+}
+
+fn key(index: &str, value: &str) -> Key {
+    format!("{index}:{value}").as_str().into()
+}
