@@ -56,6 +56,14 @@ FROM controller-base AS csi-resizer
 COPY --from=linux-build /out/csi-resizer /
 ENTRYPOINT ["/csi-resizer"]
 
+FROM controller-base AS csi-snapshotter
+COPY --from=linux-build /out/csi-snapshotter /
+ENTRYPOINT ["/csi-snapshotter"]
+
+FROM controller-base AS snapshot-controller
+COPY --from=linux-build /out/snapshot-controller /
+ENTRYPOINT ["/snapshot-controller"]
+
 FROM node-base AS csi-node-driver-registrar
 COPY --from=linux-build /out/csi-node-driver-registrar /
 ENTRYPOINT ["/csi-node-driver-registrar"]

@@ -11,6 +11,12 @@ images:
   - name: (.*/)?(csi-resizer|kubernetes-csi/external-resizer)
     newName: localhost/outrigger/csi-resizer
     newTag: v0.1.0
+  - name: (.*/)?csi-snapshotter
+    newName: localhost/outrigger/csi-snapshotter
+    newTag: v0.1.0
+  - name: (.*/)?snapshot-controller
+    newName: localhost/outrigger/snapshot-controller
+    newTag: v0.1.0
   - name: (.*/)?(csi-node-driver-registrar|kubernetes-csi/node-driver-registrar)
     newName: localhost/outrigger/csi-node-driver-registrar
     newTag: v0.1.0

@@ -20,8 +20,15 @@ const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
 /// it calls (`mount` and `umount`), separated as in `PATH`.
 const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
 
-pub const SIDECARS: [&str; 5] =
-    ["csi-provisioner", "csi-attacher", "csi-resizer", "csi-node-driver-registrar", "livenessprobe"];
+pub const SIDECARS: [&str; 7] = [
+    "csi-provisioner",
+    "csi-attacher",
+    "csi-resizer",
+    "csi-node-driver-registrar",
+    "livenessprobe",
+    "csi-snapshotter",
+    "snapshot-controller",
+];
 
 #[derive(Clone)]
 pub struct Binaries {

@@ -1,4 +1,4 @@
-//! A driver and the five sidecars in one pod, as a vendor's manifest for upstream's images would have them.
+//! A driver and all seven programs in one pod, as a vendor's manifest for upstream's images would have them.
 
 use std::{fs, time::Duration};
 
@@ -12,21 +12,29 @@ use crate::{
     cluster::{IMAGE, image, node},
     life_cycle::{self, Narrator},
     roles::{self, Role},
+    snapshot_life,
     world::World,
 };
 
 const POD: &str = "driver";
 
-/// Deploys the pod, takes a volume through its life, and gives each sidecar's metrics.
+/// Deploys the pod, takes a volume and a snapshot through their lives, and gives each sidecar's metrics.
 pub async fn serve_one_life(world: &World, narrator: &mut Narrator<impl FnMut(&str, Duration)>) -> Result<Vec<String>> {
+    world.api.define_snapshots().await?;
     let pod = deploy(world).await?;
     world.class(json!({})).await?;
+    world.snapshot_class(json!({})).await?;
     let is_ready = |pod: &Value| {
         pod["status"]["containerStatuses"].as_array().is_some_and(|all| all.iter().all(|it| it["ready"] == true))
     };
     let live = async {
         pod.until("the driver's pod to be ready", is_ready).await?;
-        life_cycle::on_node(world, narrator).await
+        life_cycle::on_node(world, narrator).await?;
+        // The snapshot's steps look into the test driver's folders.
+        if hostpath_programs().is_empty() {
+            snapshot_life::on_node(world, narrator).await?;
+        }
+        anyhow::Ok(())
     };
     let outcome = live.await;
     let mut metrics = Vec::new();
@@ -58,7 +66,7 @@ async fn deploy(world: &World) -> Result<Object> {
     )
     .await?;
     api.create("ServiceAccount", POD, json!({})).await?;
-    for role in Role::ALL {
+    for role in Role::ALL.into_iter().chain([Role::Snapshotter, Role::SnapshotController]) {
         roles::grant_stock(api, POD, role, |_, _| false).await?;
     }
 
@@ -84,10 +92,14 @@ async fn deploy(world: &World) -> Result<Object> {
             "livenessprobe" => "--probe-timeout=10s".into(),
             _ => "--leader-election".into(),
         };
+        let mut arguments = vec![format!("--http-endpoint=:{port}"), own_flag];
+        if program != Role::SnapshotController.program() {
+            arguments.push("--csi-address=/csi/csi.sock".into());
+        }
         containers.push(json!({
             "name": program,
             "image": image::of(program),
-            "args": ["--csi-address=/csi/csi.sock", format!("--http-endpoint=:{port}"), own_flag],
+            "args": arguments,
             "securityContext": {"readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
             "volumeMounts": [socket, {"name": "registry", "mountPath": "/registration"}],
         }));

@@ -14,6 +14,7 @@ pub mod prometheus;
 pub mod proxy;
 pub mod roles;
 pub mod sidecar;
+pub mod snapshot_life;
 pub mod snapshots;
 pub mod soak;
 pub mod wait;

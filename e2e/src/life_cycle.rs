@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{api::Object, cluster::node, roles::Role, wait, world::World};
 
-const GREETING: &str = "written by the first pod";
+pub(crate) const GREETING: &str = "written by the first pod";
 
 /// Is told of each step when it is done, and how long it took.
 pub struct Narrator<F> {
@@ -124,7 +124,7 @@ async fn grow(claim: &Object) -> Result<Value> {
     claim.until_field("/status/capacity/storage", "2Gi").await
 }
 
-/// How many volumes there are, whichever driver made them.
+/// How many volumes and snapshots there are, whichever driver made them.
 pub fn stored(world: &World) -> usize {
     fs::read_dir(world.storage_folder()).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()).count()
 }

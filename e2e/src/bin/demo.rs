@@ -1,4 +1,4 @@
-//! Brings up a throw-away cluster and takes one volume through its whole life.
+//! Brings up a throw-away cluster and takes a volume and a snapshot through their whole lives.
 
 use std::{collections::BTreeMap, process::ExitCode};
 
@@ -11,7 +11,7 @@ use outrigger_e2e::{
     },
     driver_pod,
     life_cycle::{self, Narrator},
-    process,
+    process, snapshot_life,
     world::World,
 };
 
@@ -40,18 +40,23 @@ async fn main() -> Result<ExitCode> {
     };
     let world = World::new(plane, &binaries).await?;
     narrator.done(if node.is_some() { "The control plane and a node are ready" } else { "The control plane is ready" });
-    let lived = match node {
-        Some(_) => driver_pod::serve_one_life(&world, &mut narrator).await,
-        None => life_cycle::on_control_plane(&world, &mut narrator).await,
+    let live = async {
+        if node.is_some() {
+            return driver_pod::serve_one_life(&world, &mut narrator).await;
+        }
+        let mut metrics = life_cycle::on_control_plane(&world, &mut narrator).await?;
+        metrics.push(snapshot_life::on_control_plane(&world, &mut narrator).await?);
+        Ok(metrics)
     };
+    let lived = live.await;
     let metrics =
         lived.with_context(|| world.logs().iter().map(|log| process::tail(log)).collect::<Vec<_>>().join("\n"))?;
 
-    println!("\nThe sidecars' calls for this volume, from their /metrics:");
+    println!("\nThe sidecars' calls, from their /metrics:");
     let series = metrics
         .iter()
         .flat_map(|text| text.lines())
-        .filter(|line| line.starts_with(METRIC) && line.contains("Volume\""));
+        .filter(|line| line.starts_with(METRIC) && (line.contains("Volume\"") || line.contains("Snapshot\"")));
     let by_call: BTreeMap<_, _> = series
         .filter(|line| !line.contains("_bucket"))
         .map(|line| ((line.split(['{', '}']).nth(1), line), line))

@@ -14,7 +14,11 @@ async fn main() -> Result<()> {
     let driver = Driver::start(name, socket.as_ref(), volumes.as_ref())?;
     driver.storage().expands_on_node = true;
     driver.storage().is_shared = true;
-    driver.storage().controller.extend([ControllerRpc::GetCapacity, ControllerRpc::ModifyVolume]);
+    driver.storage().controller.extend([
+        ControllerRpc::GetCapacity,
+        ControllerRpc::ModifyVolume,
+        ControllerRpc::CreateDeleteSnapshot,
+    ]);
     // The sidecars may run as any user.
     std::fs::set_permissions(socket, Permissions::from_mode(0o666))?;
     signal(SignalKind::terminate())?.recv().await;

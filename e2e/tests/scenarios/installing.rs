@@ -9,9 +9,13 @@ use outrigger_e2e::{
     life_cycle::{self, Narrator},
     process::{self, Process},
     prometheus::Prometheus,
+    snapshot_life,
 };
 
-use crate::prelude::*;
+use crate::{
+    journal::{ORPHAN_LABEL, delete_orphan},
+    prelude::*,
+};
 
 scenarios! {
     differs: [a_driver_is_installed_watched_upgraded_and_removed @ Node],
@@ -22,6 +26,7 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     for kind in ["PodMonitor", "PrometheusRule"] {
         w.api.define(kind).await?;
     }
+    w.api.define_snapshots().await?;
     w.api.object("ServiceAccount", "default").until("the default account", |_| true).await?;
     w.api.within("kube-node-lease").object("Lease", node::NAME).until("the node's Lease", |_| true).await?;
     w.api.object("ConfigMap", "kube-root-ca.crt").until("the cluster's certificate", |_| true).await?;
@@ -32,6 +37,7 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     let rules = named("PrometheusRule").await?;
     let prometheus = Prometheus::start(w, &named("PodMonitor").await?, &rules).await?;
     life_cycle::on_node(w, &mut Narrator::new(|_, _| {})).await?;
+    snapshot_life::on_node(w, &mut Narrator::new(|_, _| {})).await?;
     every_query_names_what_exists(w, &prometheus, &rules).await?;
     drop(prometheus);
     only_the_provisioner_writes_the_journal(w).await?;
@@ -57,15 +63,17 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     finish(w, w.tool("helm")?.args(["uninstall", RELEASE, "--wait", "--cascade=foreground"])).await?;
     w.api.object("CSINode", node::NAME).until_field("/spec/drivers", Value::Null).await?;
     let driver = w.driver_name().replace('.', "-");
-    let leases = ["external-attacher-leader-", "external-resizer-", ""]
-        .map(|stem| format!("lease.coordination.k8s.io/{stem}{driver}"));
+    let leases = ["external-attacher-leader-", "external-resizer-", "external-snapshotter-leader-", ""]
+        .map(|stem| format!("{stem}{driver}"));
+    let leases = leases.into_iter().chain(["snapshot-controller-leader".into()]);
+    let leases: BTreeSet<_> = leases.map(|name| format!("lease.coordination.k8s.io/{name}")).collect();
     // Helm can return before the pods have terminated.
     let is_ending =
         |name: &String| ["pod/", "replicaset.", "deployment.", "daemonset."].iter().any(|kind| name.starts_with(kind));
     let left = wait::find("the workloads to go", async || {
         Ok(Some(&everything(w)? - &before).filter(|left| !left.iter().any(is_ending)))
     });
-    assert_eq!(left.await?, leases.into());
+    assert_eq!(left.await?, leases);
     Ok(())
 }
 
@@ -87,10 +95,13 @@ fn values(w: &World) -> Value {
             "driverName": w.driver_name(),
             "securityContext": {"runAsUser": 12345, "runAsNonRoot": true},
             "features": {"capacity": true, "attributesClasses": true},
+            "snapshotter": {"enabled": true},
         },
         "driver": {"image": IMAGE},
         "csiDriver": {"ephemeral": true},
         "storageClasses": [{"name": w.own("class")}],
+        "volumeSnapshotClasses": [{"name": w.own("class"), "deletionPolicy": "Delete"}],
+        "snapshotController": {"enabled": true},
         "controller": driver,
         "node": driver,
         "monitoring": {"podMonitor": true, "alerts": true, "dashboard": true},
@@ -130,17 +141,19 @@ async fn every_query_names_what_exists(w: &World, prometheus: &Prometheus, rules
     for query in queries.iter().inspect(|queries| assert!(!queries.is_empty())).flatten() {
         wait::find(&format!("the names in {query}"), async || {
             let mut unknown = prometheus.unknown_names(query)?;
-            // This one has no series while the node is healthy.
-            unknown.remove("csi_sidecar_topology_conflict");
+            // This one has no series while the node is healthy, so nothing shows its label either.
+            if unknown.remove("csi_sidecar_topology_conflict") {
+                unknown.remove("job");
+            }
             Ok(unknown.is_empty().then_some(()))
         })
         .await?;
     }
     let misspelt = prometheus.unknown_names("sum by (jbo) (up) + csi_sidecar_registerd")?;
     assert_eq!(misspelt, ["csi_sidecar_registerd", "jbo"].map(String::from).into());
-    // Four sidecars in each of two controller pods, and two on the node.
+    // Five sidecars in each of two controller pods, two on the node, and two snapshot controllers.
     for healthy in
-        ["sum(up) == 10", "count(outrigger:leaders:sum == 1) == 3", "csi_sidecar_journal_active == 1", "absent(ALERTS)"]
+        ["sum(up) == 14", "count(outrigger:leaders:sum == 1) == 5", "csi_sidecar_journal_active == 1", "absent(ALERTS)"]
     {
         wait::find(healthy, async || Ok(prometheus.query(healthy)?.pop())).await?;
     }
@@ -194,7 +207,12 @@ async fn an_upgrade_in_mid_burst_loses_nothing(w: &World, upgrade: &mut Command)
     let volumes = many(kept.len(), async |number| w.bound(&kept[number]).await).await?;
     assert!(volumes.iter().all(|volume| w.storage_folder().join(format!("id-{}", volume.name)).exists()));
     many(kept.len(), async |number| kept[number].delete().await).await?;
-    w.api.until_listed("Lease", "an empty journal", |all| all.len() == 3).await?;
-    w.api.until_listed("PersistentVolume", "the deletes", <[Value]>::is_empty).await?;
+    w.api.until_listed("Lease", "an empty journal", |all| all.len() == 5).await?;
+    // A claim that went while its call passed from one leader to the next has left an orphan PV.
+    let are_orphans = |all: &[Value]| all.iter().all(|volume| volume["metadata"]["labels"][ORPHAN_LABEL] == "true");
+    w.api.until_listed("PersistentVolume", "the deletes", are_orphans).await?;
+    for orphan in w.api.list("PersistentVolume").await? {
+        delete_orphan(&w.api.object("PersistentVolume", text(&orphan["metadata"]["name"]))).await?;
+    }
     wait::until("an empty storage", || life_cycle::stored(w) == 0).await
 }

@@ -14,7 +14,7 @@ use crate::prelude::*;
 
 scenarios! {
     differs: [
-        the_kustomize_component_swaps_the_five_images_and_nothing_else,
+        the_kustomize_component_swaps_the_seven_images_and_nothing_else,
         the_add_ons_install_the_chart_in_every_cluster_that_does_not_opt_out,
         the_workflows_are_well_formed,
     ],
@@ -24,14 +24,14 @@ fn read(path: &str) -> Result<String> {
     Ok(fs::read_to_string(checkout().join(path))?)
 }
 
-async fn the_kustomize_component_swaps_the_five_images_and_nothing_else(w: &mut World) -> Result<()> {
+async fn the_kustomize_component_swaps_the_seven_images_and_nothing_else(w: &mut World) -> Result<()> {
     let digest = format!("@sha256:{}", "0".repeat(64));
     let spellings = [("example.com/sig-storage/", ":v1.2.3"), ("mirror:5000/", &*digest), ("", "")];
     let swapped =
         SIDECARS.iter().flat_map(|name| spellings.map(|(head, tail)| (format!("{head}{name}{tail}"), image::of(name))));
     let renamed = ("example.com/kubernetes-csi/external-attacher:v4-build".into(), image::of("csi-attacher"));
-    let others =
-        ["example.com/csi-snapshotter:v8", "example.com/my-csi-provisioner:v1"].map(|it| (it.into(), it.into()));
+    let others = ["example.com/snapshot-conversion-webhook:v8", "example.com/my-csi-provisioner:v1"]
+        .map(|it| (it.into(), it.into()));
     let (before, after): (Vec<String>, Vec<String>) = swapped.chain([renamed]).chain(others).unzip();
     let deployment = |images: &[String]| {
         let containers: Value = images

@@ -6,7 +6,7 @@ use outrigger_e2e::{
 };
 
 use crate::{
-    charts::{SNAPSHOT_CONTROLLER, grants, pod_of},
+    charts::{SNAPSHOT_CONTROLLER, Workload, grants, pod_of},
     prelude::*,
 };
 
@@ -15,6 +15,7 @@ scenarios! {
         a_wrong_snapshot_value_is_named_in_the_error,
         snapshots_add_only_their_own_containers_and_rules,
         the_chart_names_missing_crds_and_warns_of_a_second_controller @ Alone,
+        a_node_takes_a_snapshot_with_the_per_node_layouts_flags_and_roles @ Alone,
     ],
 }
 
@@ -87,5 +88,26 @@ async fn the_chart_names_missing_crds_and_warns_of_a_second_controller(w: &mut W
     let groups = merged(controller, json!({"outrigger": {"features": {"groupSnapshots": true}}}));
     let error = install(&groups).unwrap_err().to_string();
     assert!(error.contains("needs the group snapshot CRDs"), "{error}");
+    Ok(())
+}
+
+async fn a_node_takes_a_snapshot_with_the_per_node_layouts_flags_and_roles(w: &mut World) -> Result<()> {
+    let key = w.enable_topology();
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    w.api.define_snapshots().await?;
+    let [node, _] = w.node("here", &key, "local").await?;
+    let affinity =
+        json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": ["local"]}]}]});
+    w.bound_claim("data", json!({"spec": {"nodeAffinity": {"required": affinity}}})).await?;
+    let values = merged(example("per-node")?, classes(&[json!({"default": true})]));
+    let _snapshotter = Workload::install(w, values.clone(), "node").await?.start(w, "csi-snapshotter").await?;
+    let _controller = Workload::install(w, values, SNAPSHOT_CONTROLLER).await?.start(w, SNAPSHOT_CONTROLLER).await?;
+
+    let snapshot = w.snapshot("backup", "data", json!({"spec": {"volumeSnapshotClassName": null}})).await?;
+    snapshot.until_field("/status/readyToUse", true).await?;
+    let content = w.content_of(&snapshot).await?.read().await?;
+    assert_eq!(content["metadata"]["labels"]["snapshot.storage.kubernetes.io/managed-by"], node.name);
+    snapshot.delete_and_wait().await?;
+    assert!(w.driver.storage().snapshots.is_empty());
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! csi-snapshotter takes, imports and deletes snapshots.
 
+use outrigger_e2e::{life_cycle::Narrator, snapshot_life};
 use outrigger_proto::csi::GetPluginInfoRequest;
 
 use crate::{contents::*, prelude::*};
@@ -14,6 +15,7 @@ scenarios! {
         a_refused_snapshot_shows_its_error_and_goes_without_a_delete_call,
         other_drivers_contents_are_left_alone,
         each_node_serves_the_contents_that_have_its_label,
+        a_file_comes_back_from_a_snapshot_of_a_deleted_volume @ Alone,
     ],
     differs: [
         a_snapshots_life_takes_two_calls_and_six_requests,
@@ -281,4 +283,9 @@ async fn a_content_that_does_not_decode_holds_up_no_other(w: &mut World) -> Resu
     snapshotter.until_logged(&bad.name).await?;
     assert_eq!(stored_snapshots(w), [id_of("good")]);
     Ok(())
+}
+
+async fn a_file_comes_back_from_a_snapshot_of_a_deleted_volume(w: &mut World) -> Result<()> {
+    w.class(json!({})).await?;
+    snapshot_life::on_control_plane(w, &mut Narrator::new(|_, _| {})).await.map(drop)
 }
