@@ -92,6 +92,27 @@ tests:
           - exp_labels: {severity: warning, job: j, operation: delete}
             exp_annotations: {summary: Work in the queue delete has waited for over 15 minutes.}
 
+  - name: a snapshot may upload for hours, and its failing calls count
+    interval: 1m
+    input_series:
+      - {series: 'csi_sidecar_oldest_waiting_seconds{job="j", operation="snapshot"}', values: 0+60x200}
+      - {series: 'csi_sidecar_oldest_waiting_seconds{job="j", operation="volume-group-snapshot"}', values: 7200+0x200}
+      - series: csi_sidecar_duration_seconds_count{job="j", driver_name="d", method_name="DeleteSnapshot", migrated="false", grpc_status_code="Internal"}
+        values: 0+60x60
+    alert_rule_test:
+      - {alertname: OutriggerBacklog, eval_time: 60m}
+      - {alertname: OutriggerSnapshotSlow, eval_time: 60m}
+      - alertname: OutriggerSnapshotSlow
+        eval_time: 200m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, operation: snapshot}
+            exp_annotations: {summary: A snapshot in the queue snapshot has waited for over 3 hours to be ready or deleted.}
+      - alertname: OutriggerCallsFailing
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, driver_name: d, method_name: DeleteSnapshot, migrated: "false"}
+            exp_annotations: {summary: d fails over a quarter of DeleteSnapshot (migrated=false).}
+
   - name: what a former leader last saw is ignored
     interval: 1m
     input_series:

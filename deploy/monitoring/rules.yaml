@@ -6,18 +6,18 @@ groups:
       - record: outrigger:calls:rate15m
         expr: |
           sum by (job, driver_name, method_name, migrated) (
-            rate(csi_sidecar_duration_seconds_count{job!="", method_name=~".*Volume"}[15m]))
+            rate(csi_sidecar_duration_seconds_count{job!="", method_name=~".*(Volume|Snapshots?)"}[15m]))
       - record: outrigger:call_failures:ratio_rate15m
         expr: |
           (
             sum by (job, driver_name, method_name, migrated) (
-              rate(csi_sidecar_duration_seconds_count{job!="", method_name=~".*Volume", grpc_status_code!="OK"}[15m]))
+              rate(csi_sidecar_duration_seconds_count{job!="", method_name=~".*(Volume|Snapshots?)", grpc_status_code!="OK"}[15m]))
             or 0 * outrigger:calls:rate15m{job!=""}
           ) / outrigger:calls:rate15m{job!=""}
       - record: outrigger:call_duration_seconds:p99_15m
         expr: |
           histogram_quantile(0.99, sum by (le, job, driver_name, method_name, migrated) (
-            rate(csi_sidecar_duration_seconds_bucket{job!="", method_name=~".*Volume"}[15m])))
+            rate(csi_sidecar_duration_seconds_bucket{job!="", method_name=~".*(Volume|Snapshots?)"}[15m])))
       - record: outrigger:leaders:sum
         expr: |
           sum by (job, namespace, program) (
@@ -37,8 +37,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.driver_name }} takes over a minute for {{ $labels.method_name }} (migrated={{ $labels.migrated }})."
+      # A healthy upload can take hours, so snapshots have an alert of their own.
+      - alert: OutriggerSnapshotSlow
+        expr: csi_sidecar_oldest_waiting_seconds{job!="", operation=~"(volume-)?(group-)?snapshot"} > 3 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A snapshot in the queue {{ $labels.operation }} has waited for over 3 hours to be ready or deleted."
       - alert: OutriggerBacklog
-        expr: csi_sidecar_oldest_waiting_seconds{job!=""} > 900
+        expr: csi_sidecar_oldest_waiting_seconds{job!="", operation!~"(volume-)?(group-)?snapshot"} > 900
         for: 5m
         labels: {severity: warning}
         annotations:
