@@ -12,6 +12,8 @@ pub mod annotation {
     pub const MODIFY_SECRET_NAMESPACE: &str = "volume.kubernetes.io/controller-modify-secret-namespace";
     /// On a PV or a claim: the older form of `spec.storageClassName`, which it overrules.
     pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+    /// On any object that a controller works on: a new value ends its back-off. `kubectl outrigger retry` writes it.
+    pub const RETRY_REQUESTED: &str = "retry.outrigger/requested-at";
 }
 
 /// The parameters that tell a driver which claim and PV a call is for.

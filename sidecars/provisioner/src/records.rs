@@ -70,6 +70,11 @@ pub fn selected_node(claim: &PersistentVolumeClaim) -> Option<&str> {
         .filter(|node| !node.is_empty())
 }
 
+/// It changes when a person asks for a retry.
+pub fn retry_requested(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.metadata.annotation(annotation::RETRY_REQUESTED)
+}
+
 /// The node that the scheduler has chosen.
 pub fn scheduled_node(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.metadata.annotation(SELECTED_NODE).filter(|node| !node.is_empty())

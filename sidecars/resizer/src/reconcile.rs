@@ -133,11 +133,15 @@ impl<'a> Reconcile<'a> {
 
 /// What is remembered of each claim from one reconcile to the next. A new claim of the same name starts afresh.
 #[derive(Default)]
-pub struct PerClaim<S>(PerKey<(String, S)>);
+pub struct PerClaim<S> {
+    states: PerKey<(String, S)>,
+    /// These are kept apart, because a reconcile that is running overwrites its claim's state.
+    retry_requests: PerKey<bool>,
+}
 
 impl<S: Clone + Default + PartialEq> PerClaim<S> {
     pub fn get(&self, claim: &ObjectReference) -> S {
-        let (uid, state) = self.0.get(&claim.key);
+        let (uid, state) = self.states.get(&claim.key);
         if uid == claim.uid { state } else { S::default() }
     }
 
@@ -145,11 +149,22 @@ impl<S: Clone + Default + PartialEq> PerClaim<S> {
         if state == S::default() {
             self.remove(&claim.key);
         } else {
-            self.0.set(&claim.key, (claim.uid.clone(), state));
+            self.states.set(&claim.key, (claim.uid.clone(), state));
         }
     }
 
+    pub fn request_retry(&self, key: &Key) {
+        self.retry_requests.set(key, true);
+    }
+
+    /// Whether a person has asked for a retry since the last call of this.
+    pub fn take_retry_request(&self, key: &Key) -> bool {
+        let was_requested = self.retry_requests.get(key);
+        self.retry_requests.set(key, false);
+        was_requested
+    }
+
     pub fn remove(&self, key: &Key) {
-        self.0.set(key, Default::default());
+        self.states.set(key, Default::default());
     }
 }

@@ -26,6 +26,8 @@ pub struct ClaimRecord {
     /// The driver to which the controller manager has handed the expansion of an in-tree volume.
     pub storage_resizer: Option<String>,
     pub selected_node: Option<String>,
+    /// It changes when a person asks for a retry.
+    pub retry_requested: Option<String>,
     pub status: Status,
 }
 
@@ -41,6 +43,7 @@ impl ClaimRecord {
             wanted_class: spec.volume_attributes_class_name.unwrap_or_default(),
             storage_resizer: metadata.annotation(STORAGE_RESIZER).map(String::from),
             selected_node: metadata.annotation(SELECTED_NODE).map(String::from),
+            retry_requested: metadata.annotation(annotation::RETRY_REQUESTED).map(String::from),
             status: Status::from(status, &metadata),
             uid: metadata.uid,
         })

@@ -105,6 +105,12 @@ impl Resizer {
         if let Some(modifier) = &self.modifier {
             modifier.claim_changed(change);
         }
+        if let (Some(old), Some(new)) = (&change.old, &change.new)
+            && old.retry_requested != new.retry_requested
+        {
+            self.expander.iter().for_each(|expander| expander.retry_now(&change.key));
+            self.modifier.iter().for_each(|modifier| modifier.retry_now(&change.key));
+        }
         self.reporter.check(&change.key);
     }
 

@@ -12,7 +12,10 @@ use super::{
     state::{State, finality},
     step::{ReconcileResult, Report, Step},
 };
-use crate::{intent::Intent, records::scheduled_node};
+use crate::{
+    intent::Intent,
+    records::{retry_requested, scheduled_node},
+};
 
 /// How often a call that was once open is repeated against final errors, after its claim has gone.
 pub const LAST_TRIES: u32 = 3;
@@ -50,7 +53,8 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
     }
     if finality == Finality::Infeasible {
         let pause = settings.backoff.after(u32::MAX);
-        state.infeasible = SlowRetry::new(&intent.class_uid, observed.now + pause);
+        let retry = observed.waiting_claim().and_then(|claim| retry_requested(claim));
+        state.infeasible = SlowRetry::new((&intent.class_uid, retry), observed.now + pause);
         let cause = format!("the request is infeasible, so retries will be slower, every {pause:?}: {error}");
         return ReconcileResult::new(Outcome::Wait(pause)).reporting(Report::Failed(cause)).into();
     }

@@ -23,7 +23,7 @@ use crate::{
         secrets::{self, Names},
     },
     journal::{self, Entry, EntryView, Recorded},
-    records::{class_name, scheduled_node, selected_node},
+    records::{class_name, retry_requested, scheduled_node, selected_node},
 };
 
 /// How long a claim that waits for no known change is left alone.
@@ -284,7 +284,7 @@ fn check_preconditions(observed: &Observed, state: &mut State, claim: &Arc<Persi
     {
         return compete(observed, state, inputs, local, election, RESYNC);
     }
-    match state.infeasible.remaining(&class.metadata.uid, observed.now) {
+    match state.infeasible.remaining((&class.metadata.uid, retry_requested(claim)), observed.now) {
         Some(left) => ReconcileResult::new(Outcome::Wait(left)).into(),
         None => Step::Prepare(inputs),
     }

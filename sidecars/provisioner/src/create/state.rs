@@ -17,7 +17,7 @@ pub struct State {
     pub history: History,
     /// A volume that the driver has returned, and whose PV is not written yet.
     pub created: Option<Arc<Created>>,
-    /// After `InvalidArgument`, the driver is spared until some time has passed or the StorageClass is replaced.
+    /// After `InvalidArgument`, the driver is spared for a while, or until a new StorageClass or a requested retry.
     pub infeasible: SlowRetry,
     /// The selected node that was found unusable, and since when.
     pub unusable_node: Option<(String, Instant)>,

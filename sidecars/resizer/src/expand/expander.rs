@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outrigger_common::{
     cluster::{
         Key,
-        queue::{Outcome, Queue},
+        queue::{Outcome, Queue, SlowRetry},
         store::Change,
     },
     controller::Driver,
@@ -82,6 +82,12 @@ impl Expander {
         }
     }
 
+    /// Ends the claim's back-off, and its wait after an infeasible size or a volume in use.
+    pub fn retry_now(&self, key: &Key) {
+        self.states.request_retry(key);
+        self.queue.enqueue_now(key);
+    }
+
     async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
         // The annotation of an earlier expansion must go first, or the next one would leave the wrong size in it.
         if self.settings.annotates
@@ -90,12 +96,16 @@ impl Expander {
             tracing::warn!(err = %error, "Cannot remove the pre-resize capacity from the PV");
             return Outcome::Retry;
         }
+        let is_retry_requested = self.states.take_retry_request(&key);
         let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
             self.states.remove(&key);
             self.pods.release(&key);
             return Outcome::Idle;
         };
-        let before = self.states.get(&reconcile.claim_reference);
+        let mut before = self.states.get(&reconcile.claim_reference);
+        if is_retry_requested {
+            (before.slow_retry, before.was_in_use) = (SlowRetry::default(), false);
+        }
         let mut attempt = Attempt::new(&self.settings, &reconcile.claim_reference.uid, &reconcile.volume_name, before);
         let end = self.execute(&mut attempt, &mut reconcile).await;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outrigger_common::{
     cluster::{
         Key,
-        queue::{Outcome, Queue},
+        queue::{Outcome, Queue, SlowRetry},
         store::Change,
     },
     controller::Driver,
@@ -78,12 +78,22 @@ impl Modifier {
         }
     }
 
+    /// Ends the claim's back-off, and its wait after an infeasible class.
+    pub fn retry_now(&self, key: &Key) {
+        self.states.request_retry(key);
+        self.queue.enqueue_now(key);
+    }
+
     async fn reconcile(self: Arc<Self>, key: Key) -> Outcome {
+        let is_retry_requested = self.states.take_retry_request(&key);
         let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
             self.states.remove(&key);
             return Outcome::Idle;
         };
-        let state = self.states.get(&reconcile.claim_reference);
+        let mut state = self.states.get(&reconcile.claim_reference);
+        if is_retry_requested {
+            state.slow_retry = SlowRetry::default();
+        }
         let mut attempt = Attempt::new(&self.settings, &key, &reconcile.volume_name, state);
         let end = self.execute(&mut attempt, &mut reconcile).await;
         self.states.set(&reconcile.claim_reference, attempt.state_after(&end));
