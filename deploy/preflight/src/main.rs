@@ -1,24 +1,15 @@
 //! Tells whether a cluster is ready for CSI migration. It only reads.
 
-mod assess;
-mod removed;
-mod report;
-mod survey;
-
 use std::{io::Write, process::ExitCode};
 
 use anyhow::{Context, anyhow, ensure};
+use csi_preflight::{Report, Verdict};
 use outrigger_common::{
-    cluster::api::{Api, Credentials, Selector},
+    cluster::api::{Api, Credentials},
     process::{
         self, Fatal, Program,
         flags::{Flags, StrayWord},
     },
-};
-
-use crate::{
-    report::{Report, Verdict},
-    survey::{LISTS, Survey},
 };
 
 const PROGRAM: Program = Program {
@@ -59,13 +50,7 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
     );
     let api =
         Api::connect(options.credentials.clone(), PROGRAM.name, None).await?.if_forbidden("the check is incomplete");
-    let mut survey = Survey::default();
-    for list in LISTS {
-        if let Err(error) = api.list(list.kind, &Selector::default(), |object| survey.take(&list, object)).await {
-            survey.missed(list.kind, &error);
-        }
-    }
-    let report = assess::assess(survey, jiff::Timestamp::now());
+    let report = csi_preflight::check(&api).await;
     let text = if options.output == "json" { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(std::io::stdout(), "{text}").context("cannot write the report")?;
     Ok(report)
