@@ -35,14 +35,7 @@ pub fn run<O>(
 ) -> ExitCode {
     let mut arguments = std::env::args_os();
     let invoked_as = arguments.next().unwrap_or_else(|| program.name.into());
-    let read_all = |flags: &mut Flags| {
-        let options = read(flags);
-        let logging = log::Options::read(flags);
-        flags.group("Process");
-        let version = flags.get("version", false, "Print the version and exit.");
-        flags.without_effect("automaxprocs", false, "all work runs on one thread");
-        (options, logging, version)
-    };
+    let read_all = |flags: &mut Flags| with_process_flags(flags, &read);
     // `print!` panics on a closed stream.
     let say = |mut stream: Box<dyn Write>, text: String, code: u8| {
         let _ = writeln!(stream, "{text}");
@@ -73,6 +66,28 @@ pub fn run<O>(
             ExitCode::from(fatal.code)
         }
     }
+}
+
+/// Reads `arguments` as [`run`] would, and starts nothing. Gives the options and the warnings, or why it would exit.
+pub fn check_arguments<O>(
+    stray_word: StrayWord,
+    arguments: &[String],
+    read: impl Fn(&mut Flags) -> O,
+) -> anyhow::Result<(O, Vec<String>)> {
+    match flags::parse("", stray_word, arguments, |flags| with_process_flags(flags, &read))? {
+        Parsed::Run { options: (options, logging, false), warnings } => logging.check().map(|()| (options, warnings)),
+        Parsed::Run { .. } | Parsed::Help(_) => anyhow::bail!("it would print its version or its help, and exit"),
+    }
+}
+
+/// Gives the program's own options, those for logging, and `--version`.
+fn with_process_flags<O>(flags: &mut Flags, read: impl Fn(&mut Flags) -> O) -> (O, log::Options, bool) {
+    let options = read(flags);
+    let logging = log::Options::read(flags);
+    flags.group("Process");
+    let version = flags.get("version", false, "Print the version and exit.");
+    flags.without_effect("automaxprocs", false, "all work runs on one thread");
+    (options, logging, version)
 }
 
 fn serve<O>(

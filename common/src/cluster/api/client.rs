@@ -76,6 +76,11 @@ impl Api {
         }
     }
 
+    /// The namespace of the kubeconfig's context, or of the pod.
+    pub fn default_namespace(&self) -> String {
+        self.transport.default_namespace()
+    }
+
     /// A client with a rate limit of its own, which neither spends this one's nor waits behind it.
     #[must_use]
     pub fn with_own_rate(&self, rate: Option<Rate>) -> Self {

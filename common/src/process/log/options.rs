@@ -52,7 +52,12 @@ impl Options {
         Self { format, verbosity: Verbosity { level, by_file }, flush_frequency, unsupported }
     }
 
-    pub fn install(self, program: &'static str) -> anyhow::Result<()> {
+    /// Fails for the values that [`Self::install`] refuses.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.checked_format().map(drop)
+    }
+
+    fn checked_format(&self) -> anyhow::Result<Format> {
         let format = match self.format.as_str() {
             "text" => Format::Text,
             "json" => Format::Json,
@@ -63,7 +68,11 @@ impl Options {
         if let Some(name) = self.unsupported {
             bail!("--{name} is not supported: logs go unbuffered to standard error");
         }
-        let logger = Logger { program, format, verbosity: self.verbosity };
+        Ok(format)
+    }
+
+    pub fn install(self, program: &'static str) -> anyhow::Result<()> {
+        let logger = Logger { program, format: self.checked_format()?, verbosity: self.verbosity };
         Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger))?)
     }
 }

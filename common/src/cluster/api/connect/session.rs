@@ -59,6 +59,10 @@ impl Session {
         &self.config.cluster_url
     }
 
+    pub fn default_namespace(&self) -> &str {
+        &self.config.default_namespace
+    }
+
     pub fn is_older_than(&self, age: Duration) -> bool {
         self.reloaded.is_none_or(|at| at.elapsed() >= age)
     }

@@ -78,6 +78,10 @@ impl Transport {
         url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
     }
 
+    pub fn default_namespace(&self) -> String {
+        self.current.borrow().default_namespace().into()
+    }
+
     /// Sends `request`, whose URI is a path and a query. The caller may give up at any time.
     pub async fn send(&self, channel: Channel, request: &Request<Bytes>) -> anyhow::Result<Response<Body>> {
         let mut session = self.current.borrow().clone();
