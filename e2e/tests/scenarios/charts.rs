@@ -74,6 +74,7 @@ pub fn check_rules_cover(w: &World) -> Result<()> {
         let wanted = format!("{} {}.{group}", text(&request["verb"]), [resource, part].join("/").trim_end_matches('/'));
         let is_exempt = is_for_all
             || text(&request["userAgent"]).starts_with("csi-preflight")
+            || text(&request["userAgent"]).starts_with("kubectl-outrigger")
             || !text(&request["userAgent"]).contains("outrigger");
         let granted = &GRANTS.get().unwrap()[usize::from(text(&request["userAgent"]).starts_with(SNAPSHOT_CONTROLLER))];
         ensure!(is_exempt || granted.contains(&wanted), "the chart does not grant {wanted}");

@@ -50,6 +50,10 @@ mod observing;
 mod old_journals;
 mod open_calls;
 mod orphans;
+mod plugin;
+mod plugin_checking;
+mod plugin_diagnosing;
+mod plugin_retrying;
 mod preflight;
 mod prelude;
 mod provisioning;
@@ -136,6 +140,9 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         snapshotter_starting::ALL,
         migration::ALL,
         preflight::ALL,
+        plugin_diagnosing::ALL,
+        plugin_retrying::ALL,
+        plugin_checking::ALL,
         observing::ALL,
         registrar::ALL,
         liveness::ALL,

@@ -1,0 +1,228 @@
+//! Judges the manifests. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    command_line::{self, CommandLine},
+    manifests::{Container, Manifests, Workload, named_image},
+    needs::{self, Scope},
+    rbac::{Account, Grants, Permission},
+    report::{Finding, Journal, Report, Severity, Sidecar, Swap},
+};
+use crate::{sidecar, terminal::Verdict};
+
+const FOR_OPERATORS: &str =
+    "An operator starts these sidecars. Name Outrigger's images there, and check the live cluster.";
+
+pub fn assess(manifests: &Manifests) -> Report {
+    let mut assessment =
+        Assessment { manifests, containers: Vec::new(), findings: Vec::new(), missing: BTreeMap::new() };
+    for workload in &manifests.workloads {
+        workload.pod.containers().for_each(|container| assessment.container(workload, container));
+    }
+    for (place, image) in &manifests.configured_images {
+        assessment.find(Severity::Warning, place, format!("it names the image {image}"), FOR_OPERATORS);
+    }
+    if assessment.containers.is_empty() {
+        let remedy = "Give the driver's manifests with -f, or its namespace with -n, or use -A.";
+        assessment.find(Severity::Unknown, "The input", "no container runs a CSI sidecar".into(), remedy);
+    }
+    for document in &manifests.skipped {
+        assessment.find(
+            Severity::Warning,
+            document,
+            "it has no kind, and is skipped".into(),
+            "Remove it, or give it a kind.",
+        );
+    }
+    let Assessment { containers, mut findings, missing, .. } = assessment;
+    findings.sort_by(|one, other| (one.severity, &one.remedy).cmp(&(other.severity, &other.remedy)));
+    let has = |severity| findings.iter().any(|finding| finding.severity == severity);
+    Report {
+        verdict: Verdict::of(has(Severity::Blocker), has(Severity::Unknown) || !manifests.unread.is_empty()),
+        rbac: missing.iter().flat_map(|(account, missing)| account.objects_for(missing)).collect(),
+        unread: manifests.unread.clone(),
+        containers,
+        findings,
+    }
+}
+
+/// The sidecar that a container runs, and what a swap does to it.
+fn identify(container: &Container) -> Option<(&'static str, Swap)> {
+    let by_image = sidecar::of_image(&container.image);
+    let words = container.command.iter().chain(&container.args).flat_map(|word| word.0.split_whitespace());
+    let is_script = container.command.first().is_some_and(|it| it.0.ends_with("sh"));
+    let by_command = match container.command.first() {
+        Some(_) if is_script => words.filter(|word| !word.starts_with('-')).find_map(sidecar::of_binary),
+        first => first.and_then(|first| sidecar::of_binary(&first.0)),
+    };
+    let program = by_image.or(by_command)?;
+    let swap = match by_image {
+        _ if container.image.split(['/', ':', '@']).any(|part| part == "outrigger") => Swap::Done,
+        _ if command_line::help(program).is_none() => Swap::Remains,
+        Some(_) => Swap::Changes,
+        None => Swap::Bundled,
+    };
+    Some((program, swap))
+}
+
+/// Whether Outrigger's image of `program` has the binary at `path`. Only the Windows images have a `PATH`.
+fn is_in_image(program: &str, path: &str) -> bool {
+    let path = path.trim_start_matches('.');
+    path.strip_prefix('/') == Some(program) || path.trim_start_matches(['/', '\\']) == format!("{program}.exe")
+}
+
+struct Assessment<'a> {
+    manifests: &'a Manifests,
+    containers: Vec<Sidecar>,
+    findings: Vec<Finding>,
+    missing: BTreeMap<Account, BTreeSet<Permission>>,
+}
+
+impl Assessment<'_> {
+    fn find(&mut self, severity: Severity, subject: &str, problem: String, remedy: &str) {
+        if !self.findings.iter().any(|known| known.subject == subject && known.problem == problem) {
+            self.findings.push(Finding { severity, subject: subject.into(), problem, remedy: remedy.into() });
+        }
+    }
+
+    fn container(&mut self, workload: &Workload, container: &Container) {
+        let namespace = self.manifests.namespace_of(&workload.metadata);
+        let name = format!("{} {namespace}/{}", workload.kind, workload.metadata.name);
+        let subject = format!("{name}, container {}", container.name);
+        let Some((program, swap)) = identify(container) else {
+            let variables = container.env.iter().map(|it| (format!("the variable {}", it.name), &it.value));
+            let arguments = container.command.iter().chain(&container.args).map(|it| ("an argument".to_owned(), it));
+            for (place, text) in variables.chain(arguments) {
+                if let Some(image) = named_image(&text.0) {
+                    self.find(Severity::Warning, &subject, format!("{place} names the image {image}"), FOR_OPERATORS);
+                }
+            }
+            return;
+        };
+        let mut journal = None;
+        if command_line::help(program).is_some() {
+            self.commands(&subject, program, swap, container);
+            // A script's own arguments say nothing of the sidecar's, and the script is a blocker already.
+            if container.command.first().is_none_or(|it| sidecar::of_binary(&it.0).is_some()) {
+                let line = CommandLine::of(program, container, namespace);
+                self.arguments(&subject, &line);
+                if swap == Swap::Changes {
+                    self.defaults(&subject, program, container, &line);
+                }
+                let account = Account { namespace: namespace.into(), name: workload.pod.account().into() };
+                journal = Some(self.permissions(&subject, program, &line, &account));
+            }
+        }
+        let journal = (program == sidecar::PROVISIONER).then(|| journal.unwrap_or(Journal::Unknown));
+        let (container, image) = (container.name.clone(), container.image.clone());
+        self.containers.push(Sidecar { workload: name, container, program, image, swap, journal });
+    }
+
+    /// Outrigger's image holds one binary and no shell.
+    fn commands(&mut self, subject: &str, program: &str, swap: Swap, container: &Container) {
+        if swap == Swap::Bundled {
+            let remedy = "Give this container Outrigger's image by hand; a swap by the image's name misses it.";
+            self.find(Severity::Warning, subject, format!("{program} is bundled in the vendor's image"), remedy);
+        }
+        if let Some(path) = container.command.first().filter(|path| !is_in_image(program, &path.0)) {
+            let problem = format!("its command runs {}, but the image has only /{program}", path.0);
+            self.find(Severity::Blocker, subject, problem, "Remove the command, and give the flags in args.");
+        }
+        for (field, command) in container.execs().filter(|(_, command)| !is_in_image(program, &command[0].0)) {
+            let problem = format!("its {field} runs {}, but the image has no shell and no other program", command[0].0);
+            let (severity, remedy) = match field {
+                "preStop" if program == sidecar::REGISTRAR => {
+                    (Severity::Warning, "Remove the hook. The registrar removes its own socket.")
+                }
+                "preStop" => (
+                    Severity::Warning,
+                    "Remove the hook, or use a sleep action. It would fail, and the container stop at once.",
+                ),
+                "postStart" => (Severity::Blocker, "Remove the hook, or move its work to an init container."),
+                _ => (Severity::Blocker, "Give the sidecar --http-endpoint, and probe its /healthz with httpGet."),
+            };
+            self.find(severity, subject, problem, remedy);
+        }
+    }
+
+    fn arguments(&mut self, subject: &str, line: &CommandLine) {
+        for error in &line.refused {
+            self.find(Severity::Blocker, subject, format!("it would exit: {error}"), "Correct or remove that flag.");
+        }
+        for warning in &line.warnings {
+            self.find(Severity::Warning, subject, warning.clone(), "Check that argument by hand.");
+        }
+    }
+
+    /// The defaults that have changed since the image's release, and that bear on data.
+    fn defaults(&mut self, subject: &str, program: &str, container: &Container, line: &CommandLine) {
+        let Some(major) = sidecar::major_version(&container.image) else { return };
+        if matches!((program, major), (sidecar::PROVISIONER, ..2) | (sidecar::ATTACHER, ..4))
+            && !line.has("default-fstype")
+        {
+            let problem = format!("release {major} takes ext4 where no filesystem is named, and Outrigger takes none");
+            self.find(Severity::Warning, subject, problem, "Add --default-fstype=ext4 to keep that.");
+        }
+        if program == sidecar::PROVISIONER && major < 5 {
+            let problem = format!(
+                "unlike release {major} by default, Outrigger deletes the volume of a PV that is deleted before its claim"
+            );
+            self.find(
+                Severity::Warning,
+                subject,
+                problem,
+                "Give the policy Retain to each PV whose volume must outlive it.",
+            );
+        }
+    }
+
+    /// Gives what the account's rights mean for a journal.
+    fn permissions(&mut self, subject: &str, program: &str, line: &CommandLine, account: &Account) -> Journal {
+        let (manifests, grants) = (self.manifests, Grants::of(self.manifests, account));
+        let mut journal = if line.is_on("journal") { Journal::On } else { Journal::Off };
+        let neighbours =
+            manifests.workloads.iter().filter(|it| manifests.namespace_of(&it.metadata) == account.namespace);
+        let attaches =
+            neighbours.flat_map(|it| it.pod.containers()).filter_map(identify).any(|it| it.0 == sidecar::ATTACHER);
+        let mut reported = BTreeSet::new();
+        for need in needs::of(program, line, attaches) {
+            let namespace = match need.scope {
+                Scope::Cluster => "",
+                Scope::Pod => &account.namespace,
+                Scope::Election | Scope::Journal => line.lease_namespace().unwrap_or(&account.namespace),
+            };
+            for name in need.resources.split(' ') {
+                let (resource, group) = name.split_once('.').unwrap_or((name, ""));
+                let permissions =
+                    need.verbs.split(' ').map(|verb| Permission { namespace: namespace.into(), group, resource, verb });
+                let mut lacking: Vec<_> =
+                    permissions.filter(|it| !grants.allow(it, need.scope == Scope::Election)).collect();
+                if !lacking.is_empty() && need.cost == needs::JOURNAL_OFF {
+                    journal = if grants.doubt.is_some() { Journal::Unknown } else { Journal::Off };
+                }
+                lacking.retain(|permission| reported.insert(permission.clone()));
+                // Without `list`, what the lack of other verbs would cost is beside the point.
+                let cannot_list =
+                    reported.iter().any(|it| it.resource == resource && it.verb == "list" && !lacking.contains(it));
+                if lacking.is_empty() {
+                    continue;
+                }
+                if let Some(doubt) = &grants.doubt {
+                    let subject = format!("ServiceAccount {}/{}", account.namespace, account.name);
+                    let remedy = "Give its roles and bindings with -f too, or check a cluster whose RBAC you may list.";
+                    self.find(Severity::Unknown, &subject, format!("it {doubt}, so its rights are unknown"), remedy);
+                    continue;
+                }
+                if !cannot_list {
+                    let verbs = lacking.iter().map(|it| it.verb).collect::<Vec<_>>().join(", ");
+                    let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
+                    let problem = format!("it may not {verbs} {resource}{place}: {}", need.cost);
+                    self.find(need.severity, subject, problem, "Apply the RBAC that --rbac prints.");
+                }
+                self.missing.entry(account.clone()).or_default().extend(lacking);
+            }
+        }
+        journal
+    }
+}
