@@ -31,6 +31,8 @@ const CONTENT_STATUSES: &str = "volumesnapshotcontents/status.snapshot.storage.k
 impl Role {
     /// The controllers that a volume's life needs.
     pub const ALL: [Self; 3] = [Self::Provisioner, Self::Attacher, Self::Resizer];
+    /// Those that a snapshot's life needs as well.
+    pub const SNAPSHOTS: [Self; 2] = [Self::SnapshotController, Self::Snapshotter];
 
     /// Also the name of its service account.
     pub fn program(self) -> &'static str {

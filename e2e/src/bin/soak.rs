@@ -42,6 +42,7 @@ async fn main() -> Result<()> {
     let Tally { terms, upstream_calls, reused_names, imports, restored_leases, orphans, warned, .. } = tally;
     println!("{}, in {terms} terms, with {upstream_calls} calls by upstream", line(&tally));
     println!("{reused_names} reused names, {imports} imports, {restored_leases} restored Leases");
+    println!("{} snapshots, and {} restores", tally.snapshots, tally.restores);
     println!("{orphans} orphans, and {warned} volumes that only a warning names");
     ensure!(tally.violations.is_empty(), "the soak with seed {} found violations", plan.seed);
     world.check_conduct()

@@ -1,4 +1,4 @@
-//! What the soak knows of each volume, and the driver's scripts that check every call against it.
+//! What the soak knows of each volume and snapshot, and the driver's scripts that check every call against it.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -31,12 +31,24 @@ pub struct Books {
     pub fates: HashMap<String, Fate>,
     /// The volumes that were asked for under [`Fate::FailsFinally`].
     pub failed: BTreeSet<String>,
+    pub snapshots: SnapshotBooks,
     pub deleted_while_wanted: Vec<String>,
     /// Each with the number of its call among those of `DeleteVolume`, from 0.
     pub deleted_while_attached: Vec<(String, usize)>,
     pub spoilt_replies: usize,
     /// No more replies are spoilt at random.
     pub is_calm: bool,
+}
+
+/// Snapshots are known by their IDs.
+#[derive(Default)]
+pub struct SnapshotBooks {
+    /// Those whose VolumeSnapshot nobody has deleted, and those that were retained.
+    pub wanted: BTreeSet<String>,
+    /// By the name of a claim that is to be filled from it, until a call for that claim is served.
+    pub restoring: HashMap<String, String>,
+    /// Those for which a call was made that had no final error.
+    pub accountable: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,6 +88,9 @@ impl Books {
         if !is_upstreams && !matches!(act, Act::ServeThenFail(Code::Internal)) {
             self.accountable.insert(id.clone());
         }
+        if matches!(act, Act::Serve | Act::Delay(_)) {
+            self.snapshots.restoring.remove(&claim);
+        }
         self.folders.insert(id, claim);
         act
     }
@@ -89,6 +104,23 @@ impl Books {
             self.deleted_while_attached.push((id.clone(), number));
         }
         self.accountable.remove(id);
+    }
+
+    fn create_snapshot(&mut self, name: &str, random: &mut fastrand::Rng) -> Act<csi::CreateSnapshotRequest> {
+        let act = self.spoil(random.u8(..20), random);
+        if !matches!(act, Act::ServeThenFail(Code::Internal)) {
+            self.snapshots.accountable.insert(format!("cut-{name}"));
+        }
+        act
+    }
+
+    fn delete_snapshot(&mut self, id: &String) {
+        if self.snapshots.wanted.contains(id) {
+            self.deleted_while_wanted.push(format!("{id} was deleted while in use or retained"));
+        }
+        if self.snapshots.restoring.values().any(|source| source == id) {
+            self.deleted_while_wanted.push(format!("{id} was deleted during a restore"));
+        }
     }
 
     fn spoil<R: Call>(&mut self, roll: u8, random: &mut fastrand::Rng) -> Act<R> {
@@ -120,6 +152,16 @@ pub fn script(driver: &Driver, books: &Arc<Mutex<Books>>, seed: u64) {
     spoil_some::<csi::ControllerPublishVolumeRequest>(driver, stream(3));
     spoil_some::<csi::ControllerUnpublishVolumeRequest>(driver, stream(4));
     spoil_some::<csi::ControllerExpandVolumeRequest>(driver, stream(5));
+    let (for_snapshots, mut random) = stream(6);
+    driver.script(move |request: &csi::CreateSnapshotRequest| {
+        for_snapshots.lock().create_snapshot(&request.name, &mut random)
+    });
+    let (for_snapshots, mut random) = stream(7);
+    driver.script(move |request: &csi::DeleteSnapshotRequest| {
+        let mut books = for_snapshots.lock();
+        books.delete_snapshot(&request.snapshot_id);
+        books.spoil(random.u8(..100), &mut random)
+    });
 }
 
 fn spoil_some<R: Call>(driver: &Driver, (books, mut random): (Arc<Mutex<Books>>, fastrand::Rng)) {

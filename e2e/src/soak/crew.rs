@@ -13,7 +13,7 @@ use crate::{
     world::World,
 };
 
-const FLAGS: &str = "--timeout=2s --retry-interval-start=100ms --retry-interval-max=2s";
+const FLAGS: &str = "--retry-interval-start=100ms --retry-interval-max=2s";
 const ELECTION: &str = "--leader-election --leader-election-lease-duration=5s --leader-election-renew-deadline=3s --leader-election-retry-period=1s";
 /// The host of upstream's replicas.
 pub const UPSTREAM: &str = "upstream";
@@ -37,9 +37,14 @@ pub struct Crew {
 impl Crew {
     /// Adds a replica of each controller, which the next [`Self::revive`] starts.
     pub async fn add(&mut self, world: &World, host: &'static str, elects: bool) -> Result<()> {
-        for role in Role::ALL {
+        // Upstream's programs for snapshots leak where ours do not, which the books could not tell apart.
+        let for_snapshots = Role::SNAPSHOTS.into_iter().filter(|_| host != UPSTREAM);
+        for role in Role::ALL.into_iter().chain(for_snapshots) {
             let proxy = Proxy::start(&world.kubeconfig(role).await?).await?;
             let mut launch = world.launch(role).await?.path("--kubeconfig", &proxy.kubeconfig).flags(FLAGS);
+            if !matches!(role, Role::SnapshotController) {
+                launch = launch.flags("--timeout=2s");
+            }
             let is_provisioner = matches!(role, Role::Provisioner);
             if is_provisioner {
                 launch = launch.flags("--extra-create-metadata");
@@ -77,7 +82,8 @@ impl Crew {
         for replica in &mut self.replicas {
             if let Some(ended) = replica.process.as_ref().ok().filter(|process| process.status().is_some()) {
                 // Upstream's end whenever they lose the driver or the Lease.
-                if replica.host != UPSTREAM && ended.log().contains("Connected to") {
+                if replica.host != UPSTREAM && ["Connected to", "Started"].iter().any(|sign| ended.log().contains(sign))
+                {
                     exits.extend(ended.ensure_running().err().map(|error| error.to_string()));
                 }
                 replica.process = Err(now);

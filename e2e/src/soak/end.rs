@@ -1,4 +1,4 @@
-//! What may remain once the faults are over: retained volumes, orphans, and volumes that a warning names.
+//! What may remain once the faults are over: orphans, and what is retained or named by a warning.
 
 use std::time::{Duration, Instant};
 
@@ -48,7 +48,9 @@ impl Soak<'_> {
             format!("the {kind} {} remains, with the finalizers {}", meta["name"], meta["finalizers"])
         };
         remains.extend(self.journal().await?.iter().map(|lease| describe("Lease", lease)));
-        for kind in ["PersistentVolume", "PersistentVolumeClaim", "VolumeAttachment"] {
+        for kind in
+            ["PersistentVolume", "PersistentVolumeClaim", "VolumeAttachment", "VolumeSnapshot", "VolumeSnapshotContent"]
+        {
             for object in api.list(kind).await? {
                 if is_orphan(&object) {
                     orphans.push(handle(&object).to_owned());
@@ -74,17 +76,24 @@ impl Soak<'_> {
         }
         let gone = books.wanted.iter().filter(|id| !storage.volumes.contains_key(*id));
         remains.extend(gone.map(|id| format!("{id} was retained, and is gone")));
+        for id in storage.snapshots.keys().filter(|id| books.snapshots.accountable.contains(*id)) {
+            if !books.snapshots.wanted.contains(id) && !warnings.contains(id.trim_start_matches("cut-")) {
+                remains.push(format!("{id} is leaked"));
+            }
+        }
         drop((storage, books));
         self.tally.lock().warned = warned;
         Ok(remains)
     }
 
-    /// The warnings of volumes that have no PV. They are read from the logs, because a kill can lose an Event.
+    /// The warnings of volumes that have no PV, and of snapshots that have no content. They are read from the logs, because a kill can lose an Event.
     fn warnings(&self) -> Result<String> {
         let mut warnings = String::new();
         for log in self.world.logs() {
             let log = std::fs::read(log)?;
-            let is_warning = |line: &&str| line.contains("unfinished volume") && !line.contains("orphan PV");
+            let is_warning = |line: &&str| {
+                line.contains("unfinished volume") && !line.contains("orphan PV") || line.contains("content is let go")
+            };
             warnings.extend(String::from_utf8_lossy(&log).lines().filter(is_warning));
         }
         Ok(warnings)

@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(400);
 const PATIENCE: Duration = Duration::from_mins(3);
 
 /// Repeats `step` until it gives something. The API server may be away meanwhile.
-async fn persist<T>(what: &str, step: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
+pub async fn persist<T>(what: &str, step: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
     let started = Instant::now();
     loop {
         match step().await {
@@ -28,28 +28,28 @@ async fn persist<T>(what: &str, step: impl AsyncFn() -> Result<Option<T>>) -> Re
     }
 }
 
-async fn create(object: &Object, make: impl AsyncFn() -> Result<Object>) -> Result<()> {
+pub async fn create(object: &Object, make: impl AsyncFn() -> Result<Object>) -> Result<()> {
     persist(&object.path, async || Ok((make().await.is_ok() || object.get().await?.is_some()).then_some(()))).await
 }
 
-async fn until(object: &Object, pointer: &str, value: impl Into<Value>) -> Result<Value> {
+pub async fn until(object: &Object, pointer: &str, value: impl Into<Value>) -> Result<Value> {
     let (value, what) = (value.into(), format!("{pointer} of {}", object.path));
     tokio::time::sleep(POLL_INTERVAL).await;
     persist(&what, async || Ok(object.get().await?.filter(|found| found.pointer(pointer) == Some(&value)))).await
 }
 
 /// A restored journal entry can bring a PV back as an orphan at once, which counts as gone.
-async fn until_gone(object: &Object) -> Result<()> {
+pub async fn until_gone(object: &Object) -> Result<()> {
     tokio::time::sleep(POLL_INTERVAL).await;
     let is_gone = async || Ok(object.get().await?.is_none_or(|found| is_orphan(&found)).then_some(()));
     persist(&format!("{} to go", object.path), is_gone).await
 }
 
-async fn patch(object: &Object, patch: Value) -> Result<()> {
+pub async fn patch(object: &Object, patch: Value) -> Result<()> {
     persist(&object.path, async || object.patch(patch.clone()).await.map(|_| Some(()))).await
 }
 
-async fn delete(object: &Object) -> Result<()> {
+pub async fn delete(object: &Object) -> Result<()> {
     persist(&object.path, async || Ok((object.delete().await.is_ok() || object.get().await?.is_none()).then_some(())))
         .await
 }

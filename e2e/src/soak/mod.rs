@@ -1,4 +1,4 @@
-//! Random volume lives under random faults, checked against the driver's own books.
+//! Random lives of volumes and snapshots under random faults, checked against the driver's own books.
 
 mod books;
 mod crew;
@@ -6,6 +6,7 @@ mod end;
 mod faults;
 mod lives;
 mod run;
+mod snapshot_lives;
 mod state;
 mod terms;
 

@@ -15,9 +15,10 @@ use super::{
     state::{Plan, Soak, Tally},
     terms::Terms,
 };
-use crate::{roles::Role, world::World};
+use crate::{driver::ControllerRpc, roles::Role, world::World};
 
 const LIVES_AT_ONCE: u64 = 40;
+const SNAPSHOT_LIVES_AT_ONCE: u64 = 10;
 
 /// `progress` is told of the tally now and then.
 pub async fn run(world: &mut World, plan: Plan, progress: impl Fn(&Tally)) -> Result<Tally> {
@@ -26,6 +27,10 @@ pub async fn run(world: &mut World, plan: Plan, progress: impl Fn(&Tally)) -> Re
     }
     world.class(json!({})).await?;
     world.named_class("kept", json!({"reclaimPolicy": "Retain"})).await?;
+    world.driver.storage().controller.insert(ControllerRpc::CreateDeleteSnapshot);
+    world.api.define_snapshots().await?;
+    world.snapshot_class(json!({})).await?;
+    world.named_snapshot_class("kept", json!({"deletionPolicy": "Retain"})).await?;
     for node in 0..NODES {
         world.csi_node(&format!("n{node}"), &[]).await?;
     }
@@ -40,8 +45,11 @@ pub async fn run(world: &mut World, plan: Plan, progress: impl Fn(&Tally)) -> Re
 
     soak.started = Instant::now();
     let storm = async {
-        let (_, disturbed) =
-            tokio::join!(join_all((0..LIVES_AT_ONCE).map(|slot| soak.live(slot))), soak.disturb(&mut crew, &progress));
+        let (.., disturbed) = tokio::join!(
+            join_all((0..LIVES_AT_ONCE).map(|slot| soak.live(slot))),
+            join_all((0..SNAPSHOT_LIVES_AT_ONCE).map(|slot| soak.live_with_snapshots(slot))),
+            soak.disturb(&mut crew, &progress),
+        );
         disturbed?;
         soak.check_the_end().await
     };

@@ -35,6 +35,9 @@ pub struct Tally {
     pub spoilt_replies: usize,
     pub reused_names: usize,
     pub imports: usize,
+    /// The lives of snapshots, which `lives` leaves out.
+    pub snapshots: usize,
+    pub restores: usize,
     pub terms: usize,
     /// The calls for a volume that upstream's replicas made.
     pub upstream_calls: usize,

@@ -12,10 +12,11 @@ use super::crew::UPSTREAM;
 use crate::{api::text, world::World};
 
 /// The start of each Lease's name, and the ends of the calls that its holder makes.
-const CALLS: [(&str, [&str; 2]); 3] = [
+const CALLS: [(&str, [&str; 2]); 4] = [
     ("", ["/CreateVolume", "/DeleteVolume"]),
     ("external-attacher-leader-", ["/ControllerPublishVolume", "/ControllerUnpublishVolume"]),
     ("external-resizer-", ["/ControllerExpandVolume", "/ControllerModifyVolume"]),
+    ("external-snapshotter-leader-", ["/CreateSnapshot", "/DeleteSnapshot"]),
 ];
 
 /// For each Lease, by the number of its transitions: when the term began, and whose it was.

@@ -16,6 +16,7 @@ async fn a_minute_of_faults_violates_no_invariant(w: &mut World) -> Result<()> {
     println!("{tally:?}");
     assert!(tally.violations.is_empty(), "{tally:#?}");
     assert!(tally.faults > 0 && tally.spoilt_replies > 0 && tally.reused_names > 0 && tally.orphans > 0, "{tally:#?}");
+    assert!(tally.snapshots > 0 && tally.restores > 0, "{tally:#?}");
     Ok(())
 }
 
