@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use crate::figures::{Figures, Side, real};
 
-const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
+pub const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
 const NODES: usize = 10;
 const PHASE_LIMIT: Duration = Duration::from_mins(10);
 
@@ -125,7 +125,7 @@ async fn burst(world: &World, prefix: &str, count: usize, used: usize) -> Result
 
 /// Runs `act` for each volume, and watches `kind` until that many objects have shown `mark`. Gives when each did, and
 /// its event. The events are searched and not parsed, so that the harness takes little of the machine.
-async fn phase<T>(
+pub async fn phase<T>(
     api: &Api,
     kind: &str,
     mark: &str,
@@ -168,7 +168,7 @@ fn field<'a>(json: &'a str, name: &str) -> &'a str {
 }
 
 /// Waits until the last events have been written.
-async fn until_quiet(world: &World) -> Result<()> {
+pub async fn until_quiet(world: &World) -> Result<()> {
     let size = || anyhow::Ok(world.plane.folder.join("audit.jsonl").metadata()?.len());
     let mut last = 0;
     while std::mem::replace(&mut last, size()?) != last {

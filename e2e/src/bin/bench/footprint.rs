@@ -103,7 +103,7 @@ async fn add_node(world: &World, key: &str, number: usize) -> Result<()> {
 }
 
 /// A bound PV and its claim. Gives both.
-async fn add_pair(world: &World, key: &str, name: &str, driver: &str, node: &str) -> Result<(Object, Object)> {
+pub async fn add_pair(world: &World, key: &str, name: &str, driver: &str, node: &str) -> Result<(Object, Object)> {
     let (api, volume_name) = (&world.api, format!("pvc-{:036x}", fastrand::u128(..)));
     let marks = json!({"pv.kubernetes.io/bind-completed": "yes", "volume.kubernetes.io/storage-provisioner": driver});
     let spec = json!({"storageClassName": world.own("class"), "accessModes": ["ReadWriteOnce"]});

@@ -4,6 +4,7 @@ mod burst;
 mod figures;
 mod footprint;
 mod node;
+mod snapshots;
 
 use std::path::PathBuf;
 
@@ -12,16 +13,21 @@ use outrigger_e2e::binaries::Binaries;
 
 use self::figures::{Figures, Side};
 
-const USAGE: &str = "usage: bench [--only=node,burst,churn,footprint] [--volumes=5000,10000,50000] [--output=FOLDER]";
+const USAGE: &str = "usage: bench [--only=node,burst,churn,footprint,snapshots] [--volumes=5000,10000,50000] \
+    [--snapshots=2000,5000,20000] [--output=FOLDER]";
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (mut parts, mut counts) = ("node,burst,churn,footprint".to_owned(), vec![5000, 10_000, 50_000]);
+    let (mut parts, mut counts) = ("node,burst,churn,footprint,snapshots".to_owned(), vec![5000, 10_000, 50_000]);
+    let mut snapshot_counts = vec![2000, 5000, 20_000];
     let mut output = PathBuf::from("target/bench");
     for argument in std::env::args().skip(1) {
         match argument.split_once('=') {
             Some(("--only", list)) => parts = list.into(),
             Some(("--volumes", list)) => counts = list.split(',').map(str::parse).collect::<Result<_, _>>()?,
+            Some(("--snapshots", list)) => {
+                snapshot_counts = list.split(',').map(str::parse).collect::<Result<_, _>>()?;
+            }
             Some(("--output", folder)) => output = folder.into(),
             _ => bail!(USAGE),
         }
@@ -40,6 +46,7 @@ async fn main() -> Result<()> {
             "burst" => burst::measure(&sides, &mut figures).await?,
             "churn" => burst::churn(&ours, &mut figures).await?,
             "footprint" => footprint::measure(&sides, &counts, &mut figures).await?,
+            "snapshots" => snapshots::measure(&sides, &snapshot_counts, &mut figures).await?,
             _ => bail!(USAGE),
         }
     }
