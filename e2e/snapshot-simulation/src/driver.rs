@@ -13,7 +13,7 @@ use crate::{
 /// `content` is the one for which the call is made.
 pub fn call(world: &mut World, content: &Target, call: &Call) -> Result<Answer, CallError> {
     // A call that has done its work never ends in a final error, or nobody could keep its snapshot in sight.
-    if world.strikes(25) {
+    if world.strikes(world.refusal_odds) {
         return Err(CallError::answer(Code::INTERNAL, "the storage is out of order"));
     }
     let answer = serve(world, content, call);

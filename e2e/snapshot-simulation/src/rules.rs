@@ -11,7 +11,7 @@ use snapshot_controller::{
 
 use crate::{
     api::{CONTENTS, GROUP_CONTENTS, GROUPS, SNAPSHOTS, finalizers, is_deleting, is_ready, owner_uid, text, uid},
-    world::{NAMESPACE, Reached, World},
+    world::{NAMESPACE, OLD_SNAPSHOT, Reached, World},
 };
 
 /// The driver is about to delete the snapshot or group snapshot `id`, for `content`.
@@ -86,9 +86,9 @@ pub fn is_named(world: &World, id: &str) -> bool {
     world.api.objects.iter().any(|(target, object)| id_of(target, object).as_deref() == Some(id))
 }
 
-/// The IDs whose last content has gone under `Retain`, or unbound.
+/// The IDs that never had a content, or whose last one has gone under `Retain` or unbound.
 pub fn given_up(world: &World) -> BTreeSet<String> {
-    let mut ids = BTreeSet::new();
+    let mut ids = BTreeSet::from([OLD_SNAPSHOT.to_owned()]);
     for change in world.api.log.iter().filter(|change| change.is_gone) {
         let Some(id) = id_of(&change.target, &change.object) else { continue };
         let (content, owner) = (&change.object, owner_uid(&change.object));

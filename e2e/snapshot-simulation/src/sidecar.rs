@@ -111,8 +111,9 @@ impl Sidecar {
                     (Subresource::None, patch) => Request::Patch(patch),
                     (Subresource::Status, patch) => Request::PatchStatus(patch),
                 };
-                let answer = world.write(target, &request);
-                if answer.is_ok() {
+                let (before, answer) = (world.api.log.len(), world.write(target, &request));
+                // The executor warns only when the reply arrives. A warning that is lost with its reply counts too.
+                if answer.is_ok() || world.api.log.len() > before {
                     warn(world, warning.as_ref());
                 }
                 answer.map(|object| Reply::Write(Written::Applied(see(object))))

@@ -9,6 +9,8 @@ use crate::api::{Api, Conflict};
 
 pub const DRIVER: &str = "driver.test";
 pub const NAMESPACE: &str = "ns";
+/// The storage has this snapshot from the start, with no content.
+pub const OLD_SNAPSHOT: &str = "Single-old";
 
 /// What some history must reach, so that no rule passes only because its case never comes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +66,8 @@ pub struct World {
     /// Whether the provisioner puts its finalizer on the source of a restore, as old releases do not.
     pub provisioner_protects: bool,
     pub lists_snapshots: bool,
+    /// The odds in a hundred that the driver refuses a call.
+    pub refusal_odds: u8,
     /// The UIDs of the objects that a person has deleted.
     pub deleted: BTreeSet<String>,
     /// The UIDs of the contents whose policy a person has changed.
@@ -91,9 +95,10 @@ impl World {
         Self {
             provisioner_protects: random.bool(),
             lists_snapshots: random.bool(),
+            refusal_odds: random.choice([5, 25, 80]).unwrap(),
             random,
             api: Api::default(),
-            storage: BTreeMap::new(),
+            storage: [(OLD_SNAPSHOT.into(), Taken { volumes: vec!["old".into()], upload_left: 0 })].into(),
             restores: BTreeMap::new(),
             deleted: BTreeSet::new(),
             repolicied: BTreeSet::new(),
