@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{Key, queue::Outcome, store::Synced},
-    snapshot::names::{self, finalizer},
+    snapshot::{
+        kind,
+        names::{self, finalizer},
+    },
 };
 use serde_json::{Value, json};
 
@@ -16,7 +19,8 @@ use crate::{
     resource::Resource,
 };
 
-const SETTINGS: Settings = Settings { records_volume_mode: true, is_distributed: false, group_api: None };
+const SETTINGS: Settings =
+    Settings { records_volume_mode: true, is_distributed: false, group_api: Some(kind::GROUP.api_version) };
 const SNAPSHOT: Resource = Resource::Snapshot(Family::Single);
 const CONTENT: Resource = Resource::Content(Family::Single);
 const CLASS: Resource = Resource::Class(Family::Single);
@@ -107,7 +111,7 @@ fn reconcile(api: &mut Objects, stale: Option<&Objects>, resource: Resource) -> 
                 Reply::Synced(Synced::assume(()))
             }
             Step::Lock(..) => Reply::Locked,
-            Step::ListClaims { .. } => panic!("groups are off"),
+            Step::ListClaims { .. } => panic!("no case makes a group"),
             Step::Write(Write { target, request, events, .. }) => {
                 let deletion = json!({"metadata": {"deletionTimestamp": TIME}});
                 let (verb, patch) = match request {
@@ -224,6 +228,30 @@ fn a_content_is_deleted_after_its_mark_and_a_sync_of_the_claims() {
             ),
             (deleted().without(CONTENT), "get content, patch snapshot, end"),
             (deleted().with(SNAPSHOT, &json!({"metadata": {"finalizers": ["theirs"]}})), "end"),
+        ],
+    );
+}
+
+#[test]
+fn a_group_looks_for_restores_again_once_its_members_are_deleted() {
+    let (group, content) = (Resource::Snapshot(Family::Group), Resource::Content(Family::Group));
+    let meta = json!({"namespace": "ns", "name": "db", "uid": "g", "finalizers": [finalizer::GROUP]});
+    let spec = json!({"deletionPolicy": "Delete", "volumeGroupSnapshotRef": meta});
+    let with_owner = |uid| {
+        let owner = json!({"apiVersion": kind::GROUP.api_version, "kind": kind::GROUP.name, "name": "db", "uid": uid});
+        ready()
+            .with(SNAPSHOT, &json!({"metadata": {"ownerReferences": [owner]}}))
+            .with(content, &json!({"metadata": {"name": "groupsnapcontent-g"}, "spec": spec}))
+            .with(group, &json!({"metadata": meta}))
+            .deleted(group)
+    };
+    let (start, end) =
+        ("sync snapshot, sync claim, get snapshot(group)", "patch content(group), delete content(group), wait");
+    check(
+        group,
+        [
+            (with_owner("g"), &format!("{start}, delete snapshot, sync claim, {end}")),
+            (with_owner("of-an-earlier-group"), &format!("{start}, {end}")),
         ],
     );
 }
