@@ -189,7 +189,8 @@ async fn a_group_is_protected_before_its_content_exists_and_can_be_retained(w: &
     let cancelled = ["operation_name=\"CreateGroupSnapshot\"", "operation_status=\"cancel\""];
     controller.until_metric("snapshot_controller_operation_total_seconds_count", &cancelled, 1).await?;
 
-    class.patch(json!({"deletionPolicy": "Retain"})).await?;
+    class.delete().await?;
+    w.group_class(json!({"deletionPolicy": "Retain"})).await?;
     let group = w.group_snapshot("db", json!({})).await?;
     let content = w.content_of(&group).await?;
     report_group(&content, &["a"], true).await?;
