@@ -114,6 +114,7 @@ async fn an_attributes_class_is_read_where_only_v1beta1_serves_it(w: &mut World)
     w.api.call(Method::POST, &path("v1beta1"), Some(&class)).await?;
     enable(w, &[ControllerRpc::ModifyVolume]);
     w.class(json!({})).await?;
+    w.grant(Provisioner, "volumeattributesclasses.storage.k8s.io", "get").await?;
     for (name, flags) in [("default", ""), ("gated", "--feature-gates=VolumeAttributesClass=true")] {
         let _provisioner = w.start(Provisioner, flags).await?;
         let claim = w.claim(name, json!({"spec": {"volumeAttributesClassName": "fast"}})).await?;
