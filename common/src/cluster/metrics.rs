@@ -17,6 +17,7 @@ pub const METRICS: &[Family] = &[
         MILLISECOND_TO_TEN_MINUTES,
     ),
     Family::gauge("csi_sidecar_oldest_waiting_seconds", "Age of the oldest unfinished item of a queue."),
+    Family::gauge("csi_sidecar_failing_items", "Items of a queue whose last attempt failed or was blocked."),
     Family::counter("csi_sidecar_api_requests_total", "Requests sent to the API server."),
     Family::histogram(
         "csi_sidecar_api_throttled_seconds",

@@ -1,6 +1,7 @@
 //! Everything that talks to the Kubernetes API server.
 
 pub mod api;
+pub(crate) mod awaited_secrets;
 pub mod election;
 pub mod events;
 pub mod finalizers;

@@ -1,12 +1,12 @@
 //! The CSI driver as a sidecar's workers see it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use outrigger_proto::Rpc;
 
 use crate::{
     cluster::election::LeaseValidity,
-    driver::{CallError, Code, Connection, Origin},
+    driver::{CallError, Code, Connection, Origin, Timeout},
     migration::Plugin,
     storage::PersistentVolumeSpec,
 };
@@ -19,7 +19,7 @@ pub struct Driver {
     /// The in-tree plugin that this driver replaces.
     pub replaces: Option<&'static dyn Plugin>,
     pub(super) connection: Arc<dyn Fn() -> Option<Connection> + Send + Sync>,
-    pub(super) timeout: Duration,
+    pub(super) timeout: Timeout,
     pub(super) validity: Option<LeaseValidity>,
 }
 
@@ -31,7 +31,7 @@ impl Driver {
 
     /// The same driver, with another deadline for each call.
     #[must_use]
-    pub fn with_timeout(&self, timeout: Duration) -> Self {
+    pub fn with_timeout(&self, timeout: Timeout) -> Self {
         Self { timeout, ..self.clone() }
     }
 

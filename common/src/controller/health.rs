@@ -3,7 +3,7 @@
 use std::{future::ready, time::Duration};
 
 use http::StatusCode;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
 use super::gate::ReadinessGate;
 use crate::{cluster::election::LeaseValidity, process::http::Routes};
@@ -12,13 +12,22 @@ use crate::{cluster::election::LeaseValidity, process::http::Routes};
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 
 /// `validity` is given if there is an election.
-pub fn routes<P>(metrics_path: &str, gate: ReadinessGate<P>, validity: Option<LeaseValidity>) -> Routes
+pub fn routes<P>(
+    metrics_path: &str,
+    gate: ReadinessGate<P>,
+    is_permitted: watch::Receiver<bool>,
+    validity: Option<LeaseValidity>,
+) -> Routes
 where
     P: Clone + Send + Sync + 'static,
 {
     let is_ready = move || {
-        let not_ready = (StatusCode::SERVICE_UNAVAILABLE, "the CSI driver is not connected".to_owned());
-        ready(if gate.is_open() { Ok(()) } else { Err(not_ready) })
+        let not_ready = |reason: &str| Err((StatusCode::SERVICE_UNAVAILABLE, reason.to_owned()));
+        ready(match (gate.is_open(), *is_permitted.borrow()) {
+            (false, _) => not_ready("the CSI driver is not connected"),
+            (true, false) => not_ready("the API server has not confirmed the permissions that are needed; see the log"),
+            (true, true) => Ok(()),
+        })
     };
     let routes = Routes::default().metrics(metrics_path).check("/healthz", || ready(Ok(()))).check("/readyz", is_ready);
     let Some(validity) = validity else { return routes };

@@ -4,6 +4,7 @@ mod driver;
 mod gate;
 mod health;
 mod leadership;
+mod list_volumes;
 mod options;
 mod runtime;
 mod sidecar;

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 use super::{gate::ReadinessGate, health, leadership::Leadership, options::Options, term::Term};
 use crate::{
     cluster::{
-        api::Api,
+        api::{Access, Api},
         election::{Elector, LeaseValidity},
         events::Recorder,
     },
@@ -31,6 +33,7 @@ pub struct Runtime<'a, P> {
     api: Api,
     gate: ReadinessGate<P>,
     validity: Option<LeaseValidity>,
+    is_permitted: watch::Sender<bool>,
 }
 
 impl<'a, P: Clone + PartialEq + Send + Sync + 'static> Runtime<'a, P> {
@@ -49,10 +52,13 @@ impl<'a, P: Clone + PartialEq + Send + Sync + 'static> Runtime<'a, P> {
         let rate = options.rate().map_err(fatal)?;
         let api = Api::connect(options.credentials.clone(), program, rate).await.map_err(fatal)?;
         let validity = options.election.enabled.then(LeaseValidity::default);
+        let is_permitted = watch::Sender::new(false);
         if let Some(address) = http_address {
-            health::routes(&options.metrics_path, gate.clone(), validity.clone()).serve(address).map_err(fatal)?;
+            let routes =
+                health::routes(&options.metrics_path, gate.clone(), is_permitted.subscribe(), validity.clone());
+            routes.serve(address).map_err(fatal)?;
         }
-        Ok(Self { options, program, api, gate, validity })
+        Ok(Self { options, program, api, gate, validity, is_permitted })
     }
 
     /// The API client, for checks that every replica makes before the election.
@@ -61,20 +67,31 @@ impl<'a, P: Clone + PartialEq + Send + Sync + 'static> Runtime<'a, P> {
     }
 
     /// Calls `start` for each term in which this replica leads and the gate is open. Returns after a shutdown.
+    ///
+    /// Until the role allows all of `needs`, the replica is not ready and does not campaign.
     pub async fn run(
         self,
         identity: Identity,
+        mut needs: Vec<Access>,
         shutdown: Shutdown,
         start: impl AsyncFn(&Term, &P) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
-        let Self { options, program, api, gate, validity } = self;
+        let Self { options, program, api, gate, validity, is_permitted } = self;
         let events = Recorder::start(&api, identity.event_source.as_deref().unwrap_or(program));
         let elector = validity.clone().map(|validity| {
             let events = identity.event_source.is_some().then_some(&events);
             Elector::new(&api, events, &options.election, &identity.lease, &identity.host, validity)
         });
+        needs.extend(elector.iter().flat_map(Elector::needs));
+        if shutdown.run_until_cancelled(Box::pin(api.until_permitted(&needs))).await.is_none() {
+            return Ok(());
+        }
+        is_permitted.send_replace(true);
         let leadership = Leadership { api, events, gate, validity, shutdown, start };
-        Box::pin(leadership.run(elector, options.election.timing.lease)).await?;
+        tokio::select! {
+            outcome = Box::pin(leadership.run(elector, options.election.timing.lease)) => outcome?,
+            never = Box::pin(leadership.api.recheck_missing_rules()) => match never {},
+        }
         let _ = tokio::time::timeout(EVENT_FLUSH_TIMEOUT, leadership.events.flushed()).await;
         Ok(())
     }

@@ -14,6 +14,7 @@ use super::{
     term::Term,
 };
 use crate::{
+    cluster::api::Access,
     driver::{self, Address, CallError, Connection, Dialer, OtherDriver},
     migration,
     process::{Fatal, Shutdown},
@@ -48,6 +49,9 @@ pub trait Sidecar {
     /// The source that Events name. None if the stock role allows no Events.
     fn event_source(&self, driver: &str, host: &str) -> Option<String>;
 
+    /// What the role must allow before the sidecar can do any of its main job.
+    fn needs(&self, profile: &Self::Profile) -> Vec<Access>;
+
     /// Asks a newly connected driver for its profile.
     async fn inspect(&self, driver: &Connection) -> Result<Self::Profile, Fatal>;
 
@@ -73,6 +77,7 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
         return Ok(());
     };
     let (name, first) = identified?;
+    let needs = sidecar.needs(&first.1);
 
     let session = watch::Sender::new(None::<Session<S>>);
     let publish = |current: Option<Session<S>>| {
@@ -91,7 +96,7 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
             name: name.as_str().into(),
             replaces: migration::for_driver(&name),
             connection: Arc::new(connection),
-            timeout: dialer.timeout,
+            timeout: dialer.call_timeout(),
             validity: term.validity.clone(),
         };
         sidecar.start(term, &driver, profile).await
@@ -101,7 +106,7 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
         Identity { lease: sidecar.lease_name(&name), event_source: sidecar.event_source(&name, &host), host };
     tokio::select! {
         other_driver = stay_connected(&sidecar, &dialer, &name, first, publish) => Err(other_driver.into()),
-        outcome = runtime.run(identity, shutdown, start) => outcome,
+        outcome = runtime.run(identity, needs, shutdown, start) => outcome,
     }
 }
 
@@ -140,7 +145,7 @@ async fn identify<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(String, S
         dialer.meter.name(&name, false);
     }
     let connection = dialer.wait_until_ready().await?;
-    let name = connection.driver_name().await.map_err(S::startup_failure)?;
+    let name = dialer.expected_name(&connection).await.map_err(S::startup_failure)?;
     let migrates = migration::for_driver(&name).is_some();
     if !S::NAMES_METRICS_LATE {
         dialer.meter.name(&name, migrates);

@@ -16,9 +16,11 @@ use tokio_util::{
 use crate::cluster::{
     Key,
     api::Api,
+    awaited_secrets::AwaitedSecrets,
     election::LeaseValidity,
     events::Recorder,
     queue::{Outcome, Queue},
+    secrets::{Secret, SecretError, SecretRef},
     store::{Change, Record, Store},
 };
 
@@ -44,6 +46,7 @@ pub struct Term {
     /// Cancelled when one of the term's tasks panics.
     panicked: CancellationToken,
     workers: TaskTracker,
+    awaited_secrets: Arc<AwaitedSecrets>,
     shutdown_hooks: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
 }
 
@@ -72,8 +75,10 @@ impl Term {
             ended: ended.clone(),
             panicked: CancellationToken::new(),
             workers: TaskTracker::new(),
+            awaited_secrets: Arc::default(),
             shutdown_hooks: Arc::default(),
         };
+        term.spawn(term.awaited_secrets.clone().run(api.clone()));
         (term, ended.drop_guard())
     }
 
@@ -102,6 +107,16 @@ impl Term {
     /// a shutdown while the API server is away.
     pub async fn unless_closing<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
         self.closing.run_until_cancelled(wait).await
+    }
+
+    /// Reads a Secret for the reconcile of `key`. If it is missing, that key's back-off ends soon after it appears.
+    pub async fn read_secret(
+        &self,
+        reference: Option<&SecretRef>,
+        queue: &Arc<Queue>,
+        key: &Key,
+    ) -> Result<Secret, SecretError> {
+        Secret::read(&self.api, reference).await.inspect_err(|error| self.awaited_secrets.note(error, queue, key))
     }
 
     /// Runs `action` after each `period`, or never if that is zero.

@@ -1,6 +1,6 @@
 //! One connection to the driver, and the calls that are made on it.
 
-use std::{io, time::Duration};
+use std::io;
 
 use anyhow::{Context, ensure};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -8,21 +8,21 @@ use outrigger_proto::{Rpc, csi};
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{CallError, Meter, Origin, layers, sanitize::Sanitized, transport::Stream};
+use super::{CallError, Meter, Origin, Timeout, layers, sanitize::Sanitized, transport::Stream};
 use crate::process::flags::Limit;
 
 /// One connection. It does not reconnect, because what comes back may be another driver.
 #[derive(Clone)]
 pub struct Connection {
     stack: layers::Stack,
-    timeout: Duration,
+    timeout: Timeout,
     closed: CancellationToken,
 }
 
 impl Connection {
     pub(super) async fn open(
         stream: Stream,
-        timeout: Duration,
+        timeout: Timeout,
         meter: &Meter,
         reply_log_limit: Limit,
     ) -> io::Result<Self> {
@@ -51,7 +51,7 @@ impl Connection {
 
     /// Returns the same connection with another deadline for each call.
     #[must_use]
-    pub fn with_timeout(&self, timeout: Duration) -> Self {
+    pub fn with_timeout(&self, timeout: Timeout) -> Self {
         Self { timeout, ..self.clone() }
     }
 

@@ -1,16 +1,18 @@
 //! Connects to the driver, and waits for it when it is away.
 
-use std::{fmt::Display, io, time::Duration};
+use std::{env, fmt::Display, io, time::Duration};
 
 use anyhow::{Context, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Address, CallError, Code, Connection, Meter, Platform, transport};
+use super::{Address, CallError, Code, Connection, Meter, Platform, Timeout, transport};
 use crate::{
     process::flags::{Flags, Limit},
     retry::{Backoff, LastError},
 };
 
+/// It is a variable and not a flag, so that upstream's image still starts in the same container.
+const NAME_VARIABLE: &str = "OUTRIGGER_DRIVER_NAME";
 const DIAL_INTERVAL: Duration = Duration::from_millis(100);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
@@ -26,6 +28,7 @@ pub struct Options {
     pub timeout: Duration,
     /// How many bytes of a reply are logged.
     pub reply_log_limit: Limit,
+    timeout_flag: &'static str,
 }
 
 impl Options {
@@ -37,6 +40,7 @@ impl Options {
             address: flags.get("csi-address", "/run/csi/socket".to_owned(), help),
             timeout: flags.get(timeout_flag, timeout, "Deadline of one call to the driver."),
             reply_log_limit: Limit::default(),
+            timeout_flag,
         }
     }
 }
@@ -58,6 +62,7 @@ pub struct Dialer {
     pub timeout: Duration,
     /// Records the calls of all connections.
     pub meter: Meter,
+    timeout_flag: Option<&'static str>,
     reply_log_limit: Limit,
 }
 
@@ -69,19 +74,37 @@ impl Dialer {
             address: Address::parse(&options.address, Platform::CURRENT)?,
             timeout: options.timeout,
             meter: Meter::default(),
+            timeout_flag: Some(options.timeout_flag),
             reply_log_limit: options.reply_log_limit,
         })
     }
 
     /// Makes a dialer for a gRPC server that is not the driver, and whose calls stay out of the metrics.
     pub fn unmetered(address: Address, timeout: Duration) -> Self {
-        Self { address, timeout, meter: Meter::off(), reply_log_limit: Limit::default() }
+        Self { address, timeout, meter: Meter::off(), timeout_flag: None, reply_log_limit: Limit::default() }
+    }
+
+    /// The deadline of each call, with the flag that set it.
+    pub fn call_timeout(&self) -> Timeout {
+        Timeout { duration: self.timeout, flag: self.timeout_flag }
+    }
+
+    /// Asks for the driver's name, and fails if the pod was deployed for another.
+    pub async fn expected_name(&self, connection: &Connection) -> anyhow::Result<String> {
+        let name = connection.driver_name().await?;
+        let expected = env::var(NAME_VARIABLE).unwrap_or_default();
+        ensure!(
+            expected.is_empty() || expected == name,
+            "the CSI driver at {} is called {name:?}, but {NAME_VARIABLE} (the charts' outrigger.driverName) is {expected:?}",
+            self.address
+        );
+        Ok(name)
     }
 
     /// Makes one attempt to connect.
     pub async fn connect(&self) -> io::Result<Connection> {
         let stream = timeout(DIAL_TIMEOUT, transport::connect(&self.address)).await??;
-        Connection::open(stream, self.timeout, &self.meter, self.reply_log_limit).await
+        Connection::open(stream, self.call_timeout(), &self.meter, self.reply_log_limit).await
     }
 
     /// Tries to connect until `deadline`, and then gives the last attempt's error.
@@ -129,12 +152,12 @@ impl Dialer {
 
     /// Waits, without a limit, until the driver gives its name, whether or not it is ready.
     ///
-    /// A driver that is slow, unavailable or restarting is waited for. Only a final error or an empty name is returned.
+    /// A driver that is slow, unavailable or restarting is waited for. Only a final error or a wrong name is returned.
     pub async fn wait_for_name(&self) -> anyhow::Result<(Connection, String)> {
         let mut last_error = LastError::default();
         loop {
             let connection = self.wait().await;
-            match connection.driver_name().await {
+            match self.expected_name(&connection).await {
                 Ok(name) => return Ok((connection, name)),
                 Err(error) if error.downcast_ref().is_some_and(CallError::may_be_running) => {
                     let error = format!("{error:#}");

@@ -1,9 +1,6 @@
 //! The tower stack that every CSI call passes: metrics, logs, deadline, wire.
 
-use std::{
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::task::{Context, Poll};
 
 use base64::Engine;
 use futures_util::future::{BoxFuture, FutureExt};
@@ -11,14 +8,14 @@ use outrigger_proto::{Rpc, STRIPPED};
 use tokio::time::Instant;
 use tower::{Service, ServiceBuilder};
 
-use super::{CallError, Code, Meter, Origin, grpc, sanitize::Sanitized};
+use super::{CallError, Code, Meter, Origin, Timeout, grpc, sanitize::Sanitized};
 use crate::{process::flags::Limit, text};
 
 /// A request, with what the layers need to know about it.
 pub struct Call<R> {
     pub request: R,
     pub origin: Origin,
-    pub timeout: Duration,
+    pub timeout: Timeout,
 }
 
 pub type Stack = Measured<Logged<Deadline<Wire>>>;
@@ -105,26 +102,22 @@ pub struct Deadline<S> {
 }
 
 service!(Deadline<S>, |self, call| {
-    let deadline = Instant::now() + call.timeout;
+    let (timeout, deadline) = (call.timeout, Instant::now() + call.timeout.duration);
     tokio::time::timeout_at(deadline, self.inner.call(call)).map(move |answer| match answer {
         // The driver knows the deadline too, and may be the first to hang up.
         Ok(Err(CallError { code: Code::CANCELED | Code::UNAVAILABLE, .. })) if Instant::now() >= deadline => {
-            Err(expired())
+            Err(timeout.expired())
         }
         Ok(answer) => answer,
-        Err(_) => Err(expired()),
+        Err(_) => Err(timeout.expired()),
     })
 });
-
-fn expired() -> CallError {
-    CallError::unanswered(Code::DEADLINE_EXCEEDED, "context deadline exceeded")
-}
 
 /// Sends each call to the driver.
 #[derive(Clone)]
 pub struct Wire(Sanitized);
 
-service!(Wire, |self, call| { grpc::unary(self.0.clone(), call.request, call.timeout) });
+service!(Wire, |self, call| { grpc::unary(self.0.clone(), call.request, call.timeout.duration) });
 
 /// Removes the request's secrets from text that the driver wrote: as they are, quoted, or in base64.
 fn scrub(mut text: String, secrets: &[String]) -> String {

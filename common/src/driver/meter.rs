@@ -23,6 +23,7 @@ pub const METRICS: &[Family] = &[
         "Time that CSI calls took, always with the migrated label.",
         MILLISECOND_TO_TEN_MINUTES,
     ),
+    Family::gauge("csi_sidecar_driver_info", "Always 1, with the driver's name once that is known."),
     Family::gauge("csi_sidecar_driver_connected", "1 while the driver is connected and ready."),
 ];
 
@@ -86,6 +87,7 @@ impl Meter {
             for call in earlier {
                 call.record(&label, migrates);
             }
+            metrics::gauge!("csi_sidecar_driver_info", "driver_name" => driver.to_owned()).set(1);
             *state = State::Named { driver: driver.into(), migrates };
         }
     }

@@ -9,6 +9,7 @@ mod grpc;
 mod layers;
 mod meter;
 mod sanitize;
+mod timeout;
 pub mod transport;
 
 pub use address::{Address, AddressError, Platform};
@@ -17,3 +18,4 @@ pub use connection::Connection;
 pub use dialer::{Dialer, Options, OtherDriver};
 pub use error::{CallError, Code, Finality};
 pub use meter::{METRICS, Meter, Origin};
+pub use timeout::Timeout;

@@ -164,7 +164,7 @@ impl Controller {
         match outcome {
             Outcome::RetryRateLimited => self.queue.insert(subject.clone(), Queued::Ready),
             Outcome::Retry => self.queue.insert(subject.clone(), Queued::Until(Trigger::ResetBackoff)),
-            Outcome::Idle | Outcome::Done(_) | Outcome::Wait(_) => None,
+            Outcome::Idle | Outcome::Done(_) | Outcome::Wait(_) | Outcome::InProgress(_) | Outcome::Later(_) => None,
         };
         if let Some(trigger) = trigger {
             self.enqueue(subject, trigger);

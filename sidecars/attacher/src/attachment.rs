@@ -22,7 +22,8 @@ use crate::{
     memory::Memory,
     node_ids,
     plan::{self, Observed, Problem, Progress, Publication, Step},
-    records::{AttachmentRecord, VolumeRecord},
+    records::{AttachmentRecord, Source, VolumeRecord},
+    report::Failure,
     status,
 };
 
@@ -104,7 +105,7 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
         }
         Ok(Flow::Stopped | Flow::Continue) => Outcome::Idle,
         Err(error) => {
-            tracing::warn!(%node, err = %error, "Cannot {operation}");
+            reconciliation.report(operation, &error).await;
             reconciliation.record_error(&error).await;
             Outcome::Retry
         }
@@ -178,7 +179,9 @@ impl Reconciliation<'_> {
                 let Some(synced) = context.term.unless_closing(sync).await else { return Ok(Flow::Stopped) };
                 self.progress.attachments_synced = Some(synced?);
             }
-            Step::ReadSecret(reference) => self.secret = Secret::read(context.api(), Some(&reference)).await?,
+            Step::ReadSecret(reference) => {
+                self.secret = context.term.read_secret(Some(&reference), &context.attachment_queue, self.key).await?;
+            }
             Step::FetchAttachment => return Ok(self.fetch_attachment().await?),
             Step::ProtectAttachment(node_ids) => return Ok(self.protect_attachment(&node_ids).await?),
             Step::Publish(volume, request) => self.publish(&volume, *request).await?,
@@ -307,6 +310,15 @@ impl Reconciliation<'_> {
                 *memory = Memory::default();
             }
         });
+    }
+
+    async fn report(&self, operation: &'static str, error: &Error) {
+        let Self { context, key, attachment, .. } = self;
+        let remembered = context.memory.get(key).volumes;
+        let volume = Observed::of(attachment, self.volume.as_deref()).csi_volume().ok().or(remembered.last());
+        let pv = if let Source::Volume(name) = &attachment.source { Some(name) } else { None };
+        let failure = Failure { key, attachment, operation, pv, handle: volume.map(|volume| &*volume.handle) };
+        context.reporter.failed(failure, error).await;
     }
 
     async fn record_error(&self, error: &Error) {

@@ -19,6 +19,7 @@ use crate::{
     options::{ERROR_CODES, Options},
     plan::{self, InUse, Observed, Settings},
     records::{AnyAttachment, AttachmentRecord, Reducer, Source, VolumeRecord},
+    report::Reporter,
 };
 
 pub struct Context {
@@ -26,6 +27,7 @@ pub struct Context {
     pub driver: Driver,
     pub settings: Settings,
     pub records_error_codes: bool,
+    pub reporter: Reporter,
     pub reducer: Arc<Reducer>,
     pub attachments: Arc<Store<AnyAttachment>>,
     pub volumes: Arc<Store<Arc<VolumeRecord>>>,
@@ -64,6 +66,7 @@ impl Context {
                 default_fs_type: options.default_fs_type.clone(),
             },
             records_error_codes: options.common.gates.is_on(ERROR_CODES),
+            reporter: Reporter::new(term),
             reducer,
             attachments: attachments.indexed(AnyAttachment::index_keys).into(),
             volumes: volumes.into(),

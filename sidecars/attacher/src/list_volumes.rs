@@ -1,38 +1,11 @@
 //! Compares the VolumeAttachments with what `ListVolumes` says is published where.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use outrigger_common::{
-    cluster::{Key, fingerprint},
-    driver::Origin,
-    migration, text,
-};
-use outrigger_proto::csi::{ListVolumesRequest, ListVolumesResponse};
+use outrigger_common::{cluster::Key, driver::Origin, migration};
+use outrigger_proto::csi::list_volumes_response::Entry;
 
 use crate::{context::Context, plan::Observed};
-
-/// Twice what 100,000 volumes need with `--max-entries=1`.
-const MAX_PAGES: usize = 200_000;
-const MAX_VOLUMES: usize = 1_000_000;
-/// A driver that filters its pages may send empty ones, but not this many in a row.
-const MAX_PAGES_WITHOUT_NEW_VOLUME: usize = 1_000;
-
-/// Why a round is given up although the driver offers another page.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-enum EndlessList {
-    #[error("the driver repeats the token {0:?}")]
-    RepeatedToken(String),
-    #[error("the driver still gives a next token after {MAX_PAGES_WITHOUT_NEW_VOLUME} pages without a new volume")]
-    NoNewVolume,
-    #[error("the driver still gives a next token after {MAX_PAGES} pages")]
-    TooManyPages,
-    #[error("the driver still gives a next token after {MAX_VOLUMES} volumes")]
-    TooManyVolumes,
-}
 
 pub async fn run(context: Arc<Context>, pause: Duration, max_entries: i32) {
     loop {
@@ -54,16 +27,9 @@ async fn compare(context: &Context, max_entries: i32) -> anyhow::Result<()> {
         }
     }
 
-    let mut starting_token = String::new();
-    let results = loop {
-        let page = context.driver.call(Origin::Native, ListVolumesRequest { max_entries, starting_token }).await?;
-        match round.add_page(page)? {
-            Next::Page(token) => starting_token = token,
-            Next::Results(results) => break results,
-        }
-    };
+    context.driver.list_volumes(max_entries, |entry| round.add(entry)).await?;
 
-    for ((key, before), published) in results {
+    for ((key, before), published) in round.results() {
         // A VolumeAttachment that changed during the round may have been listed before or after the change.
         if published != before.attached && context.attachment(&key).as_ref() == Some(&before) {
             tracing::info!(object = %key, attached = before.attached, published, "The driver disagrees with an attachment");
@@ -87,10 +53,6 @@ fn listed_as(observed: Observed) -> Option<(String, String)> {
 struct Round<T> {
     /// By volume handle.
     expected: HashMap<String, Vec<Expected<T>>>,
-    /// The fingerprints of the tokens and of the volume IDs so far.
-    tokens: HashSet<u64>,
-    volumes: HashSet<u64>,
-    pages_without_new_volume: usize,
 }
 
 struct Expected<T> {
@@ -99,17 +61,9 @@ struct Expected<T> {
     is_published: bool,
 }
 
-#[derive(Debug, PartialEq)]
-enum Next<T> {
-    /// Ask for the page with this token.
-    Page(String),
-    /// Whether each VolumeAttachment is published. Only the last page can show that a volume is not listed.
-    Results(Vec<(T, bool)>),
-}
-
 impl<T> Round<T> {
     fn new() -> Self {
-        Self { expected: HashMap::new(), tokens: HashSet::new(), volumes: HashSet::new(), pages_without_new_volume: 0 }
+        Self { expected: HashMap::new() }
     }
 
     fn expect(&mut self, handle: String, node_id: String, attachment: T) {
@@ -117,43 +71,22 @@ impl<T> Round<T> {
         self.expected.entry(handle).or_insert_with(|| Vec::with_capacity(1)).push(expected);
     }
 
-    fn add_page(&mut self, page: ListVolumesResponse) -> Result<Next<T>, EndlessList> {
-        self.pages_without_new_volume += 1;
-        for entry in page.entries {
-            let Some(volume) = entry.volume else { continue };
-            if self.volumes.insert(fingerprint(&volume.volume_id)) {
-                self.pages_without_new_volume = 0;
-            }
-            let Some(status) = entry.status else { continue };
-            for expected in self.expected.get_mut(&volume.volume_id).into_iter().flatten() {
-                expected.is_published = status.published_node_ids.contains(&expected.node_id);
-            }
+    fn add(&mut self, entry: Entry) {
+        let (Some(volume), Some(status)) = (entry.volume, entry.status) else { return };
+        for expected in self.expected.get_mut(&volume.volume_id).into_iter().flatten() {
+            expected.is_published = status.published_node_ids.contains(&expected.node_id);
         }
-        if page.next_token.is_empty() {
-            let expected = std::mem::take(&mut self.expected).into_values().flatten();
-            Ok(Next::Results(expected.map(|it| (it.attachment, it.is_published)).collect()))
-        } else if !self.tokens.insert(fingerprint(&page.next_token)) {
-            Err(EndlessList::RepeatedToken(text::prefix(&page.next_token, 200).into()))
-        } else if self.pages_without_new_volume >= MAX_PAGES_WITHOUT_NEW_VOLUME {
-            Err(EndlessList::NoNewVolume)
-        } else if self.tokens.len() >= MAX_PAGES {
-            Err(EndlessList::TooManyPages)
-        } else if self.volumes.len() >= MAX_VOLUMES {
-            Err(EndlessList::TooManyVolumes)
-        } else {
-            Ok(Next::Page(page.next_token))
-        }
+    }
+
+    /// Whether each VolumeAttachment is published.
+    fn results(self) -> Vec<(T, bool)> {
+        self.expected.into_values().flatten().map(|it| (it.attachment, it.is_published)).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::ops::Range;
-
-    use outrigger_proto::csi::{
-        Volume,
-        list_volumes_response::{Entry, VolumeStatus},
-    };
+    use outrigger_proto::csi::{Volume, list_volumes_response::VolumeStatus};
 
     use super::*;
 
@@ -170,43 +103,11 @@ mod tests {
         for handle in ["moved", "kept", "unlisted"] {
             round.expect(handle.into(), "n".into(), handle);
         }
-        let entries = vec![entry("moved", Some("n")), entry("kept", Some("n")), Entry::default()];
-        assert_eq!(round.add_page(ListVolumesResponse { entries, next_token: "t".into() }), Ok(Next::Page("t".into())));
-        let entries = vec![entry("moved", Some("m")), entry("kept", None), entry("stranger", Some("n"))];
-        let Ok(Next::Results(mut results)) = round.add_page(ListVolumesResponse { entries, next_token: String::new() })
-        else {
-            panic!("the last page must end the round")
-        };
+        let first = [entry("moved", Some("n")), entry("kept", Some("n")), Entry::default()];
+        let second = [entry("moved", Some("m")), entry("kept", None), entry("stranger", Some("n"))];
+        first.into_iter().chain(second).for_each(|entry| round.add(entry));
+        let mut results = round.results();
         results.sort_unstable();
         assert_eq!(results, [("kept", true), ("moved", false), ("unlisted", false)]);
-    }
-
-    #[test]
-    fn a_round_fits_100_000_pages_of_one_volume_and_ends_at_each_bound() {
-        /// The volumes and the next token of each page, by its number from 1.
-        type Driver = fn(usize) -> (Range<usize>, Option<usize>);
-        let cases: [(Driver, usize, Option<EndlessList>); 7] = [
-            (|page| (page..page + 1, (page < 100_000).then_some(page)), 100_000, None),
-            (|page| (page / 999..page / 999 + 1, (page < 5_000).then_some(page)), 5_000, None),
-            (|page| (page..page + 1, Some(page % 3)), 4, Some(EndlessList::RepeatedToken("1".into()))),
-            (|page| (0..0, Some(page)), 1_000, Some(EndlessList::NoNewVolume)),
-            (|page| (0..2, Some(page)), 1_001, Some(EndlessList::NoNewVolume)),
-            (|page| (page..page + 1, Some(page)), 200_000, Some(EndlessList::TooManyPages)),
-            (|page| (page * 10_000..(page + 1) * 10_000, Some(page)), 100, Some(EndlessList::TooManyVolumes)),
-        ];
-        for (driver, expected_pages, expected_error) in cases {
-            let (mut round, mut pages) = (Round::<()>::new(), 0);
-            let error = loop {
-                pages += 1;
-                let (volumes, token) = driver(pages);
-                let entries = volumes.map(|volume| entry(&volume.to_string(), None)).collect();
-                let next_token = token.map(|token| token.to_string()).unwrap_or_default();
-                match round.add_page(ListVolumesResponse { entries, next_token }) {
-                    Ok(Next::Page(_)) => {}
-                    end => break end.err(),
-                }
-            };
-            assert_eq!((pages, error), (expected_pages, expected_error));
-        }
     }
 }

@@ -9,6 +9,7 @@ mod node_ids;
 mod options;
 mod plan;
 mod records;
+mod report;
 mod status;
 mod volume_finalizer;
 
@@ -16,10 +17,11 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 use outrigger_common::{
-    cluster,
+    cluster::{self, Object, api::Access},
     controller::{Driver, Sidecar, Term, run_sidecar},
-    driver::{self, Capabilities, Connection},
+    driver::{self, Capabilities, Connection, ControllerRpc},
     process::{self, Fatal, Program, flags::StrayWord},
+    storage::{PersistentVolume, VolumeAttachment},
 };
 
 use crate::options::Options;
@@ -51,6 +53,15 @@ impl Sidecar for Options {
 
     fn event_source(&self, _: &str, _: &str) -> Option<String> {
         None
+    }
+
+    fn needs(&self, capabilities: &Capabilities) -> Vec<Access> {
+        let mut needs =
+            vec![Access::new("list", VolumeAttachment::KIND), Access::new("patch", VolumeAttachment::KIND).on_status()];
+        if capabilities.can(ControllerRpc::PublishUnpublishVolume) {
+            needs.extend([Access::new("list", PersistentVolume::KIND), Access::new("patch", VolumeAttachment::KIND)]);
+        }
+        needs
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Capabilities, Fatal> {

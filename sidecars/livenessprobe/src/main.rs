@@ -5,7 +5,7 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::{Context, ensure};
 use http::StatusCode;
 use outrigger_common::{
-    driver::{self, Dialer},
+    driver::{self, Dialer, Timeout},
     process::{
         self, Program,
         flags::{Flags, StrayWord},
@@ -116,7 +116,8 @@ impl Checker {
             .connect_before(deadline)
             .await
             .with_context(|| format!("cannot connect to the CSI driver at {}", dialer.address))?;
-        let connection = connection.with_timeout(deadline.saturating_duration_since(Instant::now()));
+        let duration = deadline.saturating_duration_since(Instant::now());
+        let connection = connection.with_timeout(Timeout { duration, ..dialer.call_timeout() });
         ensure!(connection.is_ready().await.context("Probe failed")?, "driver responded but is not ready");
         Ok(())
     }

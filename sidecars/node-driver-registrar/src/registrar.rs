@@ -5,7 +5,7 @@ use std::{pin::pin, time::Duration};
 use anyhow::{Context, anyhow, ensure};
 use metrics::gauge;
 use outrigger_common::{
-    driver::{Connection, Dialer},
+    driver::{Connection, Dialer, Timeout},
     process::{Shutdown, clients::Clients},
     retry::LastError,
     text,
@@ -223,6 +223,7 @@ async fn follow_driver(
 
 async fn node_info(driver: &Connection) -> anyhow::Result<NodeInfo> {
     gauge!("csi_sidecar_driver_connected").set(1);
-    let reply = driver.with_timeout(NODE_INFO_TIMEOUT).call(NodeGetInfoRequest {}).await;
+    let reply =
+        driver.with_timeout(Timeout { duration: NODE_INFO_TIMEOUT, flag: None }).call(NodeGetInfoRequest {}).await;
     Ok(reply.context("NodeGetInfo failed")?.into())
 }

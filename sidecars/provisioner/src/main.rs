@@ -1,5 +1,6 @@
 //! Creates volumes for claims, and deletes them once they are released.
 
+mod audit;
 mod capacity;
 mod context;
 mod create;
@@ -23,10 +24,11 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use outrigger_common::{
-    cluster,
+    cluster::{self, Object, api::Access},
     controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection},
     process::{self, Fatal, Program, flags::StrayWord},
+    storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
 
@@ -66,6 +68,12 @@ impl Sidecar for Config {
     fn event_source(&self, driver: &str, host: &str) -> Option<String> {
         let hex = |digits| (0..digits).map(|_| fastrand::digit(16)).collect::<String>();
         Some(format!("{driver}_{host}_{}", [8, 4, 4, 4, 12].map(hex).join("-")))
+    }
+
+    fn needs(&self, _: &Profile) -> Vec<Access> {
+        let listed = [PersistentVolumeClaim::KIND, PersistentVolume::KIND, StorageClass::KIND];
+        let lists = listed.into_iter().map(|kind| Access::new("list", kind));
+        lists.chain([Access::new("create", PersistentVolume::KIND)]).collect()
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {

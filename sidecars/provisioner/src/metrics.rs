@@ -10,6 +10,8 @@ pub const METRICS: &[Family] = &[
     Family::gauge("csi_sidecar_journal_unsettled_entries", "Volumes that may exist and that no PV records yet."),
     Family::gauge("csi_sidecar_journal_stuck_volume", "1 for a volume whose journal entry cannot be cleared."),
     Family::gauge("csi_sidecar_orphan_volumes", "Orphan PVs: volumes that are kept although no claim wants them."),
+    Family::gauge("csi_sidecar_audit_volumes_without_pv", "Volumes that the driver lists and no PV names."),
+    Family::gauge("csi_sidecar_audit_pvs_without_volume", "PVs whose volume the driver does not list."),
     Family::counter("controller_persistentvolumeclaim_provision_total", "Volumes provisioned."),
     Family::counter("controller_persistentvolumeclaim_provision_failed_total", "Provisioning attempts that failed."),
     Family::histogram(

@@ -26,6 +26,8 @@ pub struct Options {
     pub delete_orphans_after: Option<Duration>,
     pub cloning_workers: usize,
     pub sweep_interval: Duration,
+    /// Zero is never.
+    pub audit_interval: Duration,
     pub capacity: Option<Capacity>,
     pub node_deployment: bool,
     pub node_election: Option<NodeElection>,
@@ -84,6 +86,8 @@ impl Options {
             flags.get("cloning-protection-threads", 1, "How many clone sources have their finalizer removed at once.");
         let sweep = "How often snapshots are searched for finalizers that are no longer needed; 0 is never.";
         let sweep_interval = flags.get("snapshot-orphan-sweep-interval", Duration::from_mins(5), sweep);
+        let audit = "How often to report volumes that no PV names, and PVs whose volume is gone; 0 is never.";
+        let audit_interval = flags.get("audit-volumes-interval", Duration::ZERO, audit);
 
         flags.group("Capacity");
         let publishes = flags.get("enable-capacity", false, "Publish CSIStorageCapacity objects in $NAMESPACE.");
@@ -119,6 +123,7 @@ impl Options {
             delete_orphans_after,
             cloning_workers,
             sweep_interval,
+            audit_interval,
             capacity,
             node_deployment,
             node_election,

@@ -37,7 +37,7 @@ pub async fn protect(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow
     if source.has_finalizer(kind.finalizer()) {
         return Ok(());
     }
-    let api = if kind == SourceKind::Snapshot { &api.if_forbidden(UNPROTECTED) } else { api };
+    let api = if kind == SourceKind::Snapshot { &api.optional(UNPROTECTED) } else { api };
     let add = |raw: &mut Value| raw["metadata"]["uid"] == source.uid && finalizers::set_in(raw, kind.finalizer(), true);
     match api.edit(kind.object(), &source.key(), Subresource::None, add).await {
         // Roles written before this finalizer existed cannot update snapshots.
@@ -182,7 +182,7 @@ impl Releaser {
 
     /// Finds the finalizers that a crash, or a claim that went unseen, has left. Snapshots are not watched.
     async fn sweep(self: Arc<Self>, interval: Duration) {
-        let api = self.context.term.api.if_forbidden("finalizers that are left on snapshots are not swept up");
+        let api = self.context.term.api.optional("finalizers that are left on snapshots are not swept up");
         loop {
             let check = |snapshot: &Encoded| {
                 if let Some(meta) = snapshot.meta().ok().filter(|meta| meta.has_finalizer(self.kind.finalizer())) {

@@ -11,6 +11,7 @@ use std::{
 use outrigger_common::{
     cluster::{
         Key, Object,
+        api::Access,
         store::{Change, Store},
     },
     controller::{Driver, Term},
@@ -19,6 +20,7 @@ use outrigger_common::{
 };
 
 use crate::{
+    audit,
     capacity::Publisher,
     context::Context,
     create::Creator,
@@ -86,6 +88,9 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
     this.creator.start();
     this.deleter.start();
     this.releasers.start(options.sweep_interval);
+    if !options.audit_interval.is_zero() {
+        term.spawn(audit::run(this.context.clone(), options.audit_interval));
+    }
     match publisher {
         Some(publisher) => publisher.start(config.environment.pod.as_deref()).await,
         None => Ok(()),
@@ -145,8 +150,9 @@ impl Provisioner {
     /// Asks whether the role may patch PVs. If the question itself fails, the role is taken to be the stock one.
     async fn learn_permission(&self) -> bool {
         let consequence = "PVs get no finalizer, so deleting a PV before its claim leaks the volume";
-        let api = self.context.term.api.if_forbidden(consequence);
-        let may_patch = api.may("patch", PersistentVolume::KIND).await.unwrap_or(self.context.may_patch_volumes());
+        let api = self.context.term.api.optional(consequence);
+        let may_patch =
+            api.may(&Access::new("patch", PersistentVolume::KIND)).await.unwrap_or(self.context.may_patch_volumes());
         self.context.may_patch_volumes.store(may_patch, Ordering::Relaxed);
         may_patch
     }

@@ -81,7 +81,7 @@ pub fn scheduled_node(claim: &PersistentVolumeClaim) -> Option<&str> {
 }
 
 /// A hash that is equal for any two handles which may name one volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HandleHash(NonZeroU64);
 
 impl HandleHash {

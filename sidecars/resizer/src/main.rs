@@ -18,10 +18,11 @@ mod unsupported;
 use std::process::ExitCode;
 
 use outrigger_common::{
-    cluster,
+    cluster::{self, Object, api::Access},
     controller::{self, Driver, Sidecar, Term},
     driver::{self, Connection},
     process::{self, Fatal, Program, flags::StrayWord},
+    storage::{PersistentVolume, PersistentVolumeClaim},
     text::sanitize,
 };
 
@@ -65,6 +66,14 @@ impl Sidecar for ResizerSidecar {
 
     fn event_source(&self, driver: &str, _: &str) -> Option<String> {
         Some(format!("external-resizer {driver}"))
+    }
+
+    fn needs(&self, _: &Profile) -> Vec<Access> {
+        vec![
+            Access::new("list", PersistentVolumeClaim::KIND),
+            Access::new("list", PersistentVolume::KIND),
+            Access::new("patch", PersistentVolumeClaim::KIND).on_status(),
+        ]
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {

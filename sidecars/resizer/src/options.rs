@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use outrigger_common::{
-    controller, driver,
+    controller,
+    driver::{self, Timeout},
     process::flags::{Flags, Gate},
 };
 
@@ -20,8 +21,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Options {
     pub common: controller::Options,
     pub driver: driver::Options,
-    pub resize_timeout: Duration,
-    pub modify_timeout: Duration,
+    pub resize_timeout: Timeout,
+    pub modify_timeout: Timeout,
     pub workers: usize,
     pub resync_period: Duration,
     pub handle_in_use_error: bool,
@@ -65,8 +66,8 @@ impl Options {
     pub fn check(&self) -> anyhow::Result<()> {
         // A zero that comes from `--timeout` is reported under that name when the driver is dialled.
         if !self.driver.timeout.is_zero() {
-            ensure!(!self.resize_timeout.is_zero(), "--resize-timeout must be positive");
-            ensure!(!self.modify_timeout.is_zero(), "--modify-timeout must be positive");
+            ensure!(!self.resize_timeout.duration.is_zero(), "--resize-timeout must be positive");
+            ensure!(!self.modify_timeout.duration.is_zero(), "--modify-timeout must be positive");
         }
         if self.workers == 0 {
             tracing::warn!("--workers is 0, so no claim will be served");
@@ -76,15 +77,15 @@ impl Options {
 }
 
 /// Reads the deadline of one kind of call. `general` is the value of `--timeout`, which wins if it was given.
-fn call_timeout(flags: &mut Flags, name: &'static str, call: &str, general: Duration) -> Duration {
+fn call_timeout(flags: &mut Flags, name: &'static str, call: &str, general: Duration) -> Timeout {
     let own = flags.get(name, DEFAULT_TIMEOUT, &format!("Deadline of {call}, unless --timeout is given."));
     if !flags.was_given("timeout") {
-        return own;
+        return Timeout { duration: own, flag: Some(name) };
     }
     if flags.was_given(name) {
         flags.warn(format!("--{name} has no effect, because --timeout overrides it"));
     }
-    general
+    Timeout { duration: general, flag: Some("timeout") }
 }
 
 #[cfg(test)]
@@ -107,7 +108,7 @@ mod tests {
             ("--timeout=10s --resize-timeout=1m --modify-timeout=2s", [10, 10], 2),
         ] {
             let (options, warnings) = read(line);
-            let found = [options.resize_timeout.as_secs(), options.modify_timeout.as_secs()];
+            let found = [options.resize_timeout.duration.as_secs(), options.modify_timeout.duration.as_secs()];
             assert_eq!((found, warnings.len()), (seconds, warning_count), "{line}");
         }
     }

@@ -7,7 +7,7 @@ use outrigger_common::cluster::{
     Key, ResourceVersion,
     api::{Patch, Subresource},
     events::{ObjectReference, Severity},
-    queue::{Outcome, PerKey},
+    queue::{Outcome, PerKey, Queue},
     secrets::{Secret, SecretRef},
     store::{Record, Store, Versioned},
 };
@@ -79,8 +79,8 @@ impl<'a> Reconcile<'a> {
         result.map_err(|error| format!("cannot read the claim: {error}"))
     }
 
-    pub async fn read_secret(&mut self, reference: Option<SecretRef>) -> SecretRead {
-        let result = Secret::read(&self.context.term.api, reference.as_ref()).await;
+    pub async fn read_secret(&mut self, reference: Option<SecretRef>, queue: &Arc<Queue>) -> SecretRead {
+        let result = self.context.term.read_secret(reference.as_ref(), queue, &self.claim_reference.key).await;
         SecretRead { reference, result: result.map(|secret| self.secret = secret).map_err(|error| error.to_string()) }
     }
 

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use outrigger_common::{
-    cluster::{self, api::Api},
+    cluster::{
+        self,
+        api::{Access, Api},
+    },
     controller::{Identity, ReadinessGate, Runtime, Term},
     process::{Fatal, Program, Shutdown, flags::StrayWord},
     retry::{Backoff, LastError},
@@ -46,7 +49,12 @@ pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
         Controller::start(term, &options, settings).await;
         Ok(())
     };
-    runtime.run(identity, shutdown, start).await
+    let needs = vec![
+        Access::new("list", kind::SNAPSHOT),
+        Access::new("list", kind::CONTENT),
+        Access::new("create", kind::CONTENT),
+    ];
+    runtime.run(identity, needs, shutdown, start).await
 }
 
 /// The stock Deployment has no probe. It takes a pod that outlives this wait for one that can work.

@@ -55,7 +55,7 @@ impl Controller {
             return Outcome::Idle;
         };
         let mut attempt = Attempt::new(Content::clone(&content), stores.has_foreign_class(&content), memory);
-        let outcome = self.executor.run(&stores, &mut attempt).await;
+        let outcome = self.executor.run(&stores, &self.queue, &mut attempt).await;
         self.memories.set(&name, attempt.into_memory());
         outcome
     }

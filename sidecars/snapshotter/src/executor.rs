@@ -1,12 +1,14 @@
 //! Carries out the planner's steps.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{
         StringMap,
         api::{ApiError, Patch},
         events::ObjectReference,
-        queue::Outcome,
+        queue::{Outcome, Queue},
         secrets::Secret,
     },
     controller::{Driver, Term},
@@ -31,7 +33,7 @@ pub struct Executor {
 
 impl Executor {
     /// Takes steps until the planner ends the reconcile.
-    pub async fn run(&self, stores: &Stores, attempt: &mut Attempt) -> Outcome {
+    pub async fn run(&self, stores: &Stores, queue: &Arc<Queue>, attempt: &mut Attempt) -> Outcome {
         let api = &self.term.api;
         let mut secret = Secret::default();
         for _ in 0..MAX_STEPS {
@@ -40,7 +42,7 @@ impl Executor {
                 Step::GetContent => stores.get_content(api, &content.name).await.map(Reply::Content),
                 Step::GetClass(name) => stores.get_class(api, name).await.map(Reply::Class),
                 Step::ReadSecret(reference) => {
-                    let outcome = Secret::read(api, Some(reference)).await;
+                    let outcome = self.term.read_secret(Some(reference), queue, &content.name).await;
                     let outcome = outcome.map(|read| secret = read).map_err(SecretFailure::from);
                     // A lasting failure is logged with its Event.
                     if let Err(SecretFailure { message, is_lasting: false }) = &outcome {

@@ -2,10 +2,11 @@
 
 use anyhow::anyhow;
 use outrigger_common::{
-    cluster,
+    cluster::{self, api::Access},
     controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection, ControllerRpc},
     process::{Fatal, Program, Shutdown, flags::StrayWord},
+    snapshot::kind,
 };
 use outrigger_proto::csi::{
     self,
@@ -63,6 +64,11 @@ impl Sidecar for Snapshotter {
 
     fn event_source(&self, driver: &str, _: &str) -> Option<String> {
         Some(format!("csi-snapshotter {driver}"))
+    }
+
+    /// A review needs no CRD, so absent CRDs do not hold the sidecar here.
+    fn needs(&self, _: &Profile) -> Vec<Access> {
+        vec![Access::new("list", kind::CONTENT), Access::new("patch", kind::CONTENT)]
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {

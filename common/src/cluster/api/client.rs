@@ -12,7 +12,7 @@ use super::{
     connect::{Channel, Credentials, Transport},
     error::ApiError,
     meter::Meter,
-    permissions::{PermissionState, Permissions, Rule},
+    permissions::{Access, Consequence, PermissionState, Permissions, Rule},
     rate_limiter::{Permit, Priority, Rate, RateLimiter},
     request::Request,
     wire::check_size,
@@ -37,7 +37,7 @@ pub struct Api {
     limiter: Arc<RateLimiter>,
     priority: Priority,
     pub(super) permissions: Arc<Permissions>,
-    consequence: &'static str,
+    consequence: Consequence,
 }
 
 /// How often RBAC has refused one request so far.
@@ -72,7 +72,7 @@ impl Api {
             limiter: Arc::new(RateLimiter::new(rate)),
             priority: Priority::Normal,
             permissions: Arc::default(),
-            consequence: "the operations that need it fail and are tried again",
+            consequence: Consequence::stops_work("the operations that need it fail and are tried again"),
         }
     }
 
@@ -102,6 +102,16 @@ impl Api {
     /// A client that, when the role lacks a rule, logs `consequence` with that rule.
     #[must_use]
     pub fn if_forbidden(&self, consequence: &'static str) -> Self {
+        self.with_consequence(Consequence::stops_work(consequence))
+    }
+
+    /// Like [`Self::if_forbidden`], for requests without which the work goes on. Their rules raise no alert.
+    #[must_use]
+    pub fn optional(&self, consequence: &'static str) -> Self {
+        self.with_consequence(Consequence::optional(consequence))
+    }
+
+    pub(crate) fn with_consequence(&self, consequence: Consequence) -> Self {
         Self { consequence, ..self.clone() }
     }
 
@@ -139,7 +149,7 @@ impl Api {
             match pause {
                 Some(pause) if is_watch && attempts < MAX_ATTEMPTS => sleep(pause).await,
                 Some(_) if attempts < MAX_ATTEMPTS => {}
-                None if error.lacks_permission() && !self.confirm_refusal(&request.rule, &mut refusals).await => {}
+                None if error.lacks_permission() && !self.confirm_refusal(&request.access(), &mut refusals).await => {}
                 _ => return Err(error),
             }
         }
@@ -185,15 +195,15 @@ impl Api {
 
     /// Reports the rule as missing, or else returns false when it is time to ask again. An API server that is starting
     /// refuses everything until it has loaded the roles, and that must not turn a feature off.
-    pub(super) async fn confirm_refusal(&self, rule: &Rule, refusals: &mut Refusals) -> bool {
-        let needed = match self.permissions.state(rule) {
+    pub(super) async fn confirm_refusal(&self, access: &Access, refusals: &mut Refusals) -> bool {
+        let needed = match self.permissions.state(&access.rule) {
             PermissionState::Refused => 0,
             PermissionState::Untried => 1,
             // Behind a load balancer, the API server that is ready may not be the one that refused.
             PermissionState::Allowed => MAX_ATTEMPTS - 1,
         };
         if refusals.while_ready >= needed || refusals.since.get_or_insert_with(Instant::now).elapsed() > STARTUP_LIMIT {
-            self.permissions.refused(rule, self.consequence);
+            self.permissions.refused(access, self.consequence);
             return true;
         }
         refusals.while_ready = if self.is_ready().await { refusals.while_ready + 1 } else { 0 };

@@ -11,6 +11,7 @@ pub mod mock;
 mod permissions;
 mod rate_limiter;
 mod request;
+mod reviews;
 mod streaming;
 #[cfg(test)]
 mod tests;
@@ -21,12 +22,14 @@ pub use self::{
     client::Api,
     connect::Credentials,
     error::ApiError,
+    permissions::Access,
     rate_limiter::Rate,
     request::{Patch, Selector, Subresource},
     verbs::retry_on_conflict,
     wire::{Encoded, MAX_OBJECT_BYTES},
 };
 pub(crate) use self::{
+    permissions::Consequence,
     streaming::{Consistency, Page, Watch},
     wire::{Event, EventType},
 };

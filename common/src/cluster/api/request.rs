@@ -6,7 +6,10 @@ use kube::core::params::{self, DeleteParams, GetParams, ListParams, PatchParams,
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{error::ApiError, permissions::Rule};
+use super::{
+    error::ApiError,
+    permissions::{Access, Rule},
+};
 use crate::cluster::{Key, Kind, ResourceVersion};
 
 /// A patch. Its body is JSON, so that it can hold nulls and strategic merge directives beside typed parts.
@@ -44,6 +47,16 @@ impl Request {
         let mut http = request.map(Bytes::from);
         http.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json"));
         Self { rule, name: name.into(), http }
+    }
+
+    /// What the authorizer is asked for this request.
+    pub fn access(&self) -> Access {
+        let mut segments = self.http.uri().path().split('/').skip_while(|segment| *segment != "namespaces");
+        Access {
+            rule: self.rule.clone(),
+            namespace: segments.nth(1).unwrap_or_default().into(),
+            name: self.name.clone(),
+        }
     }
 
     pub fn get(kind: Kind, key: &Key) -> Result<Self, ApiError> {

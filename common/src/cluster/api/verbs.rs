@@ -1,17 +1,13 @@
 //! Reads and writes of single objects.
 
-use k8s_openapi::{
-    Resource,
-    api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
-};
+use k8s_openapi::Resource;
 use kube::core::params::{DeleteParams, ListParams, Preconditions};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    client::{Api, Refusals},
+    client::Api,
     error::ApiError,
-    permissions::Rule,
     request::{Patch, Request, Selector, Subresource},
     wire::Encoded,
 };
@@ -33,7 +29,7 @@ impl Api {
     /// Like [`Self::get_raw`], for a watched kind. Release 0.1's chart lets some of those be listed but not read, and a
     /// consistent list of the one name says the same.
     pub(crate) async fn get_or_list(&self, kind: Kind, key: &Key) -> Result<Option<Encoded<'static>>, ApiError> {
-        match self.if_forbidden("each object is listed instead").get_raw(kind, key).await {
+        match self.optional("each object is listed instead").get_raw(kind, key).await {
             Err(error) if error.lacks_permission() => {}
             outcome => return outcome,
         }
@@ -133,31 +129,6 @@ impl Api {
     /// Fails unless `kind` is served and the role may list it. It reads one object at most.
     pub async fn check_listable(&self, kind: Kind) -> Result<(), ApiError> {
         self.list_page(kind, &Selector::default(), ListParams::default().limit(1), &mut |_| {}).await.map(drop)
-    }
-
-    /// Asks whether the role allows `verb` on a kind in all namespaces, where a refusal of the real request would come too late.
-    pub async fn may(&self, verb: &'static str, kind: Kind) -> Result<bool, ApiError> {
-        let attributes = ResourceAttributes {
-            verb: Some(verb.into()),
-            group: Some(kind.group().into()),
-            resource: Some(kind.plural.into()),
-            ..Default::default()
-        };
-        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-        let review = SelfSubjectAccessReview { spec, ..Default::default() };
-        // A review is not stored, so its reply has no name or version for `Self::create` to check.
-        let request = Request::create(Kind::of::<SelfSubjectAccessReview>(), "", &review)?;
-        let (rule, mut refusals) = (Rule::new(verb, kind), Refusals::default());
-        loop {
-            let answer: SelfSubjectAccessReview = Encoded::json(self.fetch(&request).await?).decode()?;
-            if answer.status.is_some_and(|status| status.allowed) {
-                self.permissions.allowed(&rule);
-                return Ok(true);
-            }
-            if self.confirm_refusal(&rule, &mut refusals).await {
-                return Ok(false);
-            }
-        }
     }
 
     /// Whether the API server is serving: `/readyz` passes, or it lists `kind` although one of its checks fails.

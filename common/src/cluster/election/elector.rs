@@ -22,7 +22,7 @@ use super::{
 use crate::{
     cluster::{
         Key, Lease, Object, StringMap,
-        api::{Api, ApiError, Encoded, Selector, Subresource},
+        api::{Access, Api, ApiError, Encoded, Selector, Subresource},
         events::{ObjectReference, Recorder},
         non_empty,
         store::Store,
@@ -88,6 +88,11 @@ impl Elector {
         }
     }
 
+    /// What the role must allow for this replica to lead. Someone else may have created the Lease.
+    pub fn needs(&self) -> [Access; 2] {
+        ["get", "update"].map(|verb| Access::new(verb, Lease::KIND).on_object(&self.key))
+    }
+
     /// Returns once this replica is the leader.
     pub async fn campaign(&mut self) {
         tracing::info!(lease = %self.key, identity = self.identity, "Standing by for the Lease");
@@ -96,7 +101,7 @@ impl Elector {
         let fields = Some(format!("metadata.name={}", self.key.name()));
         let store = Store::new(|lease: Lease| Some(lease.spec))
             .selecting(Selector { namespace: self.key.namespace().into(), fields, labels: None })
-            .if_forbidden("a standby notices a released Lease later");
+            .optional("a standby notices a released Lease later");
         let changed = Arc::new(Notify::new());
         let announce = changed.clone();
         tokio::select! {

@@ -44,6 +44,7 @@ impl QueueGauges {
         }
         self.shown = values;
         gauge!("csi_sidecar_oldest_waiting_seconds", "operation" => self.operation).set(backlog.oldest);
+        gauge!("csi_sidecar_failing_items", "operation" => self.operation).set(backlog.failing);
     }
 }
 

@@ -28,8 +28,12 @@ pub enum Outcome {
     Retry,
     /// The same, and all such retries of the queue share one rate. It is for a write that the API server refuses.
     RetryRateLimited,
-    /// It waits for a change that will enqueue it, and is reconciled again after this long at the latest.
+    /// It is blocked until a change enqueues it, and is reconciled again after this long at the latest.
     Wait(Duration),
+    /// The same, for work that is going well and takes time. It does not count as failing.
+    InProgress(Duration),
+    /// Nothing is wrong, and nothing is due before this time or a change. Meanwhile it is not a part of the backlog.
+    Later(Duration),
 }
 
 /// Why a key is enqueued, from the weakest reason to the strongest.
@@ -56,12 +60,16 @@ struct Item {
     state: State,
     lane: Option<Lane>,
     failures: u32,
-    requested: Instant,
+    /// Its last reconcile failed, or found it blocked.
+    is_failing: bool,
+    /// None while no work is due.
+    requested: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Backlog {
     pub depth: u32,
+    pub failing: u32,
     pub running_total: Duration,
     pub running_longest: Duration,
     pub oldest: Duration,
@@ -94,7 +102,7 @@ impl Schedule {
     pub fn trigger(&mut self, key: &Key, trigger: Trigger, lane: Option<Lane>, now: Instant) {
         let Some(item) = self.items.get_mut(key) else {
             let state = State::Ready { since: now, ticket: 0 };
-            self.items.insert(key.clone(), Item { state, lane, failures: 0, requested: now });
+            self.items.insert(key.clone(), Item { state, lane, failures: 0, is_failing: false, requested: Some(now) });
             return self.make_ready(key, trigger == Trigger::Resync, now);
         };
         let moved = std::mem::replace(&mut item.lane, lane) != item.lane;
@@ -116,7 +124,7 @@ impl Schedule {
         }
         let until = now + self.backoff.after(1).max(self.retries.reserve(RETRY_INTERVAL, RETRY_BURST, now));
         let state = State::Parked { until, ends_on: Trigger::ResetBackoff };
-        self.items.insert(key.clone(), Item { state, lane: None, failures: 1, requested: now });
+        self.items.insert(key.clone(), Item { state, lane: None, failures: 1, is_failing: true, requested: Some(now) });
         self.parked.insert((until, key.clone()));
     }
 
@@ -160,10 +168,11 @@ impl Schedule {
         let item = self.items.get_mut(key)?;
         let State::Running { since, lane, trigger } = &item.state else { return None };
         self.ready.finished(lane.as_ref());
-        let (times, trigger) = ((now - *since, now - item.requested), *trigger);
+        let (times, trigger) = ((now - *since, now - item.requested.unwrap_or(now)), *trigger);
+        item.is_failing = matches!(outcome, Outcome::Retry | Outcome::RetryRateLimited | Outcome::Wait(_));
         let pause = match outcome {
             Outcome::Idle | Outcome::Done(_) => {
-                (item.failures, item.requested) = (0, now);
+                (item.failures, item.requested) = (0, None);
                 None
             }
             Outcome::Retry => {
@@ -175,7 +184,11 @@ impl Schedule {
                 let turn = self.retries.reserve(RETRY_INTERVAL, RETRY_BURST, now);
                 Some((self.backoff.after(item.failures).max(turn), Trigger::ResetBackoff))
             }
-            Outcome::Wait(longest) => Some((longest, Trigger::Enqueue)),
+            Outcome::Wait(longest) | Outcome::InProgress(longest) => Some((longest, Trigger::Enqueue)),
+            Outcome::Later(pause) => {
+                (item.failures, item.requested) = (0, None);
+                Some((pause, Trigger::Enqueue))
+            }
         };
         match pause {
             Some((pause, ends_on)) if trigger < Some(ends_on) => {
@@ -204,6 +217,10 @@ impl Schedule {
         adds
     }
 
+    pub fn contains(&self, key: &Key) -> bool {
+        self.items.contains_key(key)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.items.is_empty()
     }
@@ -211,7 +228,8 @@ impl Schedule {
     pub fn backlog(&self, now: Instant) -> Backlog {
         let mut backlog = Backlog::default();
         for item in self.items.values() {
-            backlog.oldest = backlog.oldest.max(now - item.requested);
+            backlog.oldest = backlog.oldest.max(now - item.requested.unwrap_or(now));
+            backlog.failing += u32::from(item.is_failing);
             match item.state {
                 State::Ready { .. } => backlog.depth += 1,
                 State::Running { since, .. } => {
@@ -227,6 +245,7 @@ impl Schedule {
     fn make_ready(&mut self, key: &Key, is_retry: bool, now: Instant) {
         if let Some(item) = self.items.get_mut(key) {
             self.tickets += 1;
+            item.requested.get_or_insert(now);
             item.state = State::Ready { since: now, ticket: self.tickets };
             self.ready.push((key.clone(), self.tickets), item.lane.as_ref(), is_retry);
         }

@@ -24,7 +24,7 @@ pub struct Queue {
     /// Upstream's name for it, in the `workqueue_*` metrics.
     name: Arc<str>,
     /// What it does, in logs and in our own metrics.
-    operation: &'static str,
+    pub(crate) operation: &'static str,
     schedule: Mutex<Schedule>,
     changed: Notify,
 }
@@ -75,6 +75,11 @@ impl Queue {
         self.changed.notify_one();
     }
 
+    /// Whether the key is ready, running or waiting.
+    pub(crate) fn contains(&self, key: &Key) -> bool {
+        self.schedule.lock().contains(key)
+    }
+
     /// Starts `reconcile` on each key as it comes due. Runs until dropped; the tasks then in `running` carry on.
     pub(crate) async fn dispatch<F>(self: &Arc<Self>, running: &mut JoinSet<()>, reconcile: &(impl Fn(Key) -> F + Sync))
     where
@@ -118,7 +123,7 @@ impl Queue {
             Outcome::Retry | Outcome::RetryRateLimited => {
                 counter!("workqueue_retries_total", "name" => self.name.clone()).increment(1);
             }
-            Outcome::Idle | Outcome::Wait(_) => {}
+            Outcome::Idle | Outcome::Wait(_) | Outcome::InProgress(_) | Outcome::Later(_) => {}
         }
     }
 }

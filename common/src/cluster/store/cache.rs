@@ -11,7 +11,7 @@ use super::{
 };
 use crate::cluster::{
     Key, Kind, Object,
-    api::{ApiError, Consistency, Encoded, Event, EventType, Selector},
+    api::{ApiError, Consequence, Consistency, Encoded, Event, EventType, Selector},
 };
 
 type Reducer<R> = Box<dyn Fn(&Encoded) -> Result<Observation<R>, ApiError> + Send + Sync>;
@@ -23,7 +23,7 @@ pub struct Store<R> {
     pub(super) selector: Selector,
     pub(super) first_list: Consistency,
     /// What is lost if the role may not list the kind.
-    pub(super) consequence: &'static str,
+    pub(super) consequence: Consequence,
     reduce: Reducer<R>,
     pub(super) table: Mutex<Table<R>>,
     pub(super) listener: Mutex<Option<Listener<R>>>,
@@ -49,7 +49,7 @@ impl<R: Record> Store<R> {
             kind: O::KIND,
             selector: Selector::default(),
             first_list: Consistency::MostRecent,
-            consequence: "the work that depends on it waits",
+            consequence: Consequence::stops_work("the work that depends on it waits"),
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),
             listener: Mutex::default(),
@@ -81,7 +81,13 @@ impl<R: Record> Store<R> {
     /// Sets the text that the log gives as the consequence if the role may not list the kind.
     #[must_use]
     pub fn if_forbidden(self, consequence: &'static str) -> Self {
-        Self { consequence, ..self }
+        Self { consequence: Consequence::stops_work(consequence), ..self }
+    }
+
+    /// Like [`Self::if_forbidden`], for a kind without which the work goes on.
+    #[must_use]
+    pub fn optional(self, consequence: &'static str) -> Self {
+        Self { consequence: Consequence::optional(consequence), ..self }
     }
 
     /// Reads the kind at another API version, such as one that discovery found.

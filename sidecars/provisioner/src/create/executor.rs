@@ -215,7 +215,11 @@ impl Reconciliation<'_> {
             }
             Step::Prepare(inputs) => self.observed.prepared = Some(self.prepare(&inputs).await?.into()),
             Step::ReadSecret(reference) => {
-                let secret = Secret::read(api, Some(&reference)).await.map_err(|error| error.to_string());
+                let secret = context
+                    .term
+                    .read_secret(Some(&reference), &creator.claim_queue, self.key)
+                    .await
+                    .map_err(|error| error.to_string());
                 self.observed.secret = Some(secret.clone().map(|secret| secret.uid().into()));
                 self.secret = secret.unwrap_or_default();
             }

@@ -78,7 +78,7 @@ fn decide(observed: &Observed, state: &mut State) -> Step {
 fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step {
     let (intent, history, settings) = (&found.entry.intent, state.history, observed.settings);
     // If the claim is still pending, it is reconciled again once the entry is cleared.
-    let outcome = if observed.waiting_claim().is_some() { Outcome::Wait(Duration::ZERO) } else { Outcome::Idle };
+    let outcome = if observed.waiting_claim().is_some() { Outcome::InProgress(Duration::ZERO) } else { Outcome::Idle };
     let cleared = ReconcileResult::new(outcome).clearing(intent);
 
     let has_pv = match &observed.existing_pv {
@@ -273,7 +273,7 @@ fn check_preconditions(observed: &Observed, state: &mut State, claim: &Arc<Persi
     };
     match &observed.cache.volume {
         Some(volume) if volume.is_for(&claim.metadata.uid) => {
-            return ReconcileResult::new(Outcome::Wait(RESYNC)).into();
+            return ReconcileResult::new(Outcome::Later(RESYNC)).into();
         }
         Some(_) => return failed(format!("the PV {name} exists already, and is not this claim's")),
         None => {}

@@ -38,7 +38,7 @@ pub fn compete(
     let wait = delay(election, state.election_turns_taken, observed.jitter);
     let turn = *state.election_turn.get_or_insert(observed.now + wait);
     if observed.now < turn {
-        return ReconcileResult::new(Outcome::Wait(turn - observed.now)).into();
+        return ReconcileResult::new(Outcome::InProgress(turn - observed.now)).into();
     }
     let ending = match (observed.has_room, &observed.node_update) {
         (None, _) => return Step::AskCapacity(IntentInputs { node: Some(local.name.clone()), ..inputs }),
@@ -48,7 +48,7 @@ pub fn compete(
             return ReconcileResult::new(Outcome::Idle).into();
         }
         (Some(true), Some(Err(cause))) => failed(cause.clone()),
-        (Some(false), _) => ReconcileResult::new(Outcome::Wait(resync)).into(),
+        (Some(false), _) => ReconcileResult::new(Outcome::Later(resync)).into(),
     };
     (state.election_turn, state.election_turns_taken) = (None, state.election_turns_taken.saturating_add(1));
     ending

@@ -228,7 +228,8 @@ impl Deleter {
         let class = context.classes.get(secret::class_name(volume));
         let reference = secret::reference(volume, class.as_deref(), context.scope.plugin)?;
         // A namespace's Secrets go with its claims, and the driver may not need one to delete.
-        Ok(Secret::read(&context.term.api, reference.as_ref()).await.unwrap_or_else(|error| {
+        let secret = context.term.read_secret(reference.as_ref(), &self.queue, &volume.metadata.key()).await;
+        Ok(secret.unwrap_or_else(|error| {
             tracing::warn!(err = %error, "Deleting the volume without its secret");
             Secret::default()
         }))

@@ -186,13 +186,13 @@ fn expire_orphan<'a>(observed: &'a Observed, orphan: &'a Orphan) -> Step<'a> {
     let Some(limit) = observed.delete_orphans_after else { return Step::Finish(Outcome::Idle, None) };
     let age = Duration::try_from(observed.now.duration_since(since)).unwrap_or_default();
     if age < limit {
-        return Step::Finish(Outcome::Wait(limit.saturating_sub(age)), None);
+        return Step::Finish(Outcome::Later(limit.saturating_sub(age)), None);
     }
     match (&observed.aliases, observed.claim_exists, observed.done) {
         (None, ..) => Step::FindHolders { attachments: false },
         (_, None, _) => Step::ReadClaim(&orphan.claim),
         // Some drivers name a volume's folder after its claim, so the new claim may be using it.
-        (_, Some(true), _) => Step::Finish(Outcome::Wait(limit.clamp(Duration::from_secs(1), RECHECK)), None),
+        (_, Some(true), _) => Step::Finish(Outcome::Later(limit.clamp(Duration::from_secs(1), RECHECK)), None),
         (_, Some(false), None) => Step::ExpireOrphan(orphan),
         (_, Some(false), Some(_)) => Step::Finish(Outcome::Idle, Some(Report::OrphanExpired)),
     }

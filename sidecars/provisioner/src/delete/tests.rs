@@ -195,9 +195,9 @@ fn an_orphan_expires_only_by_the_flag_and_while_nobody_may_be_using_it() {
         &[
             (|_| {}, "FindHolders ReadClaim ExpireOrphan Finish(Idle, Some(OrphanExpired))"),
             (|case| case.observed.delete_orphans_after = None, IDLE),
-            (|case| case.observed.now = Timestamp::from_second(45).unwrap(), "Finish(Wait(15s), None)"),
-            (|case| case.observed.now = Timestamp::from_second(-5).unwrap(), "Finish(Wait(60s), None)"),
-            (|case| case.claim_exists = true, "FindHolders ReadClaim Finish(Wait(60s), None)"),
+            (|case| case.observed.now = Timestamp::from_second(45).unwrap(), "Finish(Later(15s), None)"),
+            (|case| case.observed.now = Timestamp::from_second(-5).unwrap(), "Finish(Later(60s), None)"),
+            (|case| case.claim_exists = true, "FindHolders ReadClaim Finish(Later(60s), None)"),
             (|case| case.cached.metadata.annotations.retain(|key, _| key != orphan::DELETABLE), IDLE),
             (|case| case.aliases = vec![false], &format!("FindHolders DisableOrphanExpiry {IDLE}")),
             (

@@ -63,8 +63,8 @@ impl Journal {
             Selector { namespace: namespace.into(), labels: Some(format!("{ID_LABEL}={id}")), ..Selector::default() };
         let leases = Store::new(|lease: Lease| Some(Arc::new(Shard::from(lease))));
         Self {
-            leases: leases.selecting(selector).if_forbidden(UNPROTECTED).into(),
-            api: api.with_own_rate(None).if_forbidden(UNPROTECTED),
+            leases: leases.selecting(selector).optional(UNPROTECTED).into(),
+            api: api.with_own_rate(None).optional(UNPROTECTED),
             id,
             is_enabled,
             state: Mutex::new(JournalState::new(format!("{:016x}", fastrand::u64(..)), Key::new(namespace, &stem))),
@@ -215,7 +215,7 @@ impl Journal {
         base: Option<Versioned<Arc<Shard>>>,
     ) -> Result<(), ApiError> {
         if let (None, Some(base)) = (annotations, &base) {
-            let api = self.api.if_forbidden("empty journal Leases stay");
+            let api = self.api.optional("empty journal Leases stay");
             match self.leases.delete(&api, key, &base.record.meta.uid, Some(base.version)).await {
                 Err(error) if error.lacks_permission() => {}
                 outcome => return outcome,

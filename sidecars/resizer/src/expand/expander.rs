@@ -129,7 +129,7 @@ impl Expander {
                     let Some(result) = self.context.term.unless_closing(sync).await else { return End::IDLE };
                     attempt.synced_pods(result.map_err(|error| error.to_string()));
                 }
-                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference).await),
+                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference, &self.queue).await),
                 Step::MarkResizing(status) => attempt.marked_resizing(&status, reconcile.patch_claim(&status).await),
                 Step::Call { target, origin, mut request } => {
                     announce(reconcile, target);

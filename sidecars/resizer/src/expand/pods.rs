@@ -131,7 +131,7 @@ impl PodWatches {
         let pods = Store::new(claims_of)
             .indexed(Vec::clone)
             .selecting(Selector { namespace: namespace.into(), fields, ..Selector::default() })
-            .if_forbidden("an expansion that was refused as in use is retried without waiting for the pods");
+            .optional("an expansion that was refused as in use is retried without waiting for the pods");
         let pods = Arc::new(pods);
         self.term.retry_on_recovery(&pods, &self.queue);
 

@@ -109,7 +109,7 @@ impl Modifier {
                     attempt.synced_class(target, result.map_err(|error| error.to_string()));
                 }
                 Step::GetVolume => attempt.got_volume(reconcile.get_volume().await),
-                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference).await),
+                Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference, &self.queue).await),
                 Step::GetClaim => attempt.got_claim(reconcile.get_claim().await),
                 Step::MarkModifying(status) => attempt.marked_modifying(reconcile.patch_claim(&status).await),
                 Step::Call { target, is_resumed, mut request } => {

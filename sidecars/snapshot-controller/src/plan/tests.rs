@@ -134,7 +134,7 @@ fn reconcile(api: &mut Objects, stale: Option<&Objects>, resource: Resource) -> 
                 trace.extend(event.iter().map(|event| event.reason.to_owned()));
                 let end = match outcome {
                     Outcome::Idle | Outcome::Done(_) => "end",
-                    Outcome::Wait(_) => "wait",
+                    Outcome::Wait(_) | Outcome::InProgress(_) | Outcome::Later(_) => "wait",
                     Outcome::Retry | Outcome::RetryRateLimited => "retry",
                 };
                 return [&trace[..], &[end.to_owned()]].concat().join(", ");

@@ -26,8 +26,9 @@ const LONGEST_WAIT: Duration = Duration::from_mins(15);
 
 pub const IDLE: Step = Step::End(Outcome::Idle, None);
 
+/// Without an Event that names an obstacle, the object only waits for the sidecar.
 pub fn wait(event: Option<Event>) -> Step {
-    Step::End(Outcome::Wait(LONGEST_WAIT), event)
+    Step::End(if event.is_some() { Outcome::Wait(LONGEST_WAIT) } else { Outcome::InProgress(LONGEST_WAIT) }, event)
 }
 
 pub struct View<'a> {

@@ -47,7 +47,7 @@ pub fn next(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
     if memory.answer.is_some() {
         let is_poll = other_id(attempt).is_none();
         return Step::End(
-            if is_poll { Outcome::Wait(poll_pause(settings, content, now)) } else { Outcome::Retry },
+            if is_poll { Outcome::InProgress(poll_pause(settings, content, now)) } else { Outcome::Retry },
             None,
         );
     }

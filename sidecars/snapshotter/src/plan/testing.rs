@@ -215,7 +215,9 @@ fn word_for(step: &Step) -> String {
         Step::End(Outcome::Idle, _) => "idle",
         Step::End(Outcome::Done(_), _) => "done",
         Step::End(Outcome::Retry | Outcome::RetryRateLimited, _) => "retry",
-        Step::End(Outcome::Wait(pause), _) => return format!("wait-{}s", pause.as_secs()),
+        Step::End(Outcome::Wait(pause) | Outcome::InProgress(pause) | Outcome::Later(pause), _) => {
+            return format!("wait-{}s", pause.as_secs());
+        }
     };
     word.into()
 }
