@@ -35,12 +35,12 @@ tests:
         eval_time: 40m
         exp_alerts:
           - exp_labels: &migrated {severity: warning, job: j, driver_name: d, method_name: CreateVolume, migrated: "true"}
-            exp_annotations: {summary: d fails over a quarter of CreateVolume (migrated=true).}
+            exp_annotations: {<<: &stuck {command: kubectl outrigger stuck -A, runbook_url: "docs/troubleshooting.md#alerts"}, summary: d fails over a quarter of CreateVolume (migrated=true).}
       - alertname: OutriggerCallsSlow
         eval_time: 40m
         exp_alerts:
           - exp_labels: *migrated
-            exp_annotations: {summary: d takes over a minute for CreateVolume (migrated=true).}
+            exp_annotations: {<<: *stuck, summary: d takes over a minute for CreateVolume (migrated=true).}
 
   - name: a hand-over is no alarm, and neither are other programs
     interval: 1m
@@ -59,12 +59,12 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: critical, job: j, program: csi-attacher}
-            exp_annotations: {summary: "No replica of csi-attacher leads, so none works."}
+            exp_annotations: {<<: *stuck, summary: "No replica of csi-attacher leads, so none works."}
       - alertname: OutriggerSidecarDown
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: c}
-            exp_annotations: {summary: The sidecar at c does not answer.}
+            exp_annotations: {<<: *stuck, summary: The sidecar at c does not answer.}
 
   - name: a lasting fault fires, and a healthy sidecar does not
     interval: 1m
@@ -80,17 +80,17 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a}
-            exp_annotations: {summary: The sidecar at a cannot reach its driver.}
+            exp_annotations: {<<: *stuck, summary: The sidecar at a cannot reach its driver.}
       - alertname: OutriggerNotRegistered
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: critical, job: j, instance: a}
-            exp_annotations: {summary: "The kubelet has not registered the driver at a, so that node cannot mount its volumes."}
+            exp_annotations: {<<: *stuck, summary: "The kubelet has not registered the driver at a, so that node cannot mount its volumes."}
       - alertname: OutriggerBacklog
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, operation: delete}
-            exp_annotations: {summary: Work in the queue delete has waited for over 15 minutes.}
+            exp_annotations: {<<: *stuck, summary: Work in the queue delete has waited for over 15 minutes.}
 
   - name: a snapshot may upload for hours, and its failing calls count
     interval: 1m
@@ -106,24 +106,24 @@ tests:
         eval_time: 200m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, operation: snapshot}
-            exp_annotations: {summary: A snapshot in the queue snapshot has waited for over 3 hours to be ready or deleted.}
+            exp_annotations: {<<: *stuck, summary: A snapshot in the queue snapshot has waited for over 3 hours to be ready or deleted.}
       - alertname: OutriggerCallsFailing
         eval_time: 40m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, driver_name: d, method_name: DeleteSnapshot, migrated: "false"}
-            exp_annotations: {summary: d fails over a quarter of DeleteSnapshot (migrated=false).}
+            exp_annotations: {<<: *stuck, summary: d fails over a quarter of DeleteSnapshot (migrated=false).}
 
   - name: what a former leader last saw is ignored
     interval: 1m
     input_series:
       - {series: 'leader_election_master_status{job="j", instance="old"}', values: 0+0x70}
-      - {series: 'csi_sidecar_permission_missing{job="j", instance="old", verb="get", resource="secrets"}', values: 1+0x70}
       - {series: 'csi_sidecar_journal_active{job="j", instance="old"}', values: 0+0x70}
       - {series: 'csi_sidecar_journal_unsettled_entries{job="j", instance="old"}', values: 5+0x70}
       - {series: 'csi_sidecar_journal_stuck_volume{job="j", instance="old", volume="v"}', values: 1+0x70}
       # This one runs without an election.
       - {series: 'csi_sidecar_permission_missing{job="j", instance="a", verb="get", resource="secrets"}', values: 1+0x70}
       - {series: 'csi_sidecar_permission_missing{job="j", instance="a", verb="list", resource="nodes"}', values: 0+0x70}
+      - {series: 'csi_sidecar_permission_missing{job="j", instance="a", verb="delete", resource="leases", optional="true"}', values: 1+0x70}
       - {series: 'csi_sidecar_journal_active{job="j", instance="a"}', values: 0+0x70}
       - {series: 'csi_sidecar_journal_unsettled_entries{job="j", instance="a"}', values: 2+0x70}
       - {series: 'csi_sidecar_journal_stuck_volume{job="j", instance="a", volume="v"}', values: 1+0x70}
@@ -133,23 +133,23 @@ tests:
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a, verb: get, resource: secrets}
-            exp_annotations: {summary: The role lacks get on secrets.}
+            exp_annotations: {<<: &check {command: kubectl outrigger check -A, runbook_url: "docs/troubleshooting.md#alerts"}, summary: The role lacks get on secrets.}
       - alertname: OutriggerJournalOff
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a}
-            exp_annotations: {summary: "The provisioner's journal is off, so a crash can leak volumes."}
+            exp_annotations: {<<: *check, summary: "The provisioner's journal is off, so a crash can leak volumes."}
       - {alertname: OutriggerVolumesUnsettled, eval_time: 50m}
       - alertname: OutriggerVolumesUnsettled
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a}
-            exp_annotations: {summary: 2 volumes may exist that no PV records.}
+            exp_annotations: {<<: &orphans {command: kubectl outrigger orphans, runbook_url: "docs/troubleshooting.md#alerts"}, summary: 2 volumes may exist that no PV records.}
       - alertname: OutriggerVolumeStuck
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a, volume: v}
-            exp_annotations: {summary: "The volume v may exist, and the provisioner cannot reach it."}
+            exp_annotations: {<<: *orphans, summary: "The volume v may exist, and the provisioner cannot reach it."}
 
   - name: a topology conflict fires for its key until it ends
     interval: 1m
@@ -162,7 +162,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a, key: zone}
-            exp_annotations: {summary: The driver at a reports a value for zone that the kubelet would refuse at its next registration.}
+            exp_annotations: {<<: *stuck, summary: The driver at a reports a value for zone that the kubelet would refuse at its next registration.}
       - {alertname: OutriggerTopologyConflict, eval_time: 25m}
 
   - name: orphans fire after an hour and until they are gone, but not on a former leader
@@ -181,7 +181,7 @@ tests:
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a}
-            exp_annotations: {summary: 2 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
+            exp_annotations: {<<: *orphans, summary: 2 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
           - exp_labels: {severity: warning, job: j, instance: b}
-            exp_annotations: {summary: 3 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
+            exp_annotations: {<<: *orphans, summary: 3 volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true.}
       - {alertname: OutriggerOrphanVolumes, eval_time: 85m}

@@ -11,6 +11,18 @@ driver:
 
 imagePullSecrets: []
 
+# `global.imageRegistry` replaces the registry of every image, the driver's and your own containers' too.
+
+# The label app.kubernetes.io/name. Workloads select by it, so it cannot change in an upgrade. Empty: the chart's name.
+nameOverride: ""
+# What the objects' names begin with. Empty: the release's name.
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
+# Roles of your own let the sidecars read the Secrets that `storageClasses` name, so the chart need not check that.
+secretsGrantedElsewhere: false
+
 csiDriver:
   # Also serve volumes that are written inline in a pod.
   ephemeral: false
@@ -29,7 +41,12 @@ volumeSnapshotClasses: []
 # is `containers`, where one with a sidecar's name changes that sidecar by these same rules.
 controller:
   enabled: true
+  # They prefer different nodes and zones. `pod.affinity` and `pod.topologySpreadConstraints` replace that.
   replicas: 2
+  # It is made only for more than one replica.
+  podDisruptionBudget:
+    enabled: true
+    maxUnavailable: 1
   container: {}
   pod: {}
   podLabels: {}
@@ -73,10 +90,12 @@ monitoring:
   alerts: false
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
+  # Where Outrigger's docs folder can be browsed, for each alert's runbook_url.
+  docsURL: ""
   # For all three, to match your Prometheus's selectors.
   labels: {}
 
-# Run csi-preflight before each upgrade, and stop if the cluster is not ready for migration.
+# Run csi-preflight before each upgrade, and stop if this driver's in-tree volumes are not ready for migration.
 preflight:
   enabled: false
 

@@ -1,6 +1,6 @@
 # A chart that depends on this one sets these under the key `outrigger`.
 
-# The name that the driver gives in GetPluginInfo. Required.
+# The name that the driver gives in GetPluginInfo. Required. The sidecars exit if the driver gives another.
 driverName: ""
 kubeletDir: /var/lib/kubelet
 logLevel: 0
@@ -52,6 +52,8 @@ provisioner:
   claimAnnotations: []
   # Delete an orphan's volume once its PV is this old, such as 720h. Empty: never.
   deleteOrphansAfter: ""
+  # How often the driver's volumes are compared with the PVs, such as 1h. Empty: never.
+  auditVolumesInterval: ""
   port: 8080
   args: []
   resources:
@@ -108,6 +110,8 @@ registrar:
 livenessProbe:
   enabled: true
   port: 9808
+  # Its port in the controller's pod, for when that and the node's pod both use the host's network. 0: the same port.
+  controllerPort: 0
   args: []
   resources:
     requests: {cpu: 1m, memory: 4Mi}

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use outrigger_common::migration::{self, Plugin};
 
 use crate::{
-    report::{Finding, Installation, LeaseState, PluginReport, Report, Severity, SkewedNode, Verdict},
+    report::{Finding, Installation, LeaseState, PluginReport, Report, Severity, SkewedNode},
     survey::{CSI_DRIVER, CSI_NODE, Survey},
 };
 
@@ -23,13 +23,7 @@ pub fn assess(mut survey: Survey, now: Timestamp) -> Report {
         }
         plugins.push(report);
     }
-    findings.sort_by_key(|finding| (finding.severity, finding.plugin));
-    let verdict = match findings.first().map(|worst| worst.severity) {
-        Some(Severity::Unknown) => Verdict::Unknown,
-        Some(Severity::Blocker) => Verdict::NotReady,
-        Some(Severity::Warning) | None => Verdict::Ready,
-    };
-    Report { verdict, plugins, findings }
+    Report::new(plugins, findings)
 }
 
 fn installation(survey: &Survey, plugin: &dyn Plugin, now: Timestamp) -> Installation {

@@ -24,6 +24,7 @@ const PROGRAM: Program = Program {
 struct Options {
     credentials: Credentials,
     output: String,
+    driver: Option<String>,
 }
 
 impl Options {
@@ -38,7 +39,8 @@ impl Options {
         };
         let (long, short) =
             (flags.get("output", "table".to_owned(), "table or json."), flags.text("o", "Short for --output."));
-        Self { credentials, output: short.unwrap_or(long) }
+        let driver = flags.text("driver", "Report only what concerns the CSI driver of this name.");
+        Self { credentials, output: short.unwrap_or(long), driver }
     }
 }
 
@@ -50,7 +52,10 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
     );
     let api =
         Api::connect(options.credentials.clone(), PROGRAM.name, None).await?.if_forbidden("the check is incomplete");
-    let report = csi_preflight::check(&api).await;
+    let mut report = csi_preflight::check(&api).await;
+    if let Some(driver) = &options.driver {
+        report = report.only_for(driver);
+    }
     let text = if options.output == "json" { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(std::io::stdout(), "{text}").context("cannot write the report")?;
     Ok(report)

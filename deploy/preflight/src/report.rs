@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use outrigger_common::migration::{self, Plugin};
 use serde::Serialize;
 
 /// Of the findings that differ only in their subject, the text shows this many.
@@ -82,6 +83,29 @@ pub struct Finding {
     subject: String,
     problem: String,
     remedy: String,
+}
+
+impl Report {
+    /// The verdict is that of the worst finding.
+    pub(crate) fn new(plugins: Vec<PluginReport>, mut findings: Vec<Finding>) -> Self {
+        findings.sort_by_key(|finding| (finding.severity, finding.plugin));
+        let verdict = match findings.first().map(|worst| worst.severity) {
+            Some(Severity::Unknown) => Verdict::Unknown,
+            Some(Severity::Blocker) => Verdict::NotReady,
+            Some(Severity::Warning) | None => Verdict::Ready,
+        };
+        Self { verdict, plugins, findings }
+    }
+
+    /// Leaves out all that does not concern the in-tree plugin which `driver` replaces, if any.
+    #[must_use]
+    pub fn only_for(mut self, driver: &str) -> Self {
+        let own = migration::for_driver(driver).map(Plugin::in_tree_name);
+        self.plugins.retain(|report| Some(report.plugin) == own);
+        // What could not be read names no plugin, and may hide a finding about this one.
+        self.findings.retain(|finding| own.is_some() && (finding.plugin.is_none() || finding.plugin == own));
+        Self::new(self.plugins, self.findings)
+    }
 }
 
 impl Finding {

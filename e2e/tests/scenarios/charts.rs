@@ -143,7 +143,6 @@ async fn a_wrong_chart_value_is_named_in_the_error(w: &mut World) -> Result<()> 
         (json!({"windows": {"enabled": true}}), "windows.container.image is required"),
         (json!({"monitoring": {"alerts": true}}), "needs monitoring.podMonitor"),
         (json!({"controller": off, "journalPolicy": {"enabled": true}}), "needs the provisioner"),
-        (json!({"controller": {"pod": {"hostNetwork": true}}, "node": {"pod": {"hostNetwork": true}}}), "share a port"),
         (json!({"storageClasses": [{"name": "a"}, {"name": "a"}]}), "twice"),
         (json!({"storageClasses": [{"name": "a", "default": true}, {"name": "b", "default": true}]}), "not a and b"),
         (class(json!({"reclaimPolicy": "Keep"})), "reclaimPolicy"),
@@ -321,7 +320,7 @@ impl Workload {
             json!({"spec.nodeName": w.own(NODE_NAME), "metadata.namespace": w.name, "metadata.name": POD_NAME});
         for variable in container["env"].as_array().into_iter().flatten() {
             let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
-            launch = launch.env(text(&variable["name"]), text(&fields[field]));
+            launch = launch.env(text(&variable["name"]), variable["value"].as_str().unwrap_or(text(&fields[field])));
         }
         let sidecar = launch.start().await?;
         for probe in ["startupProbe", "livenessProbe", "readinessProbe"] {

@@ -21,6 +21,10 @@ scenarios! {
     differs: [a_driver_is_installed_watched_upgraded_and_removed @ Node],
 }
 
+/// The metrics that have no series in this cluster.
+const SILENT_WHEN_HEALTHY: [&str; 3] =
+    ["csi_sidecar_topology_conflict", "csi_sidecar_audit_volumes_without_pv", "csi_sidecar_audit_pvs_without_volume"];
+
 /// These steps share one scenario, because a node takes long to start.
 async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Result<()> {
     for kind in ["PodMonitor", "PrometheusRule"] {
@@ -49,10 +53,13 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     }
 
     let changed = merged(values(w), json!({"outrigger": {"logLevel": 2}}));
-    let blocker = w.volume("old", json!({"spec": {"rbd": {"monitors": ["m"], "image": "i"}}})).await?;
-    let refusal = finish(w, &mut w.helm("upgrade", &chart, &changed)?).await.unwrap_err().to_string();
+    // This in-tree PV is no obstacle to any driver but the one that would take it over.
+    let in_tree = w.volume("old", json!({"spec": {"awsElasticBlockStore": {"volumeID": "vol-1"}}})).await?;
+    let as_ebs = merged(changed.clone(), json!({"outrigger": {"driverName": "ebs.csi.aws.com"}}));
+    let refusal = finish(w, &mut w.helm("upgrade", &chart, &as_ebs)?).await.unwrap_err().to_string();
     assert!(refusal.contains("preflight"), "{refusal}");
-    blocker.purge().await?;
+    finish(w, &mut w.helm("upgrade", &chart, &values(w))?).await?;
+    in_tree.purge().await?;
     an_upgrade_in_mid_burst_loses_nothing(w, w.helm("upgrade", &chart, &changed)?.arg("--wait")).await?;
     let refused: Vec<_> =
         w.plane.audit(&w.name)?.into_iter().filter(|it| it["responseStatus"]["code"] == 403).collect();
@@ -141,10 +148,10 @@ async fn every_query_names_what_exists(w: &World, prometheus: &Prometheus, rules
     for query in queries.iter().inspect(|queries| assert!(!queries.is_empty())).flatten() {
         wait::find(&format!("the names in {query}"), async || {
             let mut unknown = prometheus.unknown_names(query)?;
-            // This one has no series while the node is healthy, so nothing shows its label either.
-            if unknown.remove("csi_sidecar_topology_conflict") {
-                unknown.remove("job");
-            }
+            // Without a series, nothing shows the labels that a query selects by either.
+            let is_silent = SILENT_WHEN_HEALTHY.iter().any(|metric| unknown.contains(*metric));
+            unknown.retain(|name| name != "optional" && !SILENT_WHEN_HEALTHY.contains(&name.as_str()));
+            unknown.retain(|name| !is_silent || name.starts_with("csi_"));
             Ok(unknown.is_empty().then_some(()))
         })
         .await?;

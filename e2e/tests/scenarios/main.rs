@@ -23,8 +23,10 @@ macro_rules! scenarios {
 
 mod aliases;
 mod attaching;
+mod auditing;
 mod capacity;
 mod certificates;
+mod chart_layouts;
 mod charts;
 mod claim_metadata;
 mod contents;
@@ -65,6 +67,7 @@ mod retries;
 mod roles;
 mod runner;
 mod shipping;
+mod signals;
 mod slow_secrets;
 mod snapshot_binding;
 mod snapshot_charts;
@@ -144,6 +147,8 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         plugin_retrying::ALL,
         plugin_checking::ALL,
         observing::ALL,
+        signals::ALL,
+        auditing::ALL,
         registrar::ALL,
         liveness::ALL,
         wire::ALL,
@@ -152,6 +157,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         certificates::ALL,
         charts::ALL,
         snapshot_charts::ALL,
+        chart_layouts::ALL,
         shipping::ALL,
         soaking::ALL,
     ])

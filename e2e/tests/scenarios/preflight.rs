@@ -87,6 +87,12 @@ async fn preflight_reports_what_migration_would_break_and_when_it_cannot_tell(w:
         assert!(text(&finding["problem"]).contains(problem) && !text(&finding["remedy"]).is_empty(), "{finding}");
     }
 
+    for (driver, code, subjects) in [("ebs.csi.aws.com", 1, 2), ("pd.csi.storage.gke.io", 0, 0), ("disk.test", 0, 0)] {
+        let (exit, text) = run(w, &admin, &["--driver", driver, "-o", "json"])?;
+        let findings = serde_json::from_str::<Value>(&text)?["findings"].take();
+        assert_eq!((exit, findings.as_array().unwrap().len()), (code, subjects), "{text}");
+    }
+
     w.expects_refusals = true;
     let (code, table) = run(w, &w.kubeconfig(Provisioner).await?, &[])?;
     assert!(code == 2 && table.contains("permission to list pods") && table.ends_with("Cannot tell.\n"), "{table}");

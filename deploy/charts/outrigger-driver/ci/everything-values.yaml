@@ -13,6 +13,7 @@ outrigger:
     claimLabels: [team, billing.example.com/*]
     claimAnnotations: [example.com/backup]
     deleteOrphansAfter: 720h
+    auditVolumesInterval: 1h
     args: [--default-fstype=ext4, --extra-create-metadata]
   attacher:
     args: [--timeout=2m]

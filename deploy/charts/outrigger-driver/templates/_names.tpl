@@ -1,16 +1,20 @@
 {{/* As another chart's dependency, it may be there twice, under two aliases. */}}
 {{- define "driver.name" -}}
-{{ .Release.Name }}{{ if not .Chart.IsRoot }}-{{ .Chart.Name }}{{ end }}
+{{ .Values.fullnameOverride | default (.Chart.IsRoot | ternary .Release.Name (printf "%s-%s" .Release.Name (include "driver.chartName" .))) }}
 {{- end }}
 
+{{- define "driver.chartName" -}}
+{{ .Values.nameOverride | default .Chart.Name }}
+{{- end }}
+
+{{/* commonLabels cannot replace those that a workload's selector has. */}}
 {{- define "driver.labels" -}}
-{{ include "driver.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $own := dict "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service -}}
+{{- merge (include "driver.selector" . | fromYaml) (.Values.commonLabels | default dict) $own | toYaml -}}
 {{- end }}
 
 {{- define "driver.selector" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/name: {{ include "driver.chartName" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
@@ -67,4 +71,14 @@ root and kind. Without a cluster, as in `helm template`, Helm knows no kind at a
 
 {{- define "driver.installCrds" -}}
 install them from client/config/crd in https://github.com/kubernetes-csi/external-snapshotter
+{{- end }}
+
+{{/* Not empty if one of `rules` lets the Secret `name` be read. A name with a template may become any that a rule lists. */}}
+{{- define "driver.grantsSecret" -}}
+{{- range .rules -}}
+{{- $groups := .apiGroups | default list -}}
+{{- $resources := .resources | default list -}}
+{{- $isNamed := or (not .resourceNames) (has $.name (.resourceNames | default list)) (contains "${" $.name) -}}
+{{- if and (or (has "" $groups) (has "*" $groups)) (or (has "secrets" $resources) (has "*" $resources)) (or (has "get" .verbs) (has "*" .verbs)) $isNamed }}true{{ end -}}
+{{- end -}}
 {{- end }}

@@ -6,7 +6,7 @@ template that gives the workload's own `container` and `pod`.
 {{- $values := .root.Values -}}
 {{- $defaults := include .defaults .root | fromYaml -}}
 {{- with $defaults.Error }}{{ fail . }}{{ end -}}
-{{- $container := include "outrigger.driverProbes" .root | fromYaml | merge $defaults.container (dict
+{{- $container := include (eq .component "controller" | ternary "outrigger.controllerDriverProbes" "outrigger.driverProbes") .root | fromYaml | merge $defaults.container (dict
   "name" "driver" "image" $values.driver.image "imagePullPolicy" $values.driver.pullPolicy
   "terminationMessagePolicy" "FallbackToLogsOnError"
   "env" (list
@@ -17,7 +17,8 @@ template that gives the workload's own `container` and `pod`.
 {{- $pod := $defaults.pod -}}
 {{- $_ := set $pod "containers" (prepend $pod.containers $container) -}}
 {{- $_ := set $pod "imagePullSecrets" $values.imagePullSecrets -}}
-{{- include "driver.overlay" (dict "base" $pod "over" .settings.pod) -}}
+{{- include "driver.overlay" (dict "base" $pod "over" (deepCopy .settings.pod)) -}}
+{{- include "driver.moveImages" (dict "root" .root "pod" $pod) -}}
 selector:
   matchLabels:
     {{- include "driver.selector" .root | nindent 4 }}
@@ -27,6 +28,13 @@ template:
     labels: {{- merge (dict "app.kubernetes.io/component" .component) (include "driver.labels" .root | fromYaml) .settings.podLabels | toYaml | nindent 6 }}
     annotations: {{- dict "kubectl.kubernetes.io/default-container" $container.name | merge (deepCopy .settings.podAnnotations) | toYaml | nindent 6 }}
   spec: {{- toYaml $pod | nindent 4 }}
+{{- end }}
+
+{{/* Moves every image of `pod` to global.imageRegistry. It takes root and pod. */}}
+{{- define "driver.moveImages" -}}
+{{- range $container := concat .pod.containers (.pod.initContainers | default list) -}}
+{{- with .image }}{{ $_ := set $container "image" (include "outrigger.inRegistry" (dict "root" $.root "image" .)) }}{{ end -}}
+{{- end -}}
 {{- end }}
 
 {{/* Changes `base`, by the rules in values.yaml. Sprig's merge would not let false, zero or an empty list win. */}}

@@ -26,9 +26,6 @@
 {{- if and $values.monitoring.alerts (not $values.monitoring.podMonitor) -}}
 {{- fail "monitoring.alerts needs monitoring.podMonitor, whose series it reads" -}}
 {{- end -}}
-{{- if and $values.controller.enabled $values.node.enabled $values.controller.pod.hostNetwork $values.node.pod.hostNetwork $sidecars.livenessProbe.enabled -}}
-{{- fail "with hostNetwork in both controller.pod and node.pod, the two liveness probes would share a port: set outrigger.livenessProbe.enabled=false" -}}
-{{- end -}}
 {{- $names := list -}}
 {{- $defaults := list -}}
 {{- range $class := $values.storageClasses -}}
@@ -38,9 +35,13 @@
 {{- if and .allowVolumeExpansion (not $resizes) -}}
 {{- fail (printf "the storage class %q allows expansion, which needs outrigger.resizer.enabled" .name) -}}
 {{- end -}}
-{{- range $key, $_ := .parameters -}}
-{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.controller.clusterRules) (not (and $onNodes $values.node.clusterRules)) -}}
-{{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, or grant that Secret in %s.clusterRules" $class.name $key (empty $onNodes | ternary "controller" "node")) -}}
+{{- range $key, $secret := .parameters -}}
+{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.secretsGrantedElsewhere) -}}
+{{- $reader := regexMatch "(?i)publish" $key | ternary "attacher" (regexMatch "expand|modify" $key | ternary "resizer" "provisioner") -}}
+{{- $workload := has $reader $onNodes | ternary "node" "controller" -}}
+{{- if not (include "driver.grantsSecret" (dict "rules" (get $values $workload).clusterRules "name" $secret)) -}}
+{{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, grant get on that Secret in %s.clusterRules, or set secretsGrantedElsewhere=true" $class.name $key $workload) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -16,7 +16,8 @@ kind: PrometheusRule
 metadata: {{- include "driver.metadata" $object | nindent 2 }}
 # Narrowed to the PodMonitor's job, so that two releases do not both alert on one driver.
 {{- $job := printf "job=\"%s/%s-sidecars\"" .Release.Namespace (include "driver.name" .) }}
-spec: {{- .Files.Get "files/rules.yaml" | replace "job!=\"\"" $job | fromYaml | toYaml | nindent 2 }}
+{{- $docs := printf "runbook_url: %s/" ($monitoring.docsURL | default "docs" | trimSuffix "/") }}
+spec: {{- .Files.Get "files/rules.yaml" | replace "job!=\"\"" $job | replace "runbook_url: docs/" $docs | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

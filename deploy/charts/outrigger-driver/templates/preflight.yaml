@@ -15,6 +15,8 @@ spec:
   # A failed check stays for a day, with its report in its log.
   ttlSecondsAfterFinished: 86400
   template:
+    metadata:
+      labels: {{- .Values.commonLabels | default dict | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "driver.name" . }}-preflight
       restartPolicy: Never
@@ -30,6 +32,7 @@ spec:
           image: {{ include "outrigger.image" . | quote }}
           imagePullPolicy: {{ .Values.outrigger.image.pullPolicy }}
           command: [/csi-preflight]
+          args: [{{ printf "--driver=%s" (include "outrigger.driverName" .) | quote }}]
           resources: {{- toYaml .Values.outrigger.provisioner.resources | nindent 12 }}
           securityContext:
             readOnlyRootFilesystem: true

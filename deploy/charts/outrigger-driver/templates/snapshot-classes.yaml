@@ -1,5 +1,5 @@
 {{- $sidecars := .Values.outrigger }}
-{{- $grantsSecrets := or $sidecars.features.secrets (($sidecars.snapshotter).nodeDeployment | default false | ternary .Values.node .Values.controller).clusterRules }}
+{{- $rules := (($sidecars.snapshotter).nodeDeployment | default false | ternary .Values.node .Values.controller).clusterRules }}
 {{- $names := list }}
 {{- $default := "" }}
 {{- range $class := .Values.volumeSnapshotClasses }}
@@ -13,9 +13,10 @@
 {{- $names = append $names .name }}
 {{- if and .default $default }}{{ fail (printf "only one of volumeSnapshotClasses may be the default, not %s and %s" $default .name) }}{{ end }}
 {{- if .default }}{{ $default = .name }}{{ end }}
-{{- range $key, $_ := .parameters }}
-{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/snapshotter(-list)?-secret-name$" $key) (not $grantsSecrets) }}
-{{- fail (printf "the snapshot class %q names a Secret in %s: set outrigger.features.secrets=true, or grant that Secret in clusterRules" $class.name $key) }}
+{{- range $key, $secret := .parameters }}
+{{- $isGranted := or $sidecars.features.secrets $.Values.secretsGrantedElsewhere (include "driver.grantsSecret" (dict "rules" $rules "name" $secret)) }}
+{{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/snapshotter(-list)?-secret-name$" $key) (not $isGranted) }}
+{{- fail (printf "the snapshot class %q names a Secret in %s: set outrigger.features.secrets=true, grant get on that Secret in clusterRules, or set secretsGrantedElsewhere=true" $class.name $key) }}
 {{- end }}
 {{- end }}
 ---

@@ -42,7 +42,8 @@ containers: {{- include "outrigger.snapshotControllerContainer" . | nindent 2 }}
 {{- /* A runAsUser of 0 in outrigger.securityContext is meant for the driver's socket, and would not start here. */}}
 {{- $container := first $pod.containers }}
 {{- $_ := set $container "securityContext" (omit $container.securityContext "runAsUser" "runAsGroup" "runAsNonRoot") }}
-{{- include "driver.overlay" (dict "base" $pod "over" .pod) }}
+{{- include "driver.overlay" (dict "base" $pod "over" (deepCopy .pod)) }}
+{{- include "driver.moveImages" (dict "root" $ "pod" $pod) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "driver.metadata" (dict "root" $ "component" "snapshot-controller") | nindent 2 }}

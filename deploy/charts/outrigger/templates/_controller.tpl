@@ -1,9 +1,16 @@
 {{/* The sidecars of the controller's pod. The driver listens on /csi/csi.sock, in the volume socket-dir. */}}
 {{- define "outrigger.controllerContainers" -}}
 {{- $place := dict "root" . "onNode" false -}}
-{{- include "outrigger.checkPorts" (dict "root" . "names" (append (include "outrigger.controllerNames" $place | fromJsonArray) "livenessProbe")) -}}
+{{- include "outrigger.checkPorts" (dict "root" . "names" (append (include "outrigger.controllerNames" $place | fromJsonArray) "controllerProbe")) -}}
 {{- include "outrigger.controllers" $place }}
-{{- include "outrigger.livenessSidecar" (dict "root" .) }}
+{{- include "outrigger.livenessSidecar" (dict "root" . "port" (include "outrigger.controllerProbePort" .)) }}
+{{- end }}
+
+{{/* For the driver's container in the controller's pod. It differs from driverProbes only with a controllerPort. */}}
+{{- define "outrigger.controllerDriverProbes" -}}
+{{- if .Values.outrigger.livenessProbe.enabled }}
+{{- include "outrigger.probes" (dict "port" (include "outrigger.controllerProbePort" .) "liveness" "/healthz") }}
+{{- end }}
 {{- end }}
 
 {{- define "outrigger.controllerVolumes" -}}
@@ -12,6 +19,10 @@
 {{- end }}
 
 {{/* The rest of this file is internal. */}}
+
+{{- define "outrigger.controllerProbePort" -}}
+{{- with .Values.outrigger.livenessProbe }}{{ .controllerPort | default .port }}{{ end -}}
+{{- end }}
 
 {{/* Which controllers run in the controller's pod or, with onNode, in a node's. It takes root and onNode, and gives JSON. */}}
 {{- define "outrigger.controllerNames" -}}
@@ -25,7 +36,7 @@
 {{- toJson $names -}}
 {{- end }}
 
-{{/* Their containers. It takes root and onNode. */}}
+{{/* Their containers. It takes root and onNode; and asRoot, for a socket in the kubelet's folder. */}}
 {{- define "outrigger.controllers" -}}
 {{- $values := .root.Values.outrigger -}}
 {{- $features := $values.features -}}
@@ -48,7 +59,7 @@
 {{- $args = append $args "--feature-gates=CSIVolumeGroupSnapshot=true" }}
 {{- end }}
 {{ include "outrigger.sidecar" (dict
-  "root" $.root "onNode" $.onNode "program" (printf "csi-%s" $name) "portName" $name "settings" (get $values $name)
+  "root" $.root "onNode" (or $.onNode $.asRoot) "program" (printf "csi-%s" $name) "portName" $name "settings" (get $values $name)
   "env" $env "args" $args "liveness" ($.onNode | ternary "/healthz" "/healthz/leader-election") "readiness" "/readyz") }}
 {{- end }}
 {{- end }}
@@ -83,5 +94,8 @@
 {{- end }}
 {{- with $settings.deleteOrphansAfter }}
 - --delete-orphans-after={{ . }}
+{{- end }}
+{{- with $settings.auditVolumesInterval }}
+- --audit-volumes-interval={{ . }}
 {{- end }}
 {{- end }}

@@ -2,11 +2,20 @@
 {{- define "outrigger.nodeContainers" -}}
 {{- $socket := printf "%s/csi.sock" (include "outrigger.pluginDir" .) -}}
 {{- $place := dict "root" . "onNode" true -}}
-{{- include "outrigger.checkPorts" (dict "root" . "names" (concat (include "outrigger.controllerNames" $place | fromJsonArray) (list "registrar" "livenessProbe"))) -}}
+{{- include "outrigger.checkPorts" (dict "root" . "names" (include "outrigger.nodeNames" . | fromJsonArray)) -}}
 {{- include "outrigger.nodeSidecars" (dict "root" . "onNode" true
   "args" (list (printf "--kubelet-registration-path=%s" $socket))
   "mounts" (list (dict "name" "registration-dir" "mountPath" "/registration"))) }}
 {{- include "outrigger.controllers" $place }}
+{{- end }}
+
+{{/* All the sidecars, for one pod whose driver serves both the controller's and the node's calls. It needs nodeVolumes. */}}
+{{- define "outrigger.singlePodContainers" -}}
+{{- $central := dict "root" . "onNode" false "asRoot" true -}}
+{{- $names := concat (include "outrigger.controllerNames" $central | fromJsonArray) (include "outrigger.nodeNames" . | fromJsonArray) -}}
+{{- include "outrigger.checkPorts" (dict "root" . "names" $names) -}}
+{{- include "outrigger.nodeContainers" . }}
+{{- include "outrigger.controllers" $central }}
 {{- end }}
 
 {{- define "outrigger.nodeVolumes" -}}
@@ -38,6 +47,11 @@
 {{- end }}
 
 {{/* The rest of this file is internal. */}}
+
+{{/* The sidecars of a Linux node's pod, as JSON. */}}
+{{- define "outrigger.nodeNames" -}}
+{{- concat (include "outrigger.controllerNames" (dict "root" . "onNode" true) | fromJsonArray) (list "registrar" "livenessProbe") | toJson -}}
+{{- end }}
 
 {{- define "outrigger.pluginDir" -}}
 {{- printf "%s/plugins/%s" .Values.outrigger.kubeletDir (include "outrigger.driverName" .) | clean -}}

@@ -81,7 +81,7 @@
 - {apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [patch]}
 {{- end }}
 {{- end }}
-{{- if or (has "provisioner" $names) (has "resizer" $names) (has "snapshotter" $names) }}
+{{- if $names }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 {{- end }}
 {{- if and $features.secrets $names }}

@@ -1,14 +1,24 @@
 {{/* The image with all the Linux binaries. */}}
 {{- define "outrigger.image" -}}
 {{- $image := .Values.outrigger.image -}}
-{{- include "outrigger.reference" (dict "repository" $image.repository "tag" (include "outrigger.tag" .) "digest" $image.digest) -}}
+{{- include "outrigger.reference" (dict "root" . "repository" $image.repository "tag" (include "outrigger.tag" .) "digest" $image.digest) -}}
 {{- end }}
 
 {{- define "outrigger.windowsImage" -}}
 {{- $image := .Values.outrigger.windows.image -}}
 {{- $repository := $image.repository | default .Values.outrigger.image.repository -}}
 {{- $tag := $image.tag | default (printf "%s-windows" (include "outrigger.tag" .)) -}}
-{{- include "outrigger.reference" (dict "repository" $repository "tag" $tag "digest" $image.digest) -}}
+{{- include "outrigger.reference" (dict "root" . "repository" $repository "tag" $tag "digest" $image.digest) -}}
+{{- end }}
+
+{{/* Any image, with global.imageRegistry in the place of its own registry. It takes root and image. */}}
+{{- define "outrigger.inRegistry" -}}
+{{- $registry := (.root.Values.global | default dict).imageRegistry | default "" | trimSuffix "/" -}}
+{{- if or (not $registry) (hasPrefix (printf "%s/" $registry) .image) -}}
+{{- .image -}}
+{{- else -}}
+{{- $registry }}/{{ regexReplaceAll "^(localhost|[^/]*[.:][^/]*)/" .image "" -}}
+{{- end -}}
 {{- end }}
 
 {{- define "outrigger.driverName" -}}
@@ -42,10 +52,10 @@
 {{- end }}
 
 {{- define "outrigger.reference" -}}
-{{- .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag }}{{ end -}}
+{{- include "outrigger.inRegistry" (dict "root" .root "image" .repository) }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag }}{{ end -}}
 {{- end }}
 
-{{/* A sidecar listens only once the driver has answered, which may take long. */}}
+{{/* The liveness probe fails until the driver is ready, which may take long. */}}
 {{- define "outrigger.probes" -}}
 startupProbe:
   httpGet: {path: {{ .liveness }}, port: {{ .port }}}
@@ -91,9 +101,10 @@ env, mounts, onNode, windows and withoutDriver.
   {{- end }}
   {{- end }}
   args: {{- concat $args .args .settings.args | toYaml | nindent 4 }}
-  {{- with .env }}
+  {{- if not .withoutDriver }}
   env:
-    {{- range $name, $field := . }}
+    - {name: OUTRIGGER_DRIVER_NAME, value: {{ $values.driverName | quote }}}
+    {{- range $name, $field := .env }}
     - {name: {{ $name }}, valueFrom: {fieldRef: {fieldPath: {{ $field }}}}}
     {{- end }}
   {{- end }}
@@ -106,21 +117,29 @@ env, mounts, onNode, windows and withoutDriver.
 {{- end }}
 
 {{- define "outrigger.livenessSidecar" -}}
-{{- $settings := .root.Values.outrigger.livenessProbe -}}
+{{- $settings := deepCopy .root.Values.outrigger.livenessProbe -}}
+{{- with .port }}{{ $_ := set $settings "port" . }}{{ end -}}
 {{- if $settings.enabled }}
 {{ include "outrigger.sidecar" (dict "root" .root "onNode" .onNode "windows" .windows "program" "livenessprobe" "portName" "liveness" "settings" $settings "args" list) }}
 {{- end }}
 {{- end }}
 
-{{/* Fails if two of `names`, the sidecars of one pod, have the same port. */}}
+{{/*
+Fails if two of `names` have the same port. The name controllerProbe stands for the liveness probe of the controller's
+pod. It takes root and names; and `shared`, which says what they share if that is not a pod.
+*/}}
 {{- define "outrigger.checkPorts" -}}
 {{- $owners := dict -}}
 {{- range $name := .names -}}
-{{- $settings := get $.root.Values.outrigger $name -}}
+{{- $isControllerProbe := eq $name "controllerProbe" -}}
+{{- $key := $isControllerProbe | ternary "livenessProbe" $name -}}
+{{- $settings := get $.root.Values.outrigger $key -}}
 {{- if dig "enabled" true $settings -}}
-{{- $port := toString $settings.port -}}
+{{- $field := and $isControllerProbe (not (empty $settings.controllerPort)) | ternary "controllerPort" "port" -}}
+{{- $port := get $settings $field | toString -}}
+{{- $name = printf "outrigger.%s.%s" $key $field -}}
 {{- if hasKey $owners $port -}}
-{{- fail (printf "outrigger.%s.port and outrigger.%s.port are both %s, but they share a pod" (get $owners $port) $name $port) -}}
+{{- fail (printf "%s and %s are both %s, but they share %s" (get $owners $port) $name $port ($.shared | default "a pod")) -}}
 {{- end -}}
 {{- $_ := set $owners $port $name -}}
 {{- end -}}
