@@ -177,7 +177,9 @@ async fn each_node_serves_the_contents_that_have_its_label(w: &mut World) -> Res
 async fn a_snapshots_life_takes_two_calls_and_six_requests(w: &mut World) -> Result<()> {
     prepare(w, json!({})).await?;
     let (snapshotter, proxy) = w.start_behind_proxy(SNAPSHOTTER, "").await?;
-    proxy.until_seen(&["volumesnapshotcontents?watch"], 1).await?;
+    for watch in ["volumesnapshotclasses?watch", "volumesnapshotcontents?watch"] {
+        proxy.until_seen(&[watch], 1).await?;
+    }
     let (calls, requests) = (w.driver.callers().len(), proxy.seen(&[]).len());
     release_and_wait(&ready_content(w, "snap", json!({})).await?).await?;
     for operation in ["snapshot", "delete-snapshot"] {

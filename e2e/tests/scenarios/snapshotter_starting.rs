@@ -75,7 +75,9 @@ async fn the_retired_group_flag_sets_the_gate_with_one_warning(w: &mut World) ->
     w.api.define_group_snapshots().await?;
     let (snapshotter, proxy) = w.start_behind_proxy(SNAPSHOTTER, "--enable-volume-group-snapshots").await?;
     proxy.until_seen(&["volumegroupsnapshotcontents?watch"], 1).await?;
-    let warnings = warnings(&snapshotter);
+    // Another scenario's content may not decode, and that is a warning too.
+    let mut warnings = warnings(&snapshotter);
+    warnings.retain(|line| !line.contains("does not decode"));
     assert!(warnings.len() == 1 && warnings[0].contains("CSIVolumeGroupSnapshot=true"), "{warnings:?}");
     Ok(())
 }
