@@ -186,6 +186,12 @@ mod tests {
             ControllerUnpublishVolumeRequest,
             ControllerExpandVolumeRequest,
             ControllerModifyVolumeRequest,
+            CreateSnapshotRequest,
+            DeleteSnapshotRequest,
+            ListSnapshotsRequest,
+            CreateVolumeGroupSnapshotRequest,
+            DeleteVolumeGroupSnapshotRequest,
+            GetVolumeGroupSnapshotRequest,
             NodeStageVolumeRequest,
             NodePublishVolumeRequest,
             NodeExpandVolumeRequest

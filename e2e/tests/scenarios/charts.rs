@@ -72,7 +72,10 @@ pub fn check_rules_cover(w: &World) -> Result<()> {
             ["resource", "subresource", "apiGroup"].map(|key| text(&request["objectRef"][key]));
         let is_for_all = ["", "selfsubjectaccessreviews"].contains(&resource);
         let wanted = format!("{} {}.{group}", text(&request["verb"]), [resource, part].join("/").trim_end_matches('/'));
+        // The chart allows the patch for which this stands in.
+        let is_fallback = wanted.starts_with("update volumesnapshot") && part == "status";
         let is_exempt = is_for_all
+            || is_fallback
             || text(&request["userAgent"]).starts_with("csi-preflight")
             || text(&request["userAgent"]).starts_with("kubectl-outrigger")
             || !text(&request["userAgent"]).contains("outrigger");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use outrigger_e2e::roles::Role::Snapshotter;
+use outrigger_e2e::roles::Role::{SnapshotController, Snapshotter};
 use outrigger_proto::csi::{CreateSnapshotRequest, DeleteSnapshotRequest};
 
 use crate::{prelude::*, snapshot_fixtures::*};
@@ -12,7 +12,10 @@ scenarios! {
         a_file_is_restored_from_a_snapshot_and_the_storage_ends_empty @ Alone,
         a_group_is_taken_and_deleted_as_one @ Alone,
     ],
-    differs: [one_life_takes_at_most_25_requests_and_2_calls @ Alone],
+    differs: [
+        one_life_takes_at_most_25_requests_and_2_calls @ Alone,
+        a_snapshot_lives_under_roles_that_may_only_update_a_status @ Alone,
+    ],
 }
 
 async fn start_both(w: &World, flags: &str) -> Result<[Sidecar; 2]> {
@@ -37,6 +40,18 @@ async fn a_file_is_restored_from_a_snapshot_and_the_storage_ends_empty(w: &mut W
     snapshot.delete_and_wait().await?;
     restored.delete().await?;
     wait::until("only the volume of the set-up to remain", || w.driver.storage().folders() == 1).await
+}
+
+async fn a_snapshot_lives_under_roles_that_may_only_update_a_status(w: &mut World) -> Result<()> {
+    for role in [Snapshotter, SnapshotController] {
+        w.restrict(role, |resource, verb| resource.ends_with("/status") && verb == "patch").await?;
+    }
+    let _programs = start_both(w, NO_RETRIES).await?;
+    w.bound_claim("source", json!({})).await?;
+    let snapshot = w.snapshot("snap", "source", json!({})).await?;
+    snapshot.until_field("/status/readyToUse", true).await?;
+    snapshot.delete_and_wait().await?;
+    wait::until("the snapshot to be deleted", || w.driver.storage().snapshots.is_empty()).await
 }
 
 async fn a_group_is_taken_and_deleted_as_one(w: &mut World) -> Result<()> {

@@ -97,7 +97,20 @@ impl Api {
         subresource: Subresource,
         patch: &Patch,
     ) -> Result<Option<Encoded<'static>>, ApiError> {
-        unless_not_found(self.fetch_object(&Request::patch(kind, key, subresource, patch)?).await)
+        let request = Request::patch(kind, key, subresource, patch)?;
+        let (true, Subresource::Status, Patch::Merge(patch)) = (kind.is_custom, subresource, patch) else {
+            return unless_not_found(self.fetch_object(&request).await);
+        };
+        // Roles that were written for older snapshot releases allow only `update` on a status.
+        match self.optional("each status is read and then updated instead").fetch_object(&request).await {
+            Err(error) if error.lacks_permission() => {}
+            outcome => return unless_not_found(outcome),
+        }
+        let Some(current) = self.get_raw(kind, key).await? else { return Ok(None) };
+        let mut object = Value::Object(current.decode()?);
+        // A `resourceVersion` or a UID in the patch replaces the object's, and so still guards the write.
+        json_patch::merge(&mut object, patch);
+        unless_not_found(self.update(kind, key, subresource, &object).await)
     }
 
     /// Deletes the object with this `uid`, and only at `version` if one is given. It may be gone already.

@@ -64,7 +64,11 @@ impl<'a> Grants<'a> {
         let allows = |rule: &PolicyRule| {
             let resources = rule.resources.as_deref().unwrap_or_default();
             let is_unlimited = rule.resource_names.as_ref().is_none_or(Vec::is_empty);
-            has(&rule.verbs, permission.verb)
+            // The snapshot programs update a status that they may not patch.
+            let may_update_instead = permission.group == "snapshot.storage.k8s.io"
+                && permission.resource.ends_with("/status")
+                && has(&rule.verbs, "update");
+            (has(&rule.verbs, permission.verb) || may_update_instead)
                 && has(rule.api_groups.as_deref().unwrap_or_default(), permission.group)
                 && (has(resources, permission.resource)
                     || any_subresource.as_ref().is_some_and(|it| resources.contains(it)))

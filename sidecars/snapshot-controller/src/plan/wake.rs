@@ -19,8 +19,8 @@ pub fn wake(cache: &dyn Cache, resource: Resource, change: &Change<Record>) -> V
         Resource::Snapshot(_) => {
             let [old, new] = records.map(|record| record?.snapshot());
             let is_same_request = old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| {
-                (&old.meta.uid, old.meta.is_deleting, &old.source, &old.class)
-                    == (&new.meta.uid, new.meta.is_deleting, &new.source, &new.class)
+                (&old.meta.uid, old.meta.is_deleting, &old.source, &old.class, old.retry_request)
+                    == (&new.meta.uid, new.meta.is_deleting, &new.source, &new.class, new.retry_request)
             });
             woken.add(resource, &change.key, if is_same_request { Trigger::Enqueue } else { Trigger::ResetBackoff });
             for snapshot in old.iter().chain(&new) {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference};
 use outrigger_common::{
-    cluster::{Key, ObjectMeta},
+    cluster::{Key, ObjectMeta, fingerprint},
     snapshot::{SnapshotError, VolumeGroupSnapshot, VolumeSnapshot, kind},
+    storage::annotation,
 };
 
 use super::meta::{Meta, share};
@@ -30,6 +31,8 @@ pub struct Snapshot {
     pub error: Option<Box<SnapshotError>>,
     /// Only for a VolumeSnapshot whose status or owner names a group.
     pub membership: Option<Box<Membership>>,
+    /// A fingerprint of the annotation by which a person asks for a retry.
+    pub retry_request: u64,
 }
 
 /// Where a snapshot comes from.
@@ -71,6 +74,7 @@ impl From<VolumeSnapshot> for Snapshot {
         };
         Self {
             family: Family::Single,
+            retry_request: fingerprint(metadata.annotation(annotation::RETRY_REQUESTED)),
             meta: metadata.into(),
             source,
             class: spec.volume_snapshot_class_name.map(share),
@@ -93,6 +97,7 @@ impl From<VolumeGroupSnapshot> for Snapshot {
         };
         Self {
             family: Family::Group,
+            retry_request: fingerprint(metadata.annotation(annotation::RETRY_REQUESTED)),
             meta: metadata.into(),
             source,
             class: spec.volume_group_snapshot_class_name.map(share),
