@@ -111,9 +111,9 @@ impl Sidecar {
                     (Subresource::None, patch) => Request::Patch(patch),
                     (Subresource::Status, patch) => Request::PatchStatus(patch),
                 };
-                let (before, answer) = (world.api.log.len(), world.write(target, &request));
-                // The executor warns only when the reply arrives. A warning that is lost with its reply counts too.
-                if answer.is_ok() || world.api.log.len() > before {
+                // The executor warns before it lets a content go, and after it has written a status.
+                let answer = world.write(target, &request);
+                if answer.is_ok() || matches!(request, Request::Patch(_)) {
                     warn(world, warning.as_ref());
                 }
                 answer.map(|object| Reply::Write(Written::Applied(see(object))))

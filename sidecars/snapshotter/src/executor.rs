@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use outrigger_common::{
     cluster::{
         StringMap,
-        api::{ApiError, Patch},
+        api::{ApiError, Patch, Subresource},
         events::ObjectReference,
         queue::{Outcome, Queue},
         secrets::Secret,
@@ -83,9 +83,12 @@ impl Executor {
         warning: Option<&Warning>,
     ) -> Result<Written, ApiError> {
         let (subresource, patch) = write.patch(content);
+        // Once the content is let go, nothing brings its warning back, so that cannot wait for a reply which may be lost.
+        let (before, after) = if subresource == Subresource::Status { (None, warning) } else { (warning, None) };
+        self.warn(stores, content, before);
         match stores.patch_content(&self.term.api, &content.name, subresource, &Patch::Merge(patch)).await {
             Ok(written) => {
-                self.warn(stores, content, warning);
+                self.warn(stores, content, after);
                 Ok(Written::Applied(written))
             }
             Err(error) if error.is_conflict() => Ok(Written::Conflict),
