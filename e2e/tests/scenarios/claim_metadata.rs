@@ -118,7 +118,8 @@ async fn an_attributes_class_is_read_where_only_v1beta1_serves_it(w: &mut World)
     for (name, flags) in [("default", ""), ("gated", "--feature-gates=VolumeAttributesClass=true")] {
         let _provisioner = w.start(Provisioner, flags).await?;
         let claim = w.claim(name, json!({"spec": {"volumeAttributesClassName": "fast"}})).await?;
-        assert_eq!(w.bound(&claim).await?.read().await?["spec"]["volumeAttributesClassName"], "fast");
+        // The controller manager lacks the gate, so it does not bind the claim.
+        w.future_volume(&claim).await?.until_field("/spec/volumeAttributesClassName", "fast").await?;
         assert_eq!(json!(w.driver.calls::<Create>().pop().unwrap().mutable_parameters), json!({"iops": "9"}));
     }
     Ok(())

@@ -44,7 +44,9 @@ async fn a_driver_is_installed_watched_upgraded_and_removed(w: &mut World) -> Re
     snapshot_life::on_node(w, &mut Narrator::new(|_, _| {})).await?;
     every_query_names_what_exists(w, &prometheus, &rules).await?;
     drop(prometheus);
-    only_the_provisioner_writes_the_journal(w).await?;
+    if has_admission_policies(w) {
+        only_the_provisioner_writes_the_journal(w).await?;
+    }
     for pod in w.api.list("Pod").await? {
         assert!(
             pod["status"]["containerStatuses"].as_array().unwrap().iter().all(|it| it["restartCount"] == 0),
@@ -89,6 +91,10 @@ fn package(w: &World) -> Result<PathBuf> {
     Ok(w.folder.join(format!("outrigger-driver-{}.tgz", env!("CARGO_PKG_VERSION"))))
 }
 
+fn has_admission_policies(w: &World) -> bool {
+    w.plane.minor_version >= 30
+}
+
 fn values(w: &World) -> Value {
     let driver = json!({
         "container": {
@@ -113,7 +119,7 @@ fn values(w: &World) -> Value {
         "node": driver,
         "monitoring": {"podMonitor": true, "alerts": true, "dashboard": true},
         "preflight": {"enabled": true},
-        "journalPolicy": {"enabled": true},
+        "journalPolicy": {"enabled": has_admission_policies(w)},
     })
 }
 

@@ -112,6 +112,7 @@ async fn crash_after_the_pv(w: &World, policy: &str) -> Result<Object> {
     proxy.judge(swallow_changes_of_leases);
     let claim = w.claim("data", json!({})).await?;
     let volume = w.bound(&claim).await?;
+    volume.until("the policy's finalizers", |it| holds(it, PROVISIONER_FINALIZER) == (policy == "Delete")).await?;
     provisioner.kill();
     assert_eq!(entries(&w.api.list("Lease").await?).len(), 1);
     claim.delete_and_wait().await?;

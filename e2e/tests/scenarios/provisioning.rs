@@ -347,6 +347,8 @@ async fn a_volume_costs_five_calls_and_fifteen_writes(w: &mut World) -> Result<(
     let is_for_the_volume = |request: &&Value| {
         let resource = text(&request["objectRef"]["resource"]);
         ["create", "patch", "update", "delete"].contains(&text(&request["verb"]))
+            // Two controllers race for the PV at its end, and the loser's guarded write is repeated.
+            && request["responseStatus"]["code"] != 409
             && !["leases", "selfsubjectaccessreviews"].contains(&resource)
             && (resource != "events" || text(&request["objectRef"]["name"]).starts_with("data."))
     };
