@@ -194,7 +194,8 @@ impl Attempt {
         if error.finality(&[Code::RESOURCE_EXHAUSTED], &[]) == Finality::Open {
             return Verdict::Open;
         }
-        let follows_open_call = self.content.is_being_created && !self.has_annotated;
+        // Another program may have dropped the content's annotation since a call that this process remembers.
+        let follows_open_call = self.memory.create.is_some() || self.content.is_being_created && !self.has_annotated;
         let is_absent = match purpose {
             Purpose::Create => !(follows_open_call && UNCLEAR_AFTER_OPEN.contains(&error.code)),
             Purpose::LookUp => matches!(error.code, Code::NOT_FOUND | Code::INVALID_ARGUMENT),

@@ -48,6 +48,17 @@ fn what_a_failed_create_does_to_the_mark_depends_on_its_code_and_on_an_open_call
 }
 
 #[test]
+fn an_open_call_still_counts_when_another_program_has_dropped_the_mark() {
+    for (code, stays) in [(Code::INTERNAL, true), (Code::NOT_FOUND, false)] {
+        for mut case in both_families() {
+            case.failed(Code::DEADLINE_EXCEEDED);
+            assert!(case.being_created(false).failed(code).starts_with("mark CREATE"));
+            assert_eq!(case.content().unwrap().is_being_created, stays, "{code}");
+        }
+    }
+}
+
+#[test]
 fn an_error_is_told_once_and_any_answer_clears_it() {
     let mut case = Case::new(Family::Snapshot);
     assert_eq!(case.failed(Code::ABORTED), "class mark CREATE status! retry");
