@@ -14,13 +14,13 @@ use super::{
 };
 use crate::{
     family::DELETE_PENDING,
-    records::{Content, ContentSource, Record},
+    records::{Content, Record},
     resource::Resource,
 };
 
 pub fn next(view: &View, content: &Content) -> Flow<Step> {
     let (words, meta) = (content.family.words(), &content.meta);
-    if matches!(content.source, ContentSource::Both | ContentSource::Neither) {
+    if !content.has_one_source() {
         let warning = Event::warning(words.reasons.content_invalid, "spec.source must have exactly one field".into());
         return Continue(Step::End(Outcome::Idle, Some(warning)));
     }
@@ -56,8 +56,9 @@ pub fn next(view: &View, content: &Content) -> Flow<Step> {
 pub fn mark(content: &Content) -> Step {
     let (words, meta) = (content.family.words(), &content.meta);
     let mut patch = json!({"metadata": {"annotations": {words.content.being_deleted: MARK}}});
-    // Without the finalizer a delete would remove the content before csi-snapshotter has seen it.
-    if !meta.is_deleting {
+    // Without the finalizer a delete would remove the content before csi-snapshotter has seen it. That is right only if
+    // its source is invalid: csi-snapshotter would never remove the finalizer, or would guess which snapshot to delete.
+    if !meta.is_deleting && content.has_one_source() {
         patch["metadata"]["finalizers"] = json!(meta.finalizers_with(&[words.content.finalizer]));
     }
     Step::write(content.target(), Request::patch(meta, patch), Report::event(words.reasons.delete_refused))

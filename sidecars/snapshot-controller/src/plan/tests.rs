@@ -274,6 +274,20 @@ fn a_deleted_content_is_marked_only_if_it_is_retained_and_its_snapshot_is_gone()
 }
 
 #[test]
+fn a_deletion_adds_no_finalizer_to_a_content_with_an_invalid_source() {
+    for (source, finalizers) in [
+        (json!({}), json!([names::CONTENT.finalizer])),
+        (json!({"volumeHandle": null}), Value::Null),
+        (json!({"snapshotHandle": "id"}), Value::Null),
+    ] {
+        let unprotected = json!({"metadata": {"finalizers": null}, "spec": {"source": source}});
+        let mut objects = ready().with(CONTENT, &unprotected).deleted(SNAPSHOT);
+        assert!(reconcile(&mut objects, None, SNAPSHOT).contains("delete content"));
+        assert_eq!(objects.0[&CONTENT]["metadata"]["finalizers"], finalizers, "{source}");
+    }
+}
+
+#[test]
 fn a_claim_is_held_only_for_a_snapshot_that_has_a_content_or_is_about_to() {
     let held = |objects: Objects| {
         objects.with(Resource::Claim, &json!({"metadata": {"finalizers": [finalizer::CLAIM]}, "newer": "field"}))

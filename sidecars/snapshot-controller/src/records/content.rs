@@ -139,6 +139,10 @@ impl Content {
         self.snapshot == snapshot.meta.key && self.snapshot_uid.is_empty()
     }
 
+    pub fn has_one_source(&self) -> bool {
+        matches!(self.source, ContentSource::Dynamic | ContentSource::Imported)
+    }
+
     /// Whether it has the finalizer that csi-snapshotter removes.
     pub fn is_protected(&self) -> bool {
         self.meta.has(self.family.words().content.finalizer)
