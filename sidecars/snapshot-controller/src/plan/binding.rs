@@ -72,6 +72,10 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     if is_new_member && content.is_meant_for(snapshot) {
         return Continue(wait(None));
     }
+    if snapshot.is_imported() && snapshot.is_ready() && content.is_meant_for(snapshot) {
+        // The snapshot's readiness came from an earlier content. This takes it back, and then the new content is bound.
+        return fail(words.reasons.content_misbound, "is no longer bound");
+    }
     if !snapshot.is_imported() || !content.is_meant_for(snapshot) {
         let reason =
             if snapshot.source == Source::Member { "SnapshotMisbound" } else { words.reasons.content_misbound };
@@ -111,6 +115,11 @@ fn bind(snapshot: &Snapshot, content: &Content) -> Step {
     }
     if !content.meta.is_deleting {
         patch["metadata"]["finalizers"] = json!(content.meta.finalizers_with(&[words.content.finalizer]));
+        // A retained content still has the mark from its last snapshot. With that, deleting the content by hand would
+        // delete the data of this one.
+        if content.is_marked {
+            patch["metadata"]["annotations"] = json!({words.content.being_deleted: null});
+        }
     }
     Step::write(content.target(), Request::patch(&content.meta, patch), Report::status(words.reasons.bind_failed))
 }

@@ -94,6 +94,20 @@ fn ready() -> Objects {
     objects
 }
 
+/// A new snapshot, and the unbound content that it imports.
+fn importing() -> Objects {
+    let source = json!({"persistentVolumeClaimName": null, "volumeSnapshotContentName": "kept"});
+    let spec = json!({
+        "driver": "d",
+        "deletionPolicy": "Delete",
+        "source": {"snapshotHandle": "id"},
+        "volumeSnapshotRef": {"namespace": "ns", "name": "snap"},
+    });
+    requested()
+        .with(SNAPSHOT, &json!({"spec": {"source": source, "volumeSnapshotClassName": null}}))
+        .with(CONTENT, &json!({"metadata": {"name": "kept", "uid": "k", "resourceVersion": "1"}, "spec": spec}))
+}
+
 /// Runs one reconcile against `api`, and lists its steps and the reasons of its Events. A `stale` cache never changes.
 fn reconcile(api: &mut Objects, stale: Option<&Objects>, resource: Resource) -> String {
     let mut attempt = Attempt::new(resource.object(&stale.unwrap_or(api).key(resource).unwrap()));
@@ -284,6 +298,24 @@ fn a_deletion_adds_no_finalizer_to_a_content_with_an_invalid_source() {
         let mut objects = ready().with(CONTENT, &unprotected).deleted(SNAPSHOT);
         assert!(reconcile(&mut objects, None, SNAPSHOT).contains("delete content"));
         assert_eq!(objects.0[&CONTENT]["metadata"]["finalizers"], finalizers, "{source}");
+    }
+}
+
+#[test]
+fn binding_an_import_keeps_no_mark_and_no_readiness_from_an_earlier_binding() {
+    let marked = json!({"metadata": {"annotations": {names::CONTENT.being_deleted: "yes"}}});
+    let was_ready = json!({"status": {"boundVolumeSnapshotContentName": "kept", "readyToUse": true}});
+    for (mut objects, warns) in [
+        (importing(), false),
+        (importing().with(CONTENT, &marked), false),
+        (importing().with(SNAPSHOT, &was_ready), true),
+    ] {
+        let trace = reconcile(&mut objects, None, SNAPSHOT);
+        let content = objects.record(CONTENT).and_then(Record::content).unwrap();
+        let snapshot = objects.record(SNAPSHOT).and_then(Record::snapshot).unwrap();
+        assert!(content.names(&snapshot) && !content.is_marked, "{trace}");
+        assert!(!snapshot.is_ready() && snapshot.error.is_none(), "{trace}");
+        assert_eq!(trace.contains("SnapshotContentMisbound"), warns, "{trace}");
     }
 }
 
