@@ -44,7 +44,15 @@ pub fn group_content(view: &View, snapshot: &Snapshot, content: &Content) -> Opt
     view.filed(Resource::Content(Family::Group), &index::handle(&content.driver, handle))
         .filter_map(Record::content)
         .filter(|group| group.snapshot.namespace() == snapshot.meta.key.namespace())
+        .filter(|group| !has_outlived_its_group(view, group))
         .find(|group| snapshot.membership.as_ref().is_none_or(|membership| membership.group == group.snapshot))
+}
+
+/// A retained VolumeGroupSnapshotContent has the same handle as the one that imports the group again. A member that
+/// joined the deleted group would be unknown to the new one, whose deletion would then not wait for its restores.
+fn has_outlived_its_group(view: &View, content: &Content) -> bool {
+    let group = view.known(&Resource::Snapshot(Family::Group).object(&content.snapshot)).and_then(Record::snapshot);
+    content.is_marked && !group.is_some_and(|group| content.names(&group))
 }
 
 /// Makes the group the owner of an imported member.

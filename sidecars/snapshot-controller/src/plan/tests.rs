@@ -320,6 +320,28 @@ fn binding_an_import_keeps_no_mark_and_no_readiness_from_an_earlier_binding() {
 }
 
 #[test]
+fn an_imported_member_does_not_join_a_deleted_group_whose_content_was_retained() {
+    let (group, content) = (Resource::Snapshot(Family::Group), Resource::Content(Family::Group));
+    let meta = json!({"namespace": "ns", "name": "db", "uid": "g"});
+    let status = json!({"volumeGroupSnapshotHandle": "group", "readyToUse": true});
+    let spec = json!({"driver": "d", "volumeGroupSnapshotRef": meta});
+    let unmarked = importing()
+        .with(CONTENT, &json!({"status": status}))
+        .with(content, &json!({"metadata": {"name": "old"}, "spec": spec, "status": status}));
+    let mark = json!({"metadata": {"annotations": {names::GROUP_CONTENT.being_deleted: "yes"}}});
+    let marked = unmarked.clone().with(content, &mark);
+    for (mut objects, expected) in [
+        (unmarked, json!("db")),
+        (marked.clone().with(group, &json!({"metadata": meta})), json!("db")),
+        (marked, Value::Null),
+    ] {
+        let trace = reconcile(&mut objects, None, SNAPSHOT);
+        let status = &objects.0[&SNAPSHOT]["status"];
+        assert_eq!((&status["readyToUse"], &status["volumeGroupSnapshotName"]), (&json!(true), &expected), "{trace}");
+    }
+}
+
+#[test]
 fn a_claim_is_held_only_for_a_snapshot_that_has_a_content_or_is_about_to() {
     let held = |objects: Objects| {
         objects.with(Resource::Claim, &json!({"metadata": {"finalizers": [finalizer::CLAIM]}, "newer": "field"}))
