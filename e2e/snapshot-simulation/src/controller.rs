@@ -38,8 +38,9 @@ impl Cache for Stores {
     }
 
     fn lookup(&self, resource: Resource, index_key: &Key) -> Vec<Key> {
-        let filed = self.0.records.iter().filter(|(it, (_, keys))| it.resource == resource && keys.contains(index_key));
-        filed.map(|(target, _)| target.key.clone()).collect()
+        let matching =
+            self.0.records.iter().filter(|(it, (_, keys))| it.resource == resource && keys.contains(index_key));
+        matching.map(|(target, _)| target.key.clone()).collect()
     }
 }
 
@@ -149,11 +150,11 @@ impl Controller {
                         Reached::DeletionWaitedForRestore
                     });
                 }
-                world.tell(|| format!("controller, for {}: {step:?}", subject.key));
+                world.add_to_trace(|| format!("controller, for {}: {step:?}", subject.key));
                 return self.finish(worker, *outcome);
             }
         };
-        world.tell(|| format!("controller, for {}: {step:?}\n    {reply:?}", subject.key));
+        world.add_to_trace(|| format!("controller, for {}: {step:?}\n    {reply:?}", subject.key));
         let reconcile = &mut self.running[worker];
         reconcile.attempt.record(step, reply);
         reconcile.step = plan::next(&SETTINGS, &self.stores, &reconcile.attempt, Timestamp::UNIX_EPOCH);

@@ -13,11 +13,11 @@ use crate::{
 /// `content` is the one for which the call is made.
 pub fn call(world: &mut World, content: &Target, call: &Call) -> Result<Answer, CallError> {
     // A call that has done its work never ends in a final error, or nobody could keep its snapshot in sight.
-    if world.strikes(world.refusal_odds) {
+    if world.injects_fault(world.refusal_odds) {
         return Err(CallError::answer(Code::INTERNAL, "the storage is out of order"));
     }
     let answer = serve(world, content, call);
-    if world.strikes(30) { Err(CallError::unanswered(Code::DEADLINE_EXCEEDED, "no answer")) } else { answer }
+    if world.injects_fault(30) { Err(CallError::unanswered(Code::DEADLINE_EXCEEDED, "no answer")) } else { answer }
 }
 
 fn serve(world: &mut World, content: &Target, call: &Call) -> Result<Answer, CallError> {

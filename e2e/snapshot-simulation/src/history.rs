@@ -24,9 +24,9 @@ struct History {
     sidecar: Sidecar,
 }
 
-fn play(seed: u64, tells_story: bool) -> World {
-    let mut world = World::new(seed, tells_story);
-    people::furnish(&mut world);
+fn play(seed: u64, keeps_trace: bool) -> World {
+    let mut world = World::new(seed, keeps_trace);
+    people::create_classes_and_claims(&mut world);
     let mut history = History { controller: Controller::start(&world), sidecar: Sidecar::start(&world), world };
     // In some histories people are quick and the programs slow, and in others the reverse.
     let pace = history.world.random.u16(30..200);
@@ -34,11 +34,11 @@ fn play(seed: u64, tells_story: bool) -> World {
         history.turn(pace);
     }
 
-    history.world.is_calm = true;
+    history.world.faults_are_off = true;
     history.as_person(people::finish_restores);
     // A claim that is being deleted goes in the first round, and is made again in the second.
     for _ in 0..2 {
-        history.as_person(people::furnish);
+        history.as_person(people::create_classes_and_claims);
         history.settle();
     }
     rules::check_wanted(&mut history.world);
@@ -62,11 +62,11 @@ impl History {
         }
         match world.random.u16(..1000) {
             0..6 => {
-                world.tell(|| "the controller crashes".into());
+                world.add_to_trace(|| "the controller crashes".into());
                 self.controller = Controller::start(world);
             }
             6..12 => {
-                world.tell(|| "the sidecar crashes".into());
+                world.add_to_trace(|| "the sidecar crashes".into());
                 self.sidecar = Sidecar::start(world);
             }
             12..170 => self.controller.watch_some(world),
@@ -79,8 +79,8 @@ impl History {
     fn as_person(&mut self, act: fn(&mut World)) {
         let before = self.world.api.log.len();
         act(&mut self.world);
-        if let Some(story) = self.world.story.as_mut().filter(|_| self.world.violation.is_none()) {
-            story.extend(self.world.api.log[before..].iter().map(|change| format!("a person: {}", change.object)));
+        if let Some(trace) = self.world.trace.as_mut().filter(|_| self.world.violation.is_none()) {
+            trace.extend(self.world.api.log[before..].iter().map(|change| format!("a person: {}", change.object)));
         }
     }
 
@@ -93,7 +93,7 @@ impl History {
             self.sidecar.sweep(world);
             quiet_rounds = if world.api.log.len() == before { quiet_rounds + 1 } else { 0 };
             if quiet_rounds == QUIET_ROUNDS {
-                world.tell(|| "all has settled, and a second controller looks".into());
+                world.add_to_trace(|| "all has settled, and a second controller looks".into());
                 Controller::start(world).drain(world);
                 if let Some(change) = world.api.log.get(before) {
                     world.violate(format!("nothing woke the controller to write {}", change.object));
@@ -117,8 +117,8 @@ fn no_history_deletes_a_wanted_snapshot_or_loses_one_from_sight() {
     for seed in first..first + count {
         let world = play(seed, false);
         if let Some(violation) = world.violation {
-            let story = play(seed, true).story.unwrap_or_default().join("\n");
-            panic!("{story}\n\nWith OUTRIGGER_SEED={seed}: {violation}");
+            let trace = play(seed, true).trace.unwrap_or_default().join("\n");
+            panic!("{trace}\n\nWith OUTRIGGER_SEED={seed}: {violation}");
         }
         world.reached.into_iter().for_each(|ending| *reached.entry(ending).or_default() += 1);
     }

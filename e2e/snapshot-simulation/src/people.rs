@@ -30,7 +30,7 @@ pub fn in_namespace(resource: Resource, name: &str) -> Target {
 }
 
 /// Creates the classes and the claims that do not exist.
-pub fn furnish(world: &mut World) {
+pub fn create_classes_and_claims(world: &mut World) {
     for family in [Family::Single, Family::Group] {
         for (name, policy) in [("deleted", "Delete"), ("kept", "Retain")] {
             let is_default = (name == "deleted").to_string();
@@ -55,7 +55,7 @@ pub fn act(world: &mut World) {
         0..20 => return request_snapshot(world),
         20..26 => return request_group(world),
         26..31 => return import(world),
-        31..36 => return furnish(world),
+        31..36 => return create_classes_and_claims(world),
         36..49 => (delete, &[SNAPSHOTS, GROUPS]),
         49..52 => (delete, &[GROUPS]),
         52..57 => (delete_claim, &[Resource::Claim]),
@@ -145,7 +145,7 @@ fn force_content_away(world: &mut World, target: &Target, content: &Value) {
 /// Once a content is released, a change of its policy can come too late.
 fn change_policy(world: &mut World, target: &Target, content: &Value) {
     if !(is_deleting(content) && is_marked(target, content)) {
-        world.repolicied.insert(uid(content).into());
+        world.policy_changed.insert(uid(content).into());
         let policy = if content["spec"]["deletionPolicy"] == "Delete" { "Retain" } else { "Delete" };
         world.api.edit(target, &json!({"spec": {"deletionPolicy": policy}}));
     }

@@ -107,9 +107,9 @@ pub fn check_wanted(world: &mut World) {
     for (target, snapshot) in world.api.all(SNAPSHOTS).chain(world.api.all(GROUPS)) {
         let is_imported = snapshot["spec"]["source"]["volumeSnapshotContentName"].is_string();
         let group = text(&snapshot["metadata"]["ownerReferences"][0]["uid"]);
-        let is_spoilt = world.forced.contains(uid(snapshot)) || world.forced.contains(group);
+        let has_lost_its_content = world.forced.contains(uid(snapshot)) || world.forced.contains(group);
         // An import's content may be meant for another snapshot, and a member's group is checked by itself.
-        if is_deleting(snapshot) || is_spoilt || is_imported || !group.is_empty() {
+        if is_deleting(snapshot) || has_lost_its_content || is_imported || !group.is_empty() {
             continue;
         }
         let Resource::Snapshot(family) = target.resource else { continue };
@@ -127,7 +127,8 @@ pub fn check_the_end(world: &mut World) {
         let is_stuck = match target.resource {
             SNAPSHOTS | GROUPS | Resource::Claim => true,
             CONTENTS | GROUP_CONTENTS => {
-                let is_kept = object["spec"]["deletionPolicy"] == "Retain" || world.repolicied.contains(uid(object));
+                let is_kept =
+                    object["spec"]["deletionPolicy"] == "Retain" || world.policy_changed.contains(uid(object));
                 is_deleting(object) || !is_kept && !owner_uid(object).is_empty()
             }
             _ => false,

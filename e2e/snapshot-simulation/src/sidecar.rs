@@ -130,7 +130,7 @@ impl Sidecar {
             Failure::Conflict => Reply::Write(Written::Conflict),
             Failure::Unreachable => Reply::ApiFailure,
         });
-        world.tell(|| format!("sidecar, for {}: {step:?}\n    {reply:?}", target.key));
+        world.add_to_trace(|| format!("sidecar, for {}: {step:?}\n    {reply:?}", target.key));
         attempt.record(step, reply);
     }
 }

@@ -1,4 +1,4 @@
-//! What outlives a crash: the cluster, the storage, and the books by which a history is judged.
+//! What outlives a crash: the cluster, the storage, and the records against which the rules check a history.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -71,16 +71,16 @@ pub struct World {
     /// The UIDs of the objects that a person has deleted.
     pub deleted: BTreeSet<String>,
     /// The UIDs of the contents whose policy a person has changed.
-    pub repolicied: BTreeSet<String>,
+    pub policy_changed: BTreeSet<String>,
     /// The UIDs of the snapshots whose content a person has removed by force.
     pub forced: BTreeSet<String>,
     pub warnings: Vec<String>,
     /// No request and no call fails any more.
-    pub is_calm: bool,
+    pub faults_are_off: bool,
     pub reached: BTreeSet<Reached>,
     pub violation: Option<String>,
     /// Only when a history is played again to be shown.
-    pub story: Option<Vec<String>>,
+    pub trace: Option<Vec<String>>,
 }
 
 /// Why a request has no answer.
@@ -90,7 +90,7 @@ pub enum Failure {
 }
 
 impl World {
-    pub fn new(seed: u64, tells_story: bool) -> Self {
+    pub fn new(seed: u64, keeps_trace: bool) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             provisioner_protects: random.bool(),
@@ -101,19 +101,19 @@ impl World {
             storage: [(OLD_SNAPSHOT.into(), Taken { volumes: vec!["old".into()], upload_left: 0 })].into(),
             restores: BTreeMap::new(),
             deleted: BTreeSet::new(),
-            repolicied: BTreeSet::new(),
+            policy_changed: BTreeSet::new(),
             forced: BTreeSet::new(),
             warnings: Vec::new(),
-            is_calm: false,
+            faults_are_off: false,
             reached: BTreeSet::new(),
             violation: None,
-            story: tells_story.then(Vec::new),
+            trace: keeps_trace.then(Vec::new),
         }
     }
 
-    pub fn tell(&mut self, line: impl FnOnce() -> String) {
-        if let Some(story) = self.story.as_mut().filter(|_| self.violation.is_none()) {
-            story.push(line());
+    pub fn add_to_trace(&mut self, line: impl FnOnce() -> String) {
+        if let Some(trace) = self.trace.as_mut().filter(|_| self.violation.is_none()) {
+            trace.push(line());
         }
     }
 
@@ -121,22 +121,22 @@ impl World {
         self.violation.get_or_insert(violation);
     }
 
-    /// Whether a fault strikes, with these odds in a hundred.
-    pub fn strikes(&mut self, percent: u8) -> bool {
-        !self.is_calm && self.random.u8(..100) < percent
+    /// Whether a fault is injected, with these odds in a hundred.
+    pub fn injects_fault(&mut self, percent: u8) -> bool {
+        !self.faults_are_off && self.random.u8(..100) < percent
     }
 
     pub fn get(&mut self, target: &Target) -> Result<Option<Value>, Failure> {
-        if self.strikes(3) { Err(Failure::Unreachable) } else { Ok(self.api.objects.get(target).cloned()) }
+        if self.injects_fault(3) { Err(Failure::Unreachable) } else { Ok(self.api.objects.get(target).cloned()) }
     }
 
     /// The request may be lost, or its reply.
     pub fn write(&mut self, target: &Target, request: &Request) -> Result<Option<Value>, Failure> {
-        if self.strikes(3) {
+        if self.injects_fault(3) {
             return Err(Failure::Unreachable);
         }
         match self.api.serve(target, request) {
-            _ if self.strikes(5) => Err(Failure::Unreachable),
+            _ if self.injects_fault(5) => Err(Failure::Unreachable),
             Ok(object) => Ok(object),
             Err(Conflict) => {
                 self.reached.insert(Reached::Conflict);

@@ -42,7 +42,7 @@ pub struct Controller {
     executor: Executor,
     queues: BTreeMap<Resource, Arc<Queue>>,
     operations: Mutex<Operations>,
-    /// Changes count only once every store is filled. What came before is found by a scan.
+    /// Changes are ignored until every store has its first list. A scan of the stores then finds the work that is due.
     has_started: AtomicBool,
 }
 

@@ -52,12 +52,12 @@ impl Executor {
                 Step::Write(write) => {
                     let reply = self.exchange(&write.target, self.write(&write.target, &write.request)).await;
                     if matches!(reply, Reply::Object(Some(_))) {
-                        self.tell(&subject, record.as_ref(), &write.events);
+                        self.record_events(&subject, record.as_ref(), &write.events);
                     }
                     reply
                 }
                 Step::End(outcome, event) => {
-                    self.tell(&subject, record.as_ref(), event.as_slice());
+                    self.record_events(&subject, record.as_ref(), event.as_slice());
                     return *outcome;
                 }
             };
@@ -144,7 +144,7 @@ impl Executor {
         Reply::Failed
     }
 
-    fn tell(&self, subject: &Target, record: Option<&Record>, events: &[Event]) {
+    fn record_events(&self, subject: &Target, record: Option<&Record>, events: &[Event]) {
         let Some(meta) = record.and_then(Record::meta) else { return };
         for Event { severity, reason, message } in events {
             match severity {

@@ -12,7 +12,7 @@ pub enum Family {
     Group,
 }
 
-/// One family's spelling of what both have.
+/// The kind, field, finalizer and Event names of one family.
 pub struct Words {
     /// The names of the content's and the class's kinds begin with this.
     pub kind: &'static str,

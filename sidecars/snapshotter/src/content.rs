@@ -11,7 +11,7 @@ use crate::{
     status::Status,
 };
 
-/// A content of either kind. The two have the same life.
+/// A content of either kind. The two have the same lifecycle.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Content {
     pub name: Key,
@@ -26,7 +26,7 @@ pub struct Content {
     pub is_being_deleted: bool,
     /// What the secret annotations name. Either half may be empty.
     pub secret: Option<SecretRef>,
-    /// Stands for the labels and for the annotations that others write. A change to them ends a back-off.
+    /// A hash of the labels and of the annotations that others write. A change to them ends a back-off.
     pub metadata_fingerprint: u64,
     pub source: Source,
     /// The VolumeSnapshot or VolumeGroupSnapshot that it belongs to.
@@ -113,8 +113,8 @@ impl Content {
         self.is_ready() && !self.is_being_created && !self.is_released()
     }
 
-    /// Whether the change from `old` deserves an attempt at once. None of the sidecar's own writes does.
-    pub fn is_news_since(&self, old: &Self) -> bool {
+    /// Whether the change from `old` ends a back-off. None of the sidecar's own writes does.
+    pub fn ends_backoff_since(&self, old: &Self) -> bool {
         let without_own_writes = Self {
             version: old.version,
             finalizers: old.finalizers.clone(),

@@ -112,7 +112,7 @@ impl Controller {
 
     fn content_changed(&self, Change { key, old, new }: &Change<Arc<Content>>) {
         match (old, new) {
-            (Some(old), Some(new)) if !new.is_news_since(old) => {
+            (Some(old), Some(new)) if !new.ends_backoff_since(old) => {
                 if new.is_ready() && !old.is_ready() {
                     self.queue.enqueue(key);
                 }

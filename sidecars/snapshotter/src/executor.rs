@@ -83,7 +83,7 @@ impl Executor {
         warning: Option<&Warning>,
     ) -> Result<Written, ApiError> {
         let (subresource, patch) = write.patch(content);
-        // Once the content is let go, nothing brings its warning back, so that cannot wait for a reply which may be lost.
+        // A write to the metadata may remove the content and lose its reply, so its warning is recorded first.
         let (before, after) = if subresource == Subresource::Status { (None, warning) } else { (warning, None) };
         self.warn(stores, content, before);
         match stores.patch_content(&self.term.api, &content.name, subresource, &Patch::Merge(patch)).await {

@@ -9,7 +9,7 @@ pub enum Family {
     Group,
 }
 
-/// One family's spelling of what both have.
+/// The kind, annotation, Event and metric names of one family.
 pub struct Words {
     pub names: ContentNames,
     /// What the storage holds, in messages.

@@ -1,4 +1,4 @@
-//! The snapshotter as the engine sees it.
+//! Start-up: the driver's capabilities, the Lease, and a controller for each family.
 
 use anyhow::anyhow;
 use outrigger_common::{
@@ -66,7 +66,7 @@ impl Sidecar for Snapshotter {
         Some(format!("csi-snapshotter {driver}"))
     }
 
-    /// A review needs no CRD, so absent CRDs do not hold the sidecar here.
+    /// A `SelfSubjectAccessReview` needs no CRD, so absent CRDs do not hold the sidecar here.
     fn needs(&self, _: &Profile) -> Vec<Access> {
         vec![Access::new("list", kind::CONTENT), Access::new("patch", kind::CONTENT)]
     }

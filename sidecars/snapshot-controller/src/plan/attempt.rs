@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use outrigger_common::cluster::{Key, ObjectMeta};
 
-use super::step::{Moment, Reply, Report, Step, Write};
+use super::step::{Reply, Report, Step, SyncPoint, Write};
 use crate::{
     records::{Cache, Record},
     resource::{Resource, Target},
@@ -21,7 +21,7 @@ pub struct Attempt {
     pub(super) answers: BTreeMap<Target, Option<Record>>,
     /// The object whose write has just met a conflict.
     pub(super) conflict: Option<Target>,
-    pub(super) synced: BTreeSet<(Resource, Moment)>,
+    pub(super) synced: BTreeSet<(Resource, SyncPoint)>,
     pub(super) locked: BTreeSet<Key>,
     /// The claims that a group's selector matches, or why the API server refuses the selector.
     pub(super) selected: Option<Result<Vec<ObjectMeta>, String>>,
@@ -61,7 +61,7 @@ impl Attempt {
             }
             (Step::ListClaims { .. }, Reply::Claims(claims)) => self.selected = Some(Ok(claims)),
             (Step::ListClaims { .. }, Reply::Refused(message)) => self.selected = Some(Err(message)),
-            (Step::Sync(resource, moment), Reply::Synced(_)) => drop(self.synced.insert((resource, moment))),
+            (Step::Sync(resource, point), Reply::Synced(_)) => drop(self.synced.insert((resource, point))),
             (Step::Lock(claim, _), Reply::Locked) => drop(self.locked.insert(claim)),
             (Step::Write(write), reply) => self.record_write(write, reply),
             _ => self.has_failed = true,
@@ -69,7 +69,7 @@ impl Attempt {
     }
 
     /// Whether an object keeps changing under us, or does not keep what is written to it.
-    pub(super) fn is_going_in_circles(&self) -> bool {
+    pub(super) fn has_too_many_writes(&self) -> bool {
         self.writes.values().any(|count| *count > MAX_WRITES_TO_ONE_OBJECT)
     }
 

@@ -28,7 +28,7 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
 }
 
 fn follow(view: &View, snapshot: &Snapshot, content: &Content) -> Flow<Step> {
-    create::accept(snapshot, Some(content.policy), None)?;
+    create::set_finalizers_and_class(snapshot, Some(content.policy), None)?;
     if snapshot.is_imported() && !snapshot.is_ready() && !content.has_class && snapshot.class.is_some() {
         return Continue(bind(snapshot, content));
     }
@@ -57,7 +57,7 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     if let Some(class) = snapshot.class.as_ref().filter(|_| snapshot.is_imported() && snapshot.bound.is_none()) {
         create::named_class(view, snapshot, class)?;
     }
-    create::accept(snapshot, None, None)?;
+    create::set_finalizers_and_class(snapshot, None, None)?;
     let is_new_member = snapshot.source == Source::Member && !snapshot.is_cut();
     let Some(content) = content else {
         return if is_new_member {
@@ -81,17 +81,17 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
             if snapshot.source == Source::Member { "SnapshotMisbound" } else { words.reasons.content_misbound };
         return fail(reason, &format!("is bound to another {}", words.kind));
     }
-    // Its csi-snapshotter needs no mark to delete the snapshot of an unbound content.
+    // csi-snapshotter may be deleting the snapshot already, because an unbound content needs no annotation for that.
     if content.meta.is_deleting {
         return fail(words.reasons.content_missing, "is being deleted");
     }
     // A group has no finalizer so far, and a deletion must not overlook the content.
-    create::accept(snapshot, Some(content.policy), None)?;
+    create::set_finalizers_and_class(snapshot, Some(content.policy), None)?;
     view.fresh(&snapshot.target())?;
     Continue(bind(snapshot, &content))
 }
 
-/// The reason and the cause, if the content's source is not of the snapshot's sort.
+/// The reason and the cause, if the content's source is dynamic and the snapshot's is not, or the reverse.
 fn mismatch(snapshot: &Snapshot, content: &Content) -> Option<(&'static str, &'static str)> {
     let reasons = &snapshot.words().reasons;
     match content.source {

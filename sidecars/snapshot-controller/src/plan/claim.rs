@@ -23,15 +23,15 @@ pub const RELEASE_CLAIM: &str = "release-snapshot-source";
 
 /// Removes the finalizer once no snapshot needs it.
 ///
-/// That absence needs no sync. Only the leader makes contents, it does so under the claim's lock, and the snapshots of
-/// earlier leaders are in its first list.
+/// The caches need no sync to show that. Only the leader makes contents, it does so under the claim's lock, and the
+/// snapshots of earlier leaders are in its first list.
 pub fn next(view: &View, claim: &Claim) -> Flow<Step> {
     if !claim.is_held() {
         return Continue(view.done(RELEASE_CLAIM));
     }
     let key = &claim.meta.key;
-    let singles = view.filed(Resource::Snapshot(Family::Single), &index::taken_of(key));
-    let groups = view.filed(Resource::Snapshot(Family::Group), &index::selecting_in(key.namespace()));
+    let singles = view.by_index(Resource::Snapshot(Family::Single), &index::taken_of(key));
+    let groups = view.by_index(Resource::Snapshot(Family::Group), &index::selecting_in(key.namespace()));
     let unready: Vec<_> =
         singles.chain(groups).filter_map(Record::snapshot).filter(|it| !it.meta.is_deleting).collect();
     if unready.iter().any(|snapshot| needs(view, snapshot, claim)) {
@@ -54,7 +54,8 @@ fn needs(view: &View, snapshot: &Snapshot, claim: &Claim) -> bool {
     }
 }
 
-/// A group goes by its volumes, because a claim's labels can change. A PV that is not cached may be among them.
+/// Whether the content is for the claim's volume. For a group the volume handles decide, because a claim's labels can
+/// change. A PV that is not cached may be among them.
 fn covers(view: &View, content: &Content, claim: &Claim) -> bool {
     let Some(group) = content.group.as_ref().filter(|_| content.family == Family::Group) else { return true };
     let volume = claim.volume.as_ref().and_then(|name| view.known(&Resource::Volume.object(name)));

@@ -37,7 +37,7 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         None => default_class(view, snapshot)?,
     };
     let refuse = |report, cause: &str| {
-        accept(snapshot, None, Some(&class))?;
+        set_finalizers_and_class(snapshot, None, Some(&class))?;
         Continue(fail(view, snapshot, report, &format!("Cannot create the {}Content: {cause}", words.kind))?)
     };
     let volumes = match sources::find(view, snapshot)? {
@@ -57,8 +57,8 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         Err(error) => return refuse(failed, &with_causes(&*error)),
     };
 
-    // Everything that could let the content or its source vanish unseen is in place before the content is.
-    accept(snapshot, Some(class.deletion_policy), Some(&class))?;
+    // The snapshot and its claims get their finalizers first, so that neither can go while the content is being made.
+    set_finalizers_and_class(snapshot, Some(class.deletion_policy), Some(&class))?;
     view.fresh(&snapshot.target())?;
     for volume in &volumes {
         claim::set_finalizer(&volume.claim, true, failed.and_event(CLAIM_FINALIZER_REFUSED))?;
@@ -76,12 +76,16 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         }
     }
     let if_refused = failed.and_event(words.reasons.create_refused);
-    Continue(Step::write(target, Request::Create(content), if_refused).telling(events))
+    Continue(Step::write(target, Request::Create(content), if_refused).with_events(events))
 }
 
 /// Stores the snapshot's finalizers, and the name of its default `class`. `policy` is that of its content, if it has
 /// one or is about to.
-pub fn accept(snapshot: &Snapshot, policy: Option<DeletionPolicy>, class: Option<&SnapshotClass>) -> Flow {
+pub fn set_finalizers_and_class(
+    snapshot: &Snapshot,
+    policy: Option<DeletionPolicy>,
+    class: Option<&SnapshotClass>,
+) -> Flow {
     let wanted: &[&str] = match (snapshot.family, policy) {
         (Family::Single, Some(DeletionPolicy::Delete)) if snapshot.source != Source::Member => {
             &[finalizer::SOURCE, finalizer::BOUND]
@@ -123,7 +127,7 @@ fn default_class(view: &View, snapshot: &Snapshot) -> Flow<Arc<SnapshotClass>> {
         Ok(volumes) => {
             view.sync(resource)?;
             let driver = volumes.first().map_or("", |volume| volume.driver.as_str());
-            let classes = view.filed(resource, &index::all()).filter_map(Record::class);
+            let classes = view.by_index(resource, &index::all()).filter_map(Record::class);
             let defaults: Vec<_> = classes
                 .filter(|class| {
                     class.driver == driver && class.metadata.annotation(words.default_class) == Some("true")
@@ -140,7 +144,7 @@ fn default_class(view: &View, snapshot: &Snapshot) -> Flow<Arc<SnapshotClass>> {
     Break(fail(view, snapshot, Report::status(words.reasons.no_default_class), &message)?)
 }
 
-/// A content that the cache does not show yet would make the failure untrue.
+/// Reports a failure, unless the API server has a content that the cache does not show yet.
 fn fail(view: &View, snapshot: &Snapshot, report: Report, message: &str) -> Flow<Step> {
     view.fresh(&snapshot.content_target())?;
     Continue(status::fail(view, snapshot, report, message))

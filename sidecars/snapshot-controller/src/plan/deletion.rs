@@ -9,7 +9,7 @@ use outrigger_common::snapshot::{DeletionPolicy, names::finalizer};
 
 use super::{
     content::mark,
-    step::{Event, Moment, Report, Request, Step},
+    step::{Event, Report, Request, Step, SyncPoint},
     view::{Flow, View, wait},
 };
 use crate::{
@@ -68,7 +68,7 @@ fn wait_until_unused(view: &View, snapshot: &Snapshot, content: Option<&Content>
         if !content.is_marked && !content.meta.is_deleting {
             return Break(mark(content));
         }
-        wait_for_restores(view, &[snapshot], Moment::Requested)?;
+        wait_for_restores(view, &[snapshot], SyncPoint::Requested)?;
     }
     let Some(membership) = snapshot.membership.as_ref().filter(|_| view.settings.serves_groups()) else {
         return Continue(());
@@ -86,22 +86,22 @@ fn delete_members(view: &View, group: &Snapshot, content: Option<&Content>) -> F
     const SNAPSHOTS: Resource = Resource::Snapshot(Family::Single);
     view.sync(SNAPSHOTS)?;
     let members: Vec<Arc<Snapshot>> = view
-        .filed(SNAPSHOTS, &index::member_of(&group.meta.key))
+        .by_index(SNAPSHOTS, &index::member_of(&group.meta.key))
         .filter_map(Record::snapshot)
         .filter(|member| member.membership.as_ref().is_some_and(|membership| membership.is_of(group)))
         .collect();
     let living = members.iter().find(|member| member.is_owned_by(group) && !member.meta.is_deleting);
     // No restore begins from a deleted member, so the check that counts is the one after the last delete.
-    let moment = if living.is_some() { Moment::Requested } else { Moment::MembersDeleted };
+    let point = if living.is_some() { SyncPoint::Requested } else { SyncPoint::MembersDeleted };
     if !content.is_some_and(Content::is_released) {
-        wait_for_restores(view, &members.iter().map(Arc::as_ref).collect::<Vec<_>>(), moment)?;
+        wait_for_restores(view, &members.iter().map(Arc::as_ref).collect::<Vec<_>>(), point)?;
     }
     let Some(member) = living else { return Continue(()) };
     view.fresh(&group.target())?;
     Break(Step::write(member.target(), Request::delete(&member.meta), Report::event("SnapshotDeleteError")))
 }
 
-fn wait_for_restores(view: &View, snapshots: &[&Snapshot], moment: Moment) -> Flow {
+fn wait_for_restores(view: &View, snapshots: &[&Snapshot], point: SyncPoint) -> Flow {
     for Snapshot { meta, .. } in snapshots {
         if let Some(claim) = view.cache.lookup(Resource::Claim, &index::restoring(&meta.key)).first() {
             return Break(pending(format!("The pending claim {claim} is to be filled from {}", meta.key)));
@@ -112,7 +112,7 @@ fn wait_for_restores(view: &View, snapshots: &[&Snapshot], moment: Moment) -> Fl
             return Break(pending(message));
         }
     }
-    view.sync_after(Resource::Claim, moment)
+    view.sync_after(Resource::Claim, point)
 }
 
 fn pending(message: String) -> Step {

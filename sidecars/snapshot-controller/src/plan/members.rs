@@ -41,7 +41,7 @@ pub fn make(view: &View, group: &Snapshot, content: &Content) -> Flow {
 /// The VolumeGroupSnapshotContent that has the snapshot of this VolumeSnapshotContent, if it is for the same namespace.
 pub fn group_content(view: &View, snapshot: &Snapshot, content: &Content) -> Option<Arc<Content>> {
     let handle = content.group_handle().filter(|_| snapshot.family == Family::Single)?;
-    view.filed(Resource::Content(Family::Group), &index::handle(&content.driver, handle))
+    view.by_index(Resource::Content(Family::Group), &index::handle(&content.driver, handle))
         .filter_map(Record::content)
         .filter(|group| group.snapshot.namespace() == snapshot.meta.key.namespace())
         .filter(|group| !has_outlived_its_group(view, group))
@@ -197,7 +197,7 @@ impl Member<'_> {
     /// The one PV that has the entry's volume.
     fn volume(&self) -> Flow<Option<Arc<Volume>>> {
         let index_key = index::handle(&self.content.driver, &self.info.volume_handle);
-        let mut volumes = self.view.filed(Resource::Volume, &index_key).filter_map(Record::volume);
+        let mut volumes = self.view.by_index(Resource::Volume, &index_key).filter_map(Record::volume);
         match (volumes.next(), volumes.next()) {
             (Some(volume), None) if volume.claim.is_some() => Continue(Some(volume)),
             (first, second) => {

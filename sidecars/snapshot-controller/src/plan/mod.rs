@@ -26,6 +26,6 @@ pub use self::{
     claim::RELEASE_CLAIM,
     next::{is_due, next},
     settings::Settings,
-    step::{Access, Event, Moment, Reply, Request, Step, Write},
+    step::{Access, Event, Reply, Request, Step, SyncPoint, Write},
     wake::wake,
 };

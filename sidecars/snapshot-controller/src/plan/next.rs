@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub fn next(settings: &Settings, cache: &dyn Cache, attempt: &Attempt, now: Timestamp) -> Step {
-    if attempt.has_failed || attempt.is_going_in_circles() {
+    if attempt.has_failed || attempt.has_too_many_writes() {
         return Step::End(Outcome::RetryRateLimited, None);
     }
     if let Some(target) = &attempt.conflict {

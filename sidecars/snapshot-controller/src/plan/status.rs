@@ -49,10 +49,10 @@ pub fn copy(snapshot: &Snapshot, content: &Content, group: Option<&str>) -> Flow
             events.push(Event::normal(words.reasons.ready, format!("The snapshot {key} is ready to use")));
         }
     }
-    if status.is_null() { Continue(()) } else { Break(write(snapshot, &status).telling(events)) }
+    if status.is_null() { Continue(()) } else { Break(write(snapshot, &status).with_events(events)) }
 }
 
-/// Tells of a lasting failure, and then ends the reconcile with a back-off.
+/// Reports a lasting failure, and then ends the reconcile with a back-off.
 pub fn fail(view: &View, snapshot: &Snapshot, report: Report, message: &str) -> Step {
     let (message, reasons) = (text::prefix(message, MAX_MESSAGE_BYTES), &snapshot.words().reasons);
     if let Some(reason) = report.in_status {
@@ -63,7 +63,7 @@ pub fn fail(view: &View, snapshot: &Snapshot, report: Report, message: &str) -> 
             if !keeps_readiness {
                 status["readyToUse"] = false.into();
             }
-            return write(snapshot, &status).telling([Event::warning(reason, message.into())]);
+            return write(snapshot, &status).with_events([Event::warning(reason, message.into())]);
         }
     }
     let outcome = if view.attempt.refusal.is_some() { Outcome::RetryRateLimited } else { Outcome::Retry };

@@ -19,23 +19,23 @@ pub enum Step {
         selector: String,
     },
     /// Waits until the cache of this kind shows every earlier write.
-    Sync(Resource, Moment),
+    Sync(Resource, SyncPoint),
     /// Takes this process's lock on a claim's finalizer, until the reconcile ends.
     Lock(Key, Access),
     Write(Write),
     End(Outcome, Option<Event>),
 }
 
-/// What a sync must follow. One reconcile can sync a kind once for each.
+/// The point after which a cache must be synced. One reconcile syncs a kind at most once for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Moment {
-    /// The request that is being served.
+pub enum SyncPoint {
+    /// The change that began this reconcile.
     Requested,
     /// The deletion of a group's last member.
     MembersDeleted,
 }
 
-/// Snapshots of one claim start together, and its finalizer is removed while none starts.
+/// Creating a content takes a claim's lock as `Shared`, and removing the claim's finalizer takes it as `Exclusive`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Shared,
@@ -65,12 +65,12 @@ pub enum Request {
     },
 }
 
-/// How a failure is told, by the reasons of its Events.
+/// How a failure is reported, by the reasons of its Events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Report {
-    /// With this the failure is also written to the snapshot's status, and the same message is told only once.
+    /// The failure is written to the snapshot's `status.error`, with one Event of this reason for each new message.
     pub in_status: Option<&'static str>,
-    /// This is told at each attempt.
+    /// An Event of this reason is recorded at each attempt.
     pub in_event: Option<&'static str>,
 }
 
@@ -152,7 +152,7 @@ impl Step {
     }
 
     /// Adds Events to a write.
-    pub(super) fn telling(mut self, events: impl IntoIterator<Item = Event>) -> Self {
+    pub(super) fn with_events(mut self, events: impl IntoIterator<Item = Event>) -> Self {
         if let Self::Write(write) = &mut self {
             write.events.extend(events);
         }

@@ -62,8 +62,8 @@ impl Cache for Objects {
     }
 
     fn lookup(&self, resource: Resource, index_key: &Key) -> Vec<Key> {
-        let is_filed = self.record(resource).is_some_and(|record| index::keys_of(&record).contains(index_key));
-        self.key(resource).filter(|_| is_filed).into_iter().collect()
+        let has_key = self.record(resource).is_some_and(|record| index::keys_of(&record).contains(index_key));
+        self.key(resource).filter(|_| has_key).into_iter().collect()
     }
 }
 

@@ -11,22 +11,23 @@ use outrigger_common::cluster::{Key, queue::Outcome};
 use super::{
     attempt::Attempt,
     settings::Settings,
-    step::{Access, Event, Moment, Step},
+    step::{Access, Event, Step, SyncPoint},
 };
 use crate::{
     records::{Cache, Record},
     resource::{Resource, Target},
 };
 
-/// Either the step that must come first, or the value with which the decision goes on.
+/// `Break` has a step that must come first, and `?` passes it up to the executor. `Continue` has the value, once the
+/// attempt has what is needed. A function that "goes on once" something holds gives `Break` until then.
 pub type Flow<T = ()> = ControlFlow<Step, T>;
 
-/// Every wait ends by a watch event. This only bounds the harm of one that a relist has hidden.
+/// A watch event ends every wait. This limit is for an event that was missed between two lists.
 const LONGEST_WAIT: Duration = Duration::from_mins(15);
 
 pub const IDLE: Step = Step::End(Outcome::Idle, None);
 
-/// Without an Event that names an obstacle, the object only waits for the sidecar.
+/// Ends the reconcile until something changes. With an Event the object is blocked; without one it awaits the sidecar.
 pub fn wait(event: Option<Event>) -> Step {
     Step::End(if event.is_some() { Outcome::Wait(LONGEST_WAIT) } else { Outcome::InProgress(LONGEST_WAIT) }, event)
 }
@@ -54,8 +55,8 @@ impl View<'_> {
         self.known(target).map_or_else(|| self.fresh(target), |record| Continue(Some(record)))
     }
 
-    /// The records that are filed under `index_key`, as they are last known.
-    pub fn filed(&self, resource: Resource, index_key: &Key) -> std::vec::IntoIter<Record> {
+    /// The records that have `index_key`, as they are last known.
+    pub fn by_index(&self, resource: Resource, index_key: &Key) -> std::vec::IntoIter<Record> {
         let keys = self.cache.lookup(resource, index_key);
         let records: Vec<_> = keys.into_iter().filter_map(|key| self.known(&Target { resource, key })).collect();
         records.into_iter()
@@ -63,15 +64,11 @@ impl View<'_> {
 
     /// Goes on once the cache of this kind has been proved current.
     pub fn sync(&self, resource: Resource) -> Flow {
-        self.sync_after(resource, Moment::Requested)
+        self.sync_after(resource, SyncPoint::Requested)
     }
 
-    pub fn sync_after(&self, resource: Resource, moment: Moment) -> Flow {
-        if self.attempt.synced.contains(&(resource, moment)) {
-            Continue(())
-        } else {
-            Break(Step::Sync(resource, moment))
-        }
+    pub fn sync_after(&self, resource: Resource, point: SyncPoint) -> Flow {
+        if self.attempt.synced.contains(&(resource, point)) { Continue(()) } else { Break(Step::Sync(resource, point)) }
     }
 
     pub fn lock(&self, claim: &Key, access: Access) -> Flow {

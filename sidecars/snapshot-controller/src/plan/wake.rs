@@ -35,7 +35,7 @@ pub fn wake(cache: &dyn Cache, resource: Resource, change: &Change<Record>) -> V
         }
         Resource::Class(family) => {
             for index_key in [index::with_class(change.key.as_str()), index::without_class()] {
-                woken.add_filed(Resource::Snapshot(family), &index_key, Trigger::ResetBackoff);
+                woken.add_by_index(Resource::Snapshot(family), &index_key, Trigger::ResetBackoff);
             }
         }
         Resource::Claim => {
@@ -61,22 +61,22 @@ struct Woken<'a> {
 impl Woken<'_> {
     fn snapshot_changed(&mut self, snapshot: &Snapshot) {
         let key = &snapshot.meta.key;
-        self.add_filed(Resource::Content(snapshot.family), &index::deleted_content_of(key), Trigger::Enqueue);
+        self.add_by_index(Resource::Content(snapshot.family), &index::deleted_content_of(key), Trigger::Enqueue);
         if let Some(membership) = &snapshot.membership {
             self.add(GROUPS, &membership.group, Trigger::Enqueue);
         }
         if snapshot.family == Family::Group {
-            self.add_filed(SNAPSHOTS, &index::member_of(key), Trigger::Enqueue);
+            self.add_by_index(SNAPSHOTS, &index::member_of(key), Trigger::Enqueue);
         }
-        self.wake_sources(snapshot);
+        self.add_source_claims(snapshot);
     }
 
     fn content_changed(&mut self, content: &Content) {
         let snapshots = Resource::Snapshot(content.family);
         self.add(snapshots, &content.snapshot, Trigger::ResetBackoff);
-        self.add_filed(snapshots, &index::importing(&content.meta.key), Trigger::ResetBackoff);
+        self.add_by_index(snapshots, &index::importing(&content.meta.key), Trigger::ResetBackoff);
         if let Some(snapshot) = self.cache.get(snapshots, &content.snapshot).and_then(Record::snapshot) {
-            self.wake_sources(&snapshot);
+            self.add_source_claims(&snapshot);
         }
         if let Some(handle) = content.group_handle().filter(|_| content.family == Family::Group) {
             let contents = Resource::Content(Family::Single);
@@ -96,8 +96,8 @@ impl Woken<'_> {
         let [before, after] =
             [old, new].map(|claim| claim.map_or((false, None), |claim| (claim.volume.is_none(), claim.labels)));
         if before != after {
-            self.add_filed(SNAPSHOTS, &index::taken_of(key), Trigger::ResetBackoff);
-            self.add_filed(GROUPS, &index::selecting_in(key.namespace()), Trigger::ResetBackoff);
+            self.add_by_index(SNAPSHOTS, &index::taken_of(key), Trigger::ResetBackoff);
+            self.add_by_index(GROUPS, &index::selecting_in(key.namespace()), Trigger::ResetBackoff);
         }
         if let Some(restored) = old.and_then(|claim| claim.restores.as_ref()) {
             self.add(SNAPSHOTS, restored, Trigger::Enqueue);
@@ -109,12 +109,12 @@ impl Woken<'_> {
     }
 
     /// The claims that an unready snapshot may have held.
-    fn wake_sources(&mut self, snapshot: &Snapshot) {
+    fn add_source_claims(&mut self, snapshot: &Snapshot) {
         match &snapshot.source {
             _ if snapshot.is_ready() => {}
             Source::Claim(claim) => self.add_if_held(claim),
             Source::Selector(_) => {
-                self.add_filed(Resource::Claim, &index::held_in(snapshot.meta.key.namespace()), Trigger::Enqueue);
+                self.add_by_index(Resource::Claim, &index::held_in(snapshot.meta.key.namespace()), Trigger::Enqueue);
             }
             Source::Content(_) | Source::Member | Source::Invalid => {}
         }
@@ -126,7 +126,7 @@ impl Woken<'_> {
         }
     }
 
-    fn add_filed(&mut self, resource: Resource, index_key: &Key, trigger: Trigger) {
+    fn add_by_index(&mut self, resource: Resource, index_key: &Key, trigger: Trigger) {
         for key in self.cache.lookup(resource, index_key) {
             self.list.push((Target { resource, key }, trigger));
         }

@@ -22,7 +22,7 @@ use crate::{
 pub struct Content {
     pub family: Family,
     pub meta: Meta,
-    /// Whether it has the annotation that lets csi-snapshotter release it.
+    /// Whether it has the `being-deleted` annotation (the mark), without which csi-snapshotter keeps its finalizer.
     pub is_marked: bool,
     pub driver: Arc<String>,
     pub policy: DeletionPolicy,
@@ -148,7 +148,7 @@ impl Content {
         self.meta.has(self.family.words().content.finalizer)
     }
 
-    /// Whether csi-snapshotter may already be deleting its snapshot.
+    /// Whether it is both deleted and marked, so that csi-snapshotter may already be deleting its snapshot.
     pub fn is_released(&self) -> bool {
         self.meta.is_deleting && self.is_marked
     }

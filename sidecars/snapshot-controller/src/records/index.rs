@@ -1,4 +1,4 @@
-//! The keys under which records are filed. A ready snapshot outside a group has none, and nor has its content.
+//! The index keys of each record. A ready snapshot outside a group has none, and nor has its content.
 
 use outrigger_common::cluster::Key;
 

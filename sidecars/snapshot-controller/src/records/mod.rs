@@ -43,7 +43,7 @@ pub enum Record {
 pub trait Cache {
     fn get(&self, resource: Resource, key: &Key) -> Option<Record>;
 
-    /// The keys of the records that are filed under `index_key`, in order.
+    /// The keys of the records that have `index_key`, in order.
     fn lookup(&self, resource: Resource, index_key: &Key) -> Vec<Key>;
 }
 

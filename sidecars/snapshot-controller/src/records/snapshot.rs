@@ -15,7 +15,7 @@ use crate::{
     resource::{Resource, Target},
 };
 
-/// A snapshot of either family. The two have the same life.
+/// A snapshot of either family. The two have the same lifecycle.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub family: Family,

@@ -63,7 +63,7 @@ pub struct Claim {
     pub volume: Option<Key>,
     /// The VolumeSnapshot that it is to be filled from, while it is `Pending`.
     pub restores: Option<Key>,
-    /// Stands for its labels, if it has any. A change may bring it into a group.
+    /// A hash of its labels, if it has any. A change may bring it into a group.
     pub labels: Option<u64>,
     /// The whole object. A cache keeps it only while the claim has our finalizer.
     pub json: Box<str>,

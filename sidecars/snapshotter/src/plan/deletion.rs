@@ -55,7 +55,7 @@ fn find_import(settings: &Settings, attempt: &Attempt, handle: &str, now: Timest
     }
 }
 
-/// The few tries that a release allows have a back-off of their own, however long the failures before it have lasted.
+/// The last tries for a deleted content start a new back-off, however long the content had been failing before.
 pub fn pause_after(settings: &Settings, attempt: &Attempt, failure: &Failure) -> Outcome {
     if failure.verdict == Verdict::Unclear && attempt.is_released() {
         return Outcome::Wait(settings.backoff.after(attempt.memory.unclear_tries));
@@ -63,12 +63,12 @@ pub fn pause_after(settings: &Settings, attempt: &Attempt, failure: &Failure) ->
     Outcome::Retry
 }
 
-/// The last record of a snapshot whose create call has had no clear answer.
+/// The Warning that names a snapshot whose create call has had no clear answer.
 pub fn giving_up_by_name(settings: &Settings, content: &Content) -> Warning {
     giving_up(content, &format!("name {:?}", settings.naming.name(content)))
 }
 
-/// The last record of a snapshot that the storage may hold. `identity` is its name or its ID.
+/// The Warning that names a snapshot which the storage may still hold. `identity` is its name or its ID.
 fn giving_up(content: &Content, identity: &str) -> Warning {
     let words = content.words();
     let message = format!(

@@ -75,7 +75,7 @@ fn store_outcome(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Opti
             return Some(Step::Write(Write::BeingCreated(false), Some(deletion::giving_up_by_name(settings, content))));
         }
     }
-    // What fails on the way to a deletion is told in an Event, and leaves the status alone.
+    // What fails on the way to a deletion is reported in an Event, and leaves the status alone.
     let failure = attempt.failure.as_ref().filter(|it| it.purpose == Purpose::Create || !attempt.is_released());
     let cause = failure.map(|failure| failure.error.to_string()).or(other_id)?;
     store_error(content, &cause, now)
@@ -84,7 +84,7 @@ fn store_outcome(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Opti
 fn ask_driver(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
     let content = &attempt.content;
     let planned = if content.is_dynamic() {
-        // Without the finalizer the content could go during the call, and the answer would have no home.
+        // Without the finalizer the content could go during the call, and nothing would record the snapshot's ID.
         content.is_protected().then(|| inputs::create(settings, attempt))
     } else if let Some(imported) = content.imported_handle() {
         Some(inputs::look_up(settings, attempt, content.handle().unwrap_or(imported), now))
@@ -129,7 +129,7 @@ fn lost_answer(attempt: &Attempt) -> Option<Warning> {
         .then_some(Warning { reason: words.creation_failed, message })
 }
 
-/// A tenth of the content's age, so that noticing that it is ready adds at most that much.
+/// A tenth of the content's age, so that a snapshot is seen to be ready at most a tenth later than it is.
 fn poll_pause(settings: &Settings, content: &Content, now: Timestamp) -> Duration {
     let age = Duration::try_from(now.duration_since(content.created)).unwrap_or_default();
     (age / 10).min(MAX_POLL_PAUSE).min(settings.backoff.max).max(settings.backoff.after(1))

@@ -285,6 +285,6 @@ fn only_what_others_write_ends_a_back_off() {
     let mut case = Case::new(Family::Snapshot);
     let old = case.content().unwrap();
     case.failed(Code::ABORTED);
-    assert!(!case.content().unwrap().is_news_since(&old));
-    assert!(case.patch(&json!({"metadata": {"labels": {"retry": "now"}}})).content().unwrap().is_news_since(&old));
+    assert!(!case.content().unwrap().ends_backoff_since(&old));
+    assert!(case.patch(&json!({"metadata": {"labels": {"retry": "now"}}})).content().unwrap().ends_backoff_since(&old));
 }
