@@ -99,6 +99,11 @@ async fn dispatch(cli: &Cli, out: &mut Terminal) -> anyhow::Result<Verdict> {
         }
         Command::Check { files, rbac } => {
             let manifests = if files.is_empty() {
+                ensure!(
+                    !(*rbac && cli.all_namespaces),
+                    "--rbac does not go with -A: any workload with an image of a sidecar's name would be granted \
+                     rights over all volumes; give the driver's namespace with -n"
+                );
                 let (api, namespace) = connect().await?;
                 check::Manifests::of_cluster(&api, &namespace).await
             } else {

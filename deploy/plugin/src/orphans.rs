@@ -32,7 +32,9 @@ struct Orphan {
     former_claim: String,
     driver: String,
     volume_handle: String,
-    command: String,
+    command: Option<String>,
+    /// Why there is no command.
+    caution: Option<String>,
 }
 
 impl Orphan {
@@ -41,7 +43,8 @@ impl Orphan {
         let PersistentVolume { metadata, spec, status } = volume.clone();
         let csi = migration::resolve(volume).map(|resolved| resolved.csi).unwrap_or_default();
         (spec.persistent_volume_reclaim_policy == ReclaimPolicy::Retain && status.phase != Phase::Bound).then(|| Self {
-            command: delete_command(&Resource::Volume.named(&metadata.key())),
+            command: None,
+            caution: None,
             name: metadata.name,
             created: metadata.creation_timestamp.unwrap_or_default(),
             bytes: size(&spec.capacity).0,
@@ -81,7 +84,7 @@ enum State {
 struct Entry {
     volume: String,
     state: State,
-    /// An entry has no time of its own, but is no younger than this.
+    /// An entry records no time, but was written at or before this last write of its Lease.
     lease_written: Timestamp,
     bytes: i64,
     claim: String,
@@ -183,16 +186,27 @@ pub async fn run(api: &Api, namespace: &str, out: &mut Terminal) -> Verdict {
     entries.retain(|entry| is_in_scope(&entry.claim));
 
     let mut loader = Loader::new(api.clone());
-    let (states, more) = loader.answer(|view| entries.iter().map(|entry| entry.state(view)).collect::<Vec<_>>()).await;
+    let judge = |view: &mut View| {
+        let states: Vec<_> = entries.iter().map(|entry| entry.state(view)).collect();
+        let names = orphans.iter().map(|orphan| Resource::Volume.named(&orphan.name.as_str().into()));
+        let deletions: Vec<_> = names.map(|name| delete_command(view, &name)).collect();
+        (states, deletions)
+    };
+    let ((states, deletions), more) = loader.answer(judge).await;
     unread.extend(more);
+    for (orphan, deletion) in orphans.iter_mut().zip(deletions) {
+        match deletion {
+            Ok(command) => orphan.command = Some(command + &out.cluster_flags),
+            Err(caution) => orphan.caution = Some(caution),
+        }
+    }
     for (entry, state) in entries.iter_mut().zip(states) {
         let removal = format!("{ENTRY_PREFIX}{}-", entry.claim_uid);
-        (entry.state, entry.command) =
-            (state, (state == State::Abandoned).then(|| entry.lease.kubectl("annotate", &[&removal])));
+        entry.state = state;
+        if state == State::Abandoned {
+            entry.command = Some(entry.lease.kubectl("annotate", &[&removal]) + &out.cluster_flags);
+        }
     }
-    let commands =
-        orphans.iter_mut().map(|it| &mut it.command).chain(entries.iter_mut().flat_map(|it| &mut it.command));
-    commands.for_each(|command| *command += &out.cluster_flags);
     orphans.sort_by_key(|orphan| orphan.created);
     entries.sort_by_key(|entry| (entry.state, entry.lease_written));
 
@@ -224,7 +238,10 @@ impl Report {
             out.line(
                 "  Look at the data first, because a volume may have been used. Each command deletes one for good:",
             );
-            self.orphans.iter().for_each(|orphan| out.line(format_args!("    {}", orphan.command)));
+            for Orphan { name, command, caution, .. } in &self.orphans {
+                command.iter().for_each(|command| out.line(format_args!("    {command}")));
+                caution.iter().for_each(|caution| out.line(format_args!("  No command for {name}. {caution}")));
+            }
             out.line("");
         }
         if !self.entries.is_empty() {
@@ -237,7 +254,9 @@ impl Report {
             out.table("  ", || [heads.clone()].into_iter().chain(self.entries.iter().map(row)));
             if self.entries.iter().any(|entry| entry.command.is_some()) {
                 out.line("  Outrigger's provisioner settles an abandoned entry once it has the driver and the Secret.");
-                out.line("  Otherwise delete that volume in the storage, stop the provisioner, and drop the entry:");
+                out.line("  Otherwise find the volume in the storage. It may have been used, and a PV of another name");
+                out.line("  may have its handle, so check both before you delete it there.");
+                out.line("  Then stop the provisioner, and drop the entry:");
                 self.entries
                     .iter()
                     .flat_map(|it| &it.command)

@@ -35,11 +35,23 @@ fn has_work(view: &mut View, name: &Name) -> Option<bool> {
     })
 }
 
-/// The object and those that it rests on, as far as they have work.
+fn is_deleted(view: &mut View, name: &Name) -> bool {
+    diagnosis::meta(view, name).is_some_and(|meta| meta.deletion.is_some())
+}
+
+/// The object and its dependencies, as far as they have work.
 fn targets(view: &mut View, name: &Name) -> Vec<Name> {
     let mut found = Vec::from_iter((has_work(view, name) == Some(true)).then(|| name.clone()));
     for dependency in diagnosis::dependencies(view, name) {
-        found.extend(targets(view, &dependency));
+        // A new claim or snapshot may name a PV or a content to rescue it, so its retry must not hasten that deletion.
+        let would_delete_data = match dependency.resource {
+            Resource::Volume => has_work(view, &dependency) == Some(true),
+            Resource::Content => is_deleted(view, &dependency) && !is_deleted(view, name),
+            _ => false,
+        };
+        if !would_delete_data {
+            found.extend(targets(view, &dependency));
+        }
     }
     found
 }
@@ -91,7 +103,13 @@ mod tests {
         let released = json!({"status": {"phase": "Released"}});
         let retained = json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}});
         let detaching = || World::running().with("VolumeAttachment", "va", deleted(&["f"]));
+        let unbound = json!({"status": {"phase": "Pending"}});
+        let rescuing = detaching().with("PersistentVolume", "pv", released.clone());
+        let content_deleted = || World::snapshotting().with("VolumeSnapshotContent", "content", deleted(&["f"]));
         for (world, subject, expected) in [
+            (rescuing.with("PersistentVolumeClaim", "data", unbound), "pod/web", "ns/data"),
+            (content_deleted(), "vs/snap", "ns/snap"),
+            (content_deleted().with("VolumeSnapshot", "snap", deleted(&["f"])), "vs/snap", "ns/snap content"),
             (World::running(), "pod/web", ""),
             (World::pending(), "pvc/data", "ns/data"),
             (World::pending().with("PersistentVolumeClaim", "data", deleted(&["f"])), "pvc/data", ""),

@@ -27,7 +27,7 @@ fn candidates<'a>(cluster: &'a Cluster, namespace: &'a str) -> impl Iterator<Ite
     let is_in =
         move |owner: Option<&Key>| namespace.is_empty() || owner.is_some_and(|key| key.namespace() == namespace);
     let claim_of = |volume: &Key| cluster.all::<Volume>().get(volume)?.claim.as_ref();
-    // Other pods are read only in the namespaces where a diagnosis needs them, so they would be a chance selection.
+    // Only pending Pods have all been listed. Others are known only where a diagnosis happened to need them.
     let pods = cluster.all::<Pod>().iter().filter(|(_, pod)| *pod.phase == "Pending");
     let pods = pods.map(|(key, _)| (Resource::Pod, key, Some(key)));
     let claims = cluster.all::<Claim>().keys().map(|key| (Resource::Claim, key, Some(key)));

@@ -96,7 +96,7 @@ impl Builder {
         Tree { name: name.clone(), state, related, more }
     }
 
-    /// The object's state in a few words. Adds the related objects on which it does not rest.
+    /// The object's state in a few words. Adds the related objects other than its dependencies.
     fn describe(&mut self, view: &mut View, name: &Name, related: &mut Vec<Name>) -> Option<String> {
         let key = &name.key;
         let mut relate = |resource: Resource, key: &str| related.push(resource.named(&Key::from(key)));

@@ -13,6 +13,9 @@ use crate::{sidecar, terminal::Verdict};
 
 const FOR_OPERATORS: &str =
     "An operator starts these sidecars. Name Outrigger's images there, and check the live cluster.";
+const APPLY_RBAC: &str = "Apply the RBAC that --rbac prints.";
+const FOR_ALL_NAMESPACES: &str =
+    "If you trust this workload, apply the RBAC that --rbac prints with -n for its namespace.";
 
 pub fn assess(manifests: &Manifests) -> Report {
     let mut assessment =
@@ -218,9 +221,12 @@ impl Assessment<'_> {
                     let verbs = lacking.iter().map(|it| it.verb).collect::<Vec<_>>().join(", ");
                     let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
                     let problem = format!("it may not {verbs} {resource}{place}: {}", need.cost);
-                    self.find(need.severity, subject, problem, "Apply the RBAC that --rbac prints.");
+                    let remedy = if manifests.has_all_namespaces { FOR_ALL_NAMESPACES } else { APPLY_RBAC };
+                    self.find(need.severity, subject, problem, remedy);
                 }
-                self.missing.entry(account.clone()).or_default().extend(lacking);
+                if !manifests.has_all_namespaces {
+                    self.missing.entry(account.clone()).or_default().extend(lacking);
+                }
             }
         }
         journal

@@ -36,9 +36,9 @@ pub struct CommandLine {
 impl CommandLine {
     pub fn of(program: &str, container: &Container, namespace: &str) -> Self {
         let variables = variables(container, namespace);
-        let is_open = !container.env_from.is_empty();
+        let has_env_from = !container.env_from.is_empty();
         let words = container.command.iter().skip(1).chain(&container.args);
-        let words: Vec<_> = words.map(|word| expand(&word.0, &variables, is_open)).collect();
+        let words: Vec<_> = words.map(|word| expand(&word.0, &variables, has_env_from)).collect();
         let mut line = Self { variables, ..Self::default() };
         if words.len() > MAX_ARGUMENTS {
             line.refused.push(format!("only {MAX_ARGUMENTS} arguments can be checked"));
@@ -141,8 +141,8 @@ fn variables(container: &Container, namespace: &str) -> BTreeMap<String, String>
     variables
 }
 
-/// Replaces each `$(NAME)` as the kubelet does. With `envFrom` the container `is_open` to variables that it does not list.
-fn expand(text: &str, variables: &BTreeMap<String, String>, is_open: bool) -> String {
+/// Replaces each `$(NAME)` as the kubelet does. With `envFrom`, a variable that is not listed may still exist.
+fn expand(text: &str, variables: &BTreeMap<String, String>, has_env_from: bool) -> String {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once('$') {
         expanded += before;
@@ -150,7 +150,7 @@ fn expand(text: &str, variables: &BTreeMap<String, String>, is_open: bool) -> St
         let reference = after.strip_prefix('(').and_then(|it| it.split_once(')'));
         match reference.map(|(name, tail)| (variables.get(name), tail)) {
             Some((Some(value), tail)) => (expanded, rest) = (expanded + value, tail),
-            Some((None, tail)) if is_open => (expanded, rest) = (format!("{expanded}{UNKNOWN}"), tail),
+            Some((None, tail)) if has_env_from => (expanded, rest) = (format!("{expanded}{UNKNOWN}"), tail),
             _ => expanded.push('$'),
         }
     }

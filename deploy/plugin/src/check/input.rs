@@ -85,7 +85,7 @@ impl Manifests {
 
     /// Reads the workloads of one namespace, or of all if it is empty, and the roles that may apply to them.
     pub async fn of_cluster(api: &Api, namespace: &str) -> Self {
-        let mut manifests = Self { has_all_roles: true, ..Self::default() };
+        let mut manifests = Self { has_all_roles: true, has_all_namespaces: namespace.is_empty(), ..Self::default() };
         for kind in [Kind::of::<apps::Deployment>(), Kind::of::<apps::StatefulSet>(), Kind::of::<apps::DaemonSet>()] {
             manifests.list(api, kind, namespace).await;
         }

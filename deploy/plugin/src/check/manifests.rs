@@ -20,6 +20,8 @@ pub struct Manifests {
     pub unread: Vec<Unread>,
     /// A cluster has all of its roles, so an account without a binding is known to have no rights.
     pub has_all_roles: bool,
+    /// The workloads are a cluster's from all namespaces, where anyone may have given an image a sidecar's name.
+    pub has_all_namespaces: bool,
     /// The namespace of the objects that name none.
     pub namespace: Option<String>,
 }

@@ -178,6 +178,27 @@ fn the_rbac_to_add_is_exactly_what_is_missing() {
 }
 
 #[test]
+fn no_rbac_is_offered_for_the_workloads_of_all_namespaces() {
+    for has_all_namespaces in [false, true] {
+        let mut manifests = Manifests { has_all_roles: true, has_all_namespaces, ..Manifests::default() };
+        manifests.add("Deployment", deployment(&[json!({"image": PROVISIONER})])).unwrap();
+        let report = assess(&manifests);
+        assert_eq!((report.verdict, report.rbac.is_empty()), (Verdict::Problem, has_all_namespaces));
+    }
+}
+
+#[test]
+fn update_stands_in_for_patch_on_the_status_of_a_snapshots_content() {
+    let rule = |resources: &[&str], verb: &str| json!({"apiGroups": ["*"], "resources": resources, "verbs": [verb]});
+    let others = rule(&["events", "volumesnapshotcontents", "volumesnapshotclasses"], "*");
+    let lacks_patch = [(Severity::Blocker, "patch volumesnapshotcontents/status")];
+    for (verb, expected) in [("patch", &[][..]), ("update", &[]), ("get", &lacks_patch)] {
+        let rbac = role("ClusterRole", &[others.clone(), rule(&["volumesnapshotcontents/status"], verb)]);
+        assert_findings(&check(&[rbac, vec![deployment(&[json!({"image": "csi-snapshotter"})])]].concat()), expected);
+    }
+}
+
+#[test]
 fn a_provisioner_beside_an_attacher_must_see_attachments() {
     let others = json!({"apiGroups": ["storage.k8s.io"], "resources": ["storageclasses", "csinodes"], "verbs": ["*"]});
     let rbac = role("ClusterRole", &[everything_in(&["", "coordination.k8s.io"]), others]);

@@ -177,6 +177,8 @@ pub struct Volume {
     /// None for a PV that no CSI driver serves.
     pub driver: Option<Text>,
     pub handle: Box<str>,
+    /// It is equal for any two handles that may name one volume.
+    pub handle_identity: u64,
     pub claim: Option<Key>,
     pub phase: Phase,
     pub phase_since: Timestamp,
@@ -184,8 +186,15 @@ pub struct Volume {
     pub failure: Option<Text>,
     pub policy: ReclaimPolicy,
     pub is_single_node: bool,
-    pub is_orphan: bool,
+    /// Only an orphan has it.
+    pub orphan: Option<Box<OrphanUids>>,
     pub secrets: Arc<Secrets>,
+}
+
+/// The UID of an orphan PV, and the one in its `claimRef`.
+pub struct OrphanUids {
+    pub volume: String,
+    pub claim: String,
 }
 
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -218,6 +227,10 @@ impl Volume {
         let is_shared = |mode: &AccessMode| matches!(mode, AccessMode::ReadOnlyMany | AccessMode::ReadWriteMany);
         let is_single_node = !spec.access_modes.iter().any(is_shared);
         let is_labelled = metadata.labels.get(ORPHAN_LABEL).is_some_and(|value| value == "true");
+        let orphan = (is_labelled && policy == ReclaimPolicy::Retain && phase != Phase::Bound).then(|| {
+            let claim = spec.claim_ref.as_ref().map(|claim| claim.uid.clone()).unwrap_or_default();
+            Box::new(OrphanUids { volume: metadata.uid.clone(), claim })
+        });
         let claim = spec.claim_ref.as_ref().map(|claim| Key::new(&claim.namespace, &claim.name));
         let phase_since = volume.status.last_phase_transition_time.unwrap_or(meta.created);
         let csi = migration::resolve(volume).map(|resolved| resolved.csi).unwrap_or_default();
@@ -231,6 +244,7 @@ impl Volume {
         Self {
             meta,
             driver: (!csi.driver.is_empty()).then(|| shared.text(&csi.driver)),
+            handle_identity: migration::handle_identity(migration::for_driver(&csi.driver), &csi.volume_handle),
             handle: csi.volume_handle.into(),
             claim,
             phase,
@@ -238,7 +252,7 @@ impl Volume {
             failure: (status.phase == "Failed").then(|| shared.text(&status.message)),
             policy,
             is_single_node,
-            is_orphan: is_labelled && policy == ReclaimPolicy::Retain && phase != Phase::Bound,
+            orphan,
             secrets: shared.secrets.share(secrets),
         }
     }
@@ -324,6 +338,8 @@ impl Content {
 pub struct Node {
     pub labels: Vec<(Text, Text)>,
     pub not_ready_since: Option<Timestamp>,
+    /// Its kubelet has stopped reporting, which makes its `Ready` condition `Unknown`.
+    pub is_unreachable: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -337,6 +353,7 @@ impl Node {
         let not_ready = status.conditions.into_iter().find(|it| it.type_ == "Ready" && it.status != "True");
         Self {
             labels: metadata.labels.iter().map(|(key, value)| (shared.text(key), shared.text(value))).collect(),
+            is_unreachable: not_ready.as_ref().is_some_and(|it| it.status == "Unknown"),
             not_ready_since: not_ready.map(|it| it.last_transition_time.map(|time| time.0).unwrap_or_default()),
         }
     }

@@ -11,7 +11,7 @@ use super::{
     finalizer::{self, ATTACHER_PREFIX},
 };
 use crate::{
-    cluster::{Attachment, Deletion, Lookup, Node, Pod, View, Volume},
+    cluster::{Attachment, Deletion, Failure, Lookup, Node, Pod, View, Volume},
     name::{Name, Resource},
 };
 
@@ -68,9 +68,9 @@ fn detaching(view: &mut View, name: &Name, attachment: &Attachment, deletion: &D
         }
         work.task += ", which is gone";
     }
-    // An attacher that saw the PV go still calls the driver, whose answer then says more.
+    // A running attacher remembers a deleted PV and still calls the driver, whose error is then the better cause.
     let missing = volume_missing(name, attachment, volume, deletion.since);
-    Some(missing.filter(|_| !failure.is_some_and(|failure| failure.has_code(""))).unwrap_or_else(|| work.blocker(view)))
+    Some(missing.filter(|_| !failure.is_some_and(Failure::is_from_driver)).unwrap_or_else(|| work.blocker(view)))
 }
 
 fn work<'a>(name: &'a Name, attachment: &'a Attachment, volume: Option<&'a Volume>, since: Timestamp) -> Work<'a> {
@@ -109,9 +109,14 @@ fn node_gone(view: &mut View, name: &Name, attachment: &Attachment, since: Optio
     is_gone.then(|| cause::NODE_GONE.at(name, since, format!("The VolumeAttachment names {node}, which has no Node.")))
 }
 
-/// Says so if the node is not ready. Its kubelet then never reports that the volume is unmounted.
+/// The blocker for a Node that is not ready, whose kubelet may never report that a volume is unmounted.
 pub fn node_not_ready(view: &mut View, name: &Name, node: &str) -> Option<Blocker> {
-    let since = view.get::<Node>(&node.into()).found()?.not_ready_since?;
+    let found = view.get::<Node>(&node.into()).found()?;
+    let since = found.not_ready_since?;
+    if !found.is_unreachable {
+        let detail = format!("The node {node} is not ready, but its kubelet still reports, so the machine is running.");
+        return Some(cause::NODE_NOT_READY.at(name, since, detail));
+    }
     let detail =
         format!("The node {node} is not ready, so its kubelet cannot confirm that it has let go of its volumes.");
     let taint = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
@@ -119,7 +124,7 @@ pub fn node_not_ready(view: &mut View, name: &Name, node: &str) -> Option<Blocke
     Some(cause::NODE_NOT_READY.at(name, since, detail).with_command(command))
 }
 
-/// What keeps a volume that only one node may have from coming to `node`, where it has been wanted `since` then.
+/// The blocker for a single-node PV that `node` wants while another node's VolumeAttachment still has it.
 pub fn attached_elsewhere(
     view: &mut View,
     key: &Key,
@@ -148,7 +153,7 @@ pub fn attached_elsewhere(
     }))
 }
 
-/// What keeps an attachment from going, other than a pod that works as it should.
+/// Why a VolumeAttachment that is in the way does not go. None if it is simply in use on a healthy node.
 pub fn diagnose_holder(view: &mut View, name: &Name, attachment: &Attachment) -> Option<Blocker> {
     match &attachment.meta.deletion {
         Some(deletion) => detaching(view, name, attachment, deletion),

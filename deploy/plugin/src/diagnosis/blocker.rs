@@ -67,6 +67,11 @@ impl Failure {
     pub fn has_code(&self, code: &str) -> bool {
         self.message.contains(&format!("code = {code}"))
     }
+
+    /// Whether the message quotes any gRPC code, which shows that the driver was called.
+    pub fn is_from_driver(&self) -> bool {
+        self.message.contains("code = ")
+    }
 }
 
 /// The end of a sentence that offers the known name nearest to a misspelt one.

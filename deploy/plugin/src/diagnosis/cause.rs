@@ -45,16 +45,19 @@ causes! {
     "See whether the driver's node pod runs there, and whether its registrar has the kubelet's real folder.";
 
     PERMISSION_MISSING, "PermissionMissing", Failure, "The controller's role lacks a rule",
-    "Grant the rule that the error names. `kubectl outrigger check -A` prints the RBAC to add.";
+    "Grant the rule that the error names. `kubectl outrigger check`, in the driver's namespace, prints the RBAC \
+     to add.";
 
     TIMEOUT, "Timeout", Failure, "The driver does not answer in time",
-    "See the driver's log and the storage. If the call is merely slow, raise the sidecar's --timeout.";
+    "See the driver's log and the storage. If the call is merely slow, raise the flag that the error names, or else \
+     the sidecar's --timeout.";
 
     UNANSWERED, "Unanswered", Wait, "The controller has reported nothing",
     "It may be at work or have a backlog, or its events may have expired. See the leader's log.";
 
     CLASS_MISSING, "ClassMissing", Failure, "A class does not exist",
-    "Create the class, or name another. A claim's StorageClass cannot be changed, so create the claim again.";
+    "Create the class, or name another. A pending claim must be created again to change its StorageClass. \
+     Do not delete a claim that is bound: its volume may be deleted with it.";
 
     NO_MATCHING_VOLUME, "NoMatchingVolume", Wait, "No PV matches the claim, and nothing will make one",
     "Create a PV with the claim's class, size and modes, or give the claim a class that has a provisioner.";
@@ -69,7 +72,7 @@ causes! {
     "Compare the pod's constraints with each PV's node affinity and each node's limit on volumes, or add a node.";
 
     NO_CAPACITY, "NoCapacity", Failure, "The storage has no room",
-    "Free or add capacity or quota there, allow another zone, or create the claim again with a smaller size.";
+    "Free or add capacity or quota there, allow another zone, or create the pending claim again with a smaller size.";
 
     SOURCE_MISSING, "SourceMissing", Failure, "The source does not exist",
     "Create the source, or create this object again with another.";
@@ -81,10 +84,12 @@ causes! {
     "Mend what the error names, and then retry.";
 
     VOLUME_MISSING, "VolumeMissing", Failure, "The PV does not exist",
-    "Create the PV again with the same name and volume handle. Removing a finalizer instead leaves the volume attached.";
+    "Create the PV again with the same name and volume handle, and the policy Retain: with Delete, a PV whose claim \
+     is gone deletes the volume. Removing a finalizer instead leaves the volume attached.";
 
     VOLUME_TAKEN, "VolumeTaken", Failure, "The PV is reserved for another claim",
-    "Name another PV. If this one is released and its data is meant for this claim, remove its claimRef.";
+    "Name another PV. If this one is released and its data is meant for this claim, first set its policy to Retain. \
+     Then put this claim's namespace and name in its claimRef, with no uid.";
 
     CLAIM_MISSING, "ClaimMissing", Wait, "The pod's claim does not exist",
     "Create the claim, or correct its name in the pod's template.";
@@ -93,19 +98,21 @@ causes! {
     "A deletion cannot be withdrawn. To keep the data, set the PV's policy to Retain before the object goes.";
 
     HELD_BY_POD, "HeldByPod", Wait, "A pod still uses the claim",
-    "Delete the pod, or scale down what owns it. To keep the data, first set the PV's policy to Retain.";
+    "To keep the data, first set the PV's policy to Retain. Then delete the pod, or scale down what owns it.";
 
     HELD_BY_CLAIM, "HeldByClaim", Wait, "The PV is still bound",
-    "Delete its claim. The volume is then deleted too, unless the PV's policy is Retain.";
+    "The PV works for as long as its claim exists. To keep the data, first set the PV's policy to Retain. \
+     Deleting the claim then lets the PV go, and with the policy Delete its volume too.";
 
     SOURCE_IN_USE, "SourceInUse", Wait, "It is still being copied",
-    "Let the copy finish, or delete the claim or snapshot that is made from it.";
+    "Let the copy finish. Deleting the claim or snapshot that is made from it lets the source go too, and may leave \
+     no copy of the data.";
 
     FINALIZER, "Finalizer", Wait, "A finalizer has not been removed",
     "See whether the finalizer's owner is running. Remove the finalizer only if you accept what that costs.";
 
     STILL_ATTACHED, "StillAttached", Wait, "The volume is still attached",
-    "Stop the pods that use it on that node. It then goes on by itself.";
+    "To keep the data, first set the PV's policy to Retain. Then stop the pods that use it on that node.";
 
     ATTACHED_ELSEWHERE, "AttachedElsewhere", Wait, "The volume is still attached to another node",
     "Stop the pods that use it there, or run this one on that node. A Deployment needs the strategy Recreate.";
@@ -115,7 +122,8 @@ causes! {
      otherwise two nodes may write to the volume.";
 
     NODE_GONE, "NodeGone", Wait, "The node is gone",
-    "Delete the pods that are still assigned to it. Kubernetes then detaches its volumes, and places claims anew.";
+    "Make sure that the machine itself is gone: one that still runs may go on writing to its volumes. Then delete \
+     the pods that are still assigned to it, so that Kubernetes detaches their volumes.";
 
     NODE_GONE_NOT_FOUND, "NodeGoneNotFound", Failure, "The node is gone, and the driver answers NotFound",
     "Retries will not end this. Make sure that the machine itself is gone, and not only its Node. Make sure in the \
@@ -134,16 +142,21 @@ causes! {
     "Mend what the error names. The log of the driver's pod on that node has more.";
 
     DELETE_FAILED, "DeleteFailed", Failure, "It cannot be deleted from the storage",
-    "Mend what the error names, and then retry. Removing the object by force leaves its data in the storage.";
+    "To keep the data, set the policy to Retain. Otherwise mend what the error names, and then retry. \
+     Removing the object by force leaves its data in the storage.";
 
     SHARED_VOLUME, "SharedVolume", Failure, "Another PV names the same volume",
-    "If the volume is still wanted, set this PV's policy to Retain and delete it. Otherwise release the other PV too.";
+    "If the volume is still wanted, set this PV's policy to Retain, and only then delete this PV. Otherwise the \
+     volume is deleted once the other PV is released with the policy Delete too.";
 
     RETAINED, "Retained", Intended, "The PV is released and retained",
-    "To use it again, remove its claimRef. To delete its data, set its policy to Delete.";
+    "To use it again, put the new claim's namespace and name in its claimRef, with no uid: without a claimRef, any \
+     claim may take it. To delete its data for good, make sure that no other PV has its handle, and set its policy \
+     to Delete.";
 
     ORPHAN, "Orphan", Failure, "A volume was made for a claim that no longer wants it",
-    "Look at its data, which may have been used. To delete the volume, set the PV's policy to Delete.";
+    "Look at its data, which may have been used. Only if no other PV or claim uses the volume, delete it for good by \
+     setting the PV's policy to Delete.";
 
     RESIZE_FAILED, "ResizeFailed", Failure, "The volume cannot be expanded",
     "Mend what the error names, and then retry.";
@@ -170,5 +183,6 @@ causes! {
     "The last lines of its log name the cause.";
 
     SIDECAR_NOT_READY, "SidecarNotReady", Wait, "A sidecar is not ready",
-    "See its log and the driver's. Both must mount the same socket, and the sidecar's user must be allowed to use it.";
+    "See its log and the driver's. Both must mount the same socket, and the sidecar's user must be allowed to use it. \
+     A controller also waits for any RBAC rule that its log names.";
 }

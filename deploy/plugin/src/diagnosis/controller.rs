@@ -15,7 +15,7 @@ use crate::{
     name::{Name, Resource},
 };
 
-/// This machine's clock is not the controllers'.
+/// How far this machine's clock may differ from that of a Lease's holder.
 const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +70,7 @@ pub struct Work<'a> {
     pub since: Option<Timestamp>,
     pub role: Role,
     pub driver: &'a str,
-    /// What is to be done, as it follows "to".
+    /// What is to be done, worded to follow "to", such as "create a volume of 1Gi".
     pub task: String,
     pub secret: Option<&'a SecretRef>,
     pub failure: Option<&'a Failure>,
@@ -82,6 +82,7 @@ impl Work<'_> {
     pub fn blocker(&self, view: &mut View) -> Blocker {
         let (cause, detail) = self.explain(view);
         let blocker = cause.at(self.object, self.since, detail).with_error(self.failure);
+        // A remedy that tells the reader to retry comes with the command for it.
         if cause.remedy.contains("then retry.") {
             return blocker.with_command(self.object.kubectl("outrigger retry", &[]));
         }
@@ -127,7 +128,7 @@ pub fn is_secret_missing(view: &mut View, secret: &SecretRef) -> bool {
     view.exists(Resource::Secret.named(&Key::new(&secret.namespace, &secret.name))).is_absent()
 }
 
-/// Says so if the cluster shows no trace of a CSI driver. A name with a slash is another kind of provisioner.
+/// A sentence if the cluster shows no trace of the CSI driver. A name with a slash is not that of a CSI driver.
 pub fn not_installed(view: &mut View, driver: &str) -> Option<String> {
     let key = Key::from(driver);
     let is_unknown = !driver.is_empty()

@@ -6,6 +6,7 @@ pub mod cause;
 mod claim;
 pub mod controller;
 pub mod finalizer;
+mod orphan;
 mod pod;
 mod provisioning;
 mod resizing;
@@ -14,7 +15,7 @@ mod snapshot;
 pub mod tests;
 mod volume;
 
-pub use self::{blocker::Blocker, provisioning::driver_of, volume::delete_command};
+pub use self::{blocker::Blocker, orphan::delete_command, provisioning::driver_of};
 use crate::{
     cluster::{Attachment, Claim, Content, Meta, Pod, Snapshot, View, Volume},
     name::{Name, Resource},
@@ -33,13 +34,13 @@ pub fn of_object(view: &mut View, Name { resource, key }: &Name) -> Option<Block
     }
 }
 
-/// What blocks the object, or else the worst of what blocks the objects that it rests on.
+/// What blocks the object, or else the worst of what blocks its dependencies.
 pub fn diagnose(view: &mut View, name: &Name) -> Option<Blocker> {
     of_object(view, name)
         .or_else(|| blocker::worst(dependencies(view, name).iter().filter_map(|it| diagnose(view, it))))
 }
 
-/// A pod rests on its claims, a claim on its PV, a PV on its attachments, and a snapshot on its content.
+/// A pod depends on its claims, a claim on its PV, a PV on its attachments, and a snapshot on its content.
 pub fn dependencies(view: &mut View, Name { resource, key }: &Name) -> Vec<Name> {
     let (resource, keys): (_, Vec<_>) = match resource {
         Resource::Pod => {

@@ -46,7 +46,7 @@ pub fn diagnose(view: &mut View, name: &Name, claim: &Claim, request: &Request) 
             ));
         }
     };
-    // Kubernetes gives this reason too while the class is missing, which it no longer is.
+    // The StorageClass exists now, so a warning from Kubernetes that it does not is out of date.
     let failure = view.warning(name, &claim.meta, &["ProvisioningFailed"]);
     let failure = failure.filter(|failure| !failure.message.starts_with("storageclass.storage.k8s.io"));
     let pending = Pending { name, claim, request, class, failure };
@@ -194,7 +194,7 @@ impl Pending<'_> {
         let (cause, detail) = if view.get::<Node>(&node.as_str().into()).is_absent() {
             (cause::NODE_GONE, format!("The claim's selected node {node} has no Node."))
         // An answer from the driver shows that the node's topology was not in the way.
-        } else if self.failure.is_some_and(|it| !it.has_code(""))
+        } else if self.failure.is_some_and(|it| !it.is_from_driver())
             && !driver.contains('/')
             && is_unregistered(view, driver, node)
         {
@@ -205,7 +205,7 @@ impl Pending<'_> {
         Some(cause.at(self.name, self.claim.meta.created, detail))
     }
 
-    /// None too if its name needs more than the claim's name and namespace. The provisioner's warning then names it.
+    /// The class's provisioner Secret. None if its template needs more than the claim's name and namespace.
     fn secret(&self) -> Option<SecretRef> {
         let keys = [
             ["csi.storage.k8s.io/provisioner-secret-name", "csi.storage.k8s.io/provisioner-secret-namespace"],

@@ -101,7 +101,7 @@ impl Changing<'_> {
         if self.change.is_infeasible {
             cause::INFEASIBLE
         } else if failure
-            .is_some_and(|it| !it.has_code("") && UNSUPPORTED.iter().any(|words| it.message.contains(words)))
+            .is_some_and(|it| !it.is_from_driver() && UNSUPPORTED.iter().any(|words| it.message.contains(words)))
         {
             cause::UNSUPPORTED
         } else {

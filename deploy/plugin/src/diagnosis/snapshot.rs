@@ -93,7 +93,7 @@ pub fn diagnose_content(view: &mut View, key: &Key, content: &Content) -> Option
     Some(work.blocker(view))
 }
 
-/// Says so if a VolumeSnapshotClass or a VolumeAttributesClass does not exist.
+/// The blocker for a VolumeSnapshotClass or a VolumeAttributesClass that does not exist.
 pub fn class_missing(
     view: &mut View,
     object: &Name,
@@ -107,7 +107,7 @@ pub fn class_missing(
     Some(cause::CLASS_MISSING.at(object, since, format!("There is no {class}{ending}")))
 }
 
-/// Says so if a deleted claim or snapshot is kept because a volume is filled from it.
+/// The blocker for a deleted claim or snapshot that is kept because a volume is filled from it.
 pub fn source_in_use(view: &mut View, name: &Name, meta: &Meta, deletion: &Deletion) -> Option<Blocker> {
     let protects =
         |it: &String| it.ends_with("/cloning-protection") || it.ends_with("/volumesnapshot-as-source-protection");

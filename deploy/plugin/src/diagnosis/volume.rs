@@ -10,25 +10,20 @@ use super::{
     blocker::Blocker,
     cause,
     controller::{Role, Work},
-    finalizer,
+    finalizer, orphan,
 };
 use crate::{
     cluster::{Attachment, Failure, View, Volume},
     name::{Name, Resource},
 };
 
-/// The command that has the provisioner delete an orphan's volume.
-pub fn delete_command(name: &Name) -> String {
-    name.kubectl("patch", &["-p", r#"{"spec":{"persistentVolumeReclaimPolicy":"Delete"}}"#])
-}
-
 pub fn diagnose(view: &mut View, key: &Key, volume: &Volume) -> Option<Blocker> {
     let (name, deletion) = (Resource::Volume.named(key), volume.meta.deletion.as_deref());
     let claim = volume.claim.as_ref().map_or("", Key::as_str);
     let is_released = volume.phase == Phase::Released;
     // Once a deleted PV has lost the provisioner's finalizer, the provisioner has nothing left to do.
-    let is_provisioners = deletion.is_none_or(|it| it.finalizers.iter().any(|it| it == finalizer::PROVISIONER));
-    if is_released && volume.policy == ReclaimPolicy::Delete && is_provisioners {
+    let awaits_provisioner = deletion.is_none_or(|it| it.finalizers.iter().any(|it| it == finalizer::PROVISIONER));
+    if is_released && volume.policy == ReclaimPolicy::Delete && awaits_provisioner {
         return Some(still_attached(view, &name, volume).unwrap_or_else(|| deleting(view, &name, volume)));
     }
     if let Some(deletion) = deletion {
@@ -43,10 +38,13 @@ pub fn diagnose(view: &mut View, key: &Key, volume: &Volume) -> Option<Blocker> 
         let failure = Failure { message: message.clone(), time: None };
         return Some(cause::DELETE_FAILED.at(&name, volume.phase_since, detail).with_error(Some(&failure)));
     }
-    if volume.is_orphan {
+    if volume.orphan.is_some() {
         let detail =
             format!("The volume {:?} was made for the claim {claim}, and is kept as an orphan.", volume.handle);
-        return Some(cause::ORPHAN.at(&name, volume.meta.created, detail).with_command(delete_command(&name)));
+        return Some(match orphan::delete_command(view, &name) {
+            Ok(command) => cause::ORPHAN.at(&name, volume.meta.created, detail).with_command(command),
+            Err(caution) => cause::ORPHAN.at(&name, volume.meta.created, format!("{detail} {caution}")),
+        });
     }
     let detail = || format!("Its claim {claim} is gone, and its policy keeps the volume.");
     is_released.then(|| cause::RETAINED.at(&name, volume.phase_since, detail()))

@@ -96,6 +96,7 @@ fn binding() -> Vec<Case> {
         (full, "pod/web", "NoCapacity", "512Mi at zone=a"),
         (claim(World::pending(), json!({"storageClassName": ""})), "pvc/data", "NoMatchingVolume", "no StorageClass"),
         (named(), "pvc/data", "VolumeMissing", "PV pv"),
+        (named(), "pvc/data", "VolumeMissing", "the policy Retain"),
         (named().with(PV, "pv", reserved), "pvc/data", "VolumeTaken", "ns/other"),
     ]
 }
@@ -132,6 +133,7 @@ fn deleting() -> Vec<Case> {
             "ns/data",
         ),
         (released(), "pv/pv", "StillAttached", "node n1"),
+        (released(), "pv/pv", "StillAttached", "first set the PV's policy to Retain"),
         (detached(), "pv/pv", "Unanswered", "vol-1"),
         (detached().with(PV, "pv", deleted(&[PROVISIONER])).lease("disk-test", 9), "pv/pv", "NoLeader", ""),
         (detached().with(PV, "pv", deleted(&[ATTACHER])), "pv/pv", "Finalizer", ATTACHER),
@@ -146,7 +148,8 @@ fn deleting() -> Vec<Case> {
             "DeleteFailed",
             "no plugin",
         ),
-        (retained(), "pv/pv", "Retained", ""),
+        (retained(), "pv/pv", "Retained", "any claim may take it"),
+        (retained().with(PV, "pv", orphan.clone()).with(CLAIM, "data", json!({})), "pv/pv", "Orphan", "same folder"),
         (retained().with(PV, "pv", orphan), "pv/pv", "Orphan", "kubectl patch pv/pv"),
     ]
 }
@@ -172,6 +175,7 @@ fn attaching() -> Vec<Case> {
         (waiting().with(PV, "pv", deleted(&[ATTACHER])), "va/va", "BeingDeleted", ""),
         (waiting().without("Node"), "va/va", "NodeGone", "n1"),
         (World::running().without("Node"), "va/va", "NodeGone", "n1"),
+        (World::running().without("Node"), "va/va", "NodeGone", "the machine itself is gone"),
         (
             failed("busy").with("Node", "n2", json!({})).attachment("other", "n2", true),
             "va/va",
@@ -195,8 +199,10 @@ fn pods() -> Vec<Case> {
         let registered = json!({"spec": {"drivers": [{"name": "disk.test"}]}});
         world.with("Node", "n2", json!({})).with("CSINode", "n2", registered).pod("next", Some("n2"), "Pending")
     };
-    let down =
-        json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown", "lastTransitionTime": ago(20)}]}});
+    let not_ready = |status: &str| {
+        let conditions = json!([{"type": "Ready", "status": status, "lastTransitionTime": ago(20)}]);
+        moved(World::running()).with("Node", "n1", json!({"status": {"conditions": conditions}}))
+    };
     let mounted = json!({"status": {"conditions": [{"type": "PodReadyToStartContainers", "status": "True"}]}});
     let ephemeral = json!({"spec": {"volumes": [{"name": "tmp", "ephemeral": {}}]}});
     let sidecar = |state: Value| {
@@ -227,7 +233,8 @@ fn pods() -> Vec<Case> {
             "",
             "",
         ),
-        (moved(World::running()).with("Node", "n1", down), "pod/next", "NodeNotReady", "out-of-service"),
+        (not_ready("Unknown"), "pod/next", "NodeNotReady", "out-of-service"),
+        (not_ready("False"), "pod/next", "NodeNotReady", "\"command\":null"),
         (moved(detaching(&rpc("Internal"))), "pod/next", "DetachFailed", "n1"),
         (moved(detaching(&rpc("NotFound")).without("Node")), "pod/next", "NodeGoneNotFound", "vol-1"),
         (
@@ -263,6 +270,7 @@ fn changing() -> Vec<Case> {
         (with(growing(), "FileSystemResizePending", ""), "pvc/data", "NodeExpansion", "ns/web"),
         (with(growing(), "FileSystemResizePending", "").without("Pod"), "pvc/data", "WaitsForPod", "next mounted"),
         (unclassed(), "pvc/data", "ClassMissing", "gold"),
+        (unclassed(), "pvc/data", "ClassMissing", "Do not delete a claim that is bound"),
         (with(modifying(), "ModifyVolumeError", "busy"), "pvc/data", "ModifyFailed", "Internal desc = busy"),
         (modifying().warning("data", "VolumeModifyFailed", unable, 1), "pvc/data", "Unsupported", "MODIFY_VOLUME"),
     ]
