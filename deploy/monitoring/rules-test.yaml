@@ -144,7 +144,7 @@ tests:
         eval_time: 70m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, instance: a}
-            exp_annotations: {<<: &orphans {command: kubectl outrigger orphans, runbook_url: "docs/troubleshooting.md#alerts"}, summary: 2 volumes may exist that no PV records.}
+            exp_annotations: {<<: &orphans {command: kubectl outrigger orphans -A, runbook_url: "docs/troubleshooting.md#alerts"}, summary: 2 volumes may exist that no PV records.}
       - alertname: OutriggerVolumeStuck
         eval_time: 70m
         exp_alerts:

@@ -123,7 +123,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} volumes may exist that no PV records."
-          command: kubectl outrigger orphans
+          command: kubectl outrigger orphans -A
           runbook_url: docs/troubleshooting.md#alerts
       - alert: OutriggerVolumeStuck
         expr: csi_sidecar_journal_stuck_volume{job!=""} == 1 unless on (job, instance) leader_election_master_status{job!=""} == 0
@@ -131,7 +131,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The volume {{ $labels.volume }} may exist, and the provisioner cannot reach it."
-          command: kubectl outrigger orphans
+          command: kubectl outrigger orphans -A
           runbook_url: docs/troubleshooting.md#alerts
       - alert: OutriggerOrphanVolumes
         expr: csi_sidecar_orphan_volumes{job!=""} > 0 unless on (job, instance) leader_election_master_status{job!=""} == 0
@@ -139,5 +139,5 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} volumes are kept that no claim wants. Their PVs have the label journal.outrigger/orphan=true."
-          command: kubectl outrigger orphans
+          command: kubectl outrigger orphans -A
           runbook_url: docs/troubleshooting.md#alerts
