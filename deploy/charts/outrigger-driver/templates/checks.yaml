@@ -39,7 +39,8 @@
 {{- if and (regexMatch "^csi\\.storage\\.k8s\\.io/((provisioner|controller-[a-z]+)-)?secret-name$|^csi(Provisioner|ControllerPublish)SecretName$" $key) (not $sidecars.features.secrets) (not $values.secretsGrantedElsewhere) -}}
 {{- $reader := regexMatch "(?i)publish" $key | ternary "attacher" (regexMatch "expand|modify" $key | ternary "resizer" "provisioner") -}}
 {{- $workload := has $reader $onNodes | ternary "node" "controller" -}}
-{{- if not (include "driver.grantsSecret" (dict "rules" (get $values $workload).clusterRules "name" $secret)) -}}
+{{- $isRead := include "driver.runs" (dict "root" $ "name" $reader) -}}
+{{- if and $isRead (not (include "driver.grantsSecret" (dict "rules" (get $values $workload).clusterRules "name" $secret))) -}}
 {{- fail (printf "the storage class %q names a Secret in %s: set outrigger.features.secrets=true, grant get on that Secret in %s.clusterRules, or set secretsGrantedElsewhere=true" $class.name $key $workload) -}}
 {{- end -}}
 {{- end -}}
