@@ -263,11 +263,9 @@ async fn a_long_error_is_cut_between_characters(w: &mut World) -> Result<()> {
     w.driver.script::<Publish>(|_| Act::Fail(Code::Internal, "€".repeat(667)));
     let attachment = w.attachment("a", &w.volume("v", json!({})).await?, "n").await?;
     let error = until_error(&attachment, "attachError", "€€€").await?["attachError"].take();
-    assert!(
-        (1022..=1024).contains(&text(&error["message"]).len())
-            && text(&error["message"]).ends_with('€')
-            && error["errorCode"] == 13
-    );
+    assert!((1022..=1024).contains(&text(&error["message"]).len()) && text(&error["message"]).ends_with('€'));
+    // An older API server drops the field.
+    assert_eq!(error["errorCode"], json!((w.plane.minor_version >= 34).then_some(13)));
     Ok(())
 }
 

@@ -6,7 +6,7 @@ scenarios! {
     same: [
         the_finalizer_follows_the_reclaim_policy,
         a_pv_deleted_before_its_claim_still_has_its_volume_deleted,
-        a_static_pv_takes_its_secret_from_the_class_and_does_without_a_missing_one,
+        a_static_pv_takes_its_secret_from_the_class_and_does_without_a_missing_one @ Since(31),
         a_failed_delete_is_reported_and_retried,
         another_drivers_pv_is_left_alone,
     ],

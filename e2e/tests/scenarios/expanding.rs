@@ -9,7 +9,7 @@ scenarios! {
         a_node_only_driver_is_not_called @ Since(32),
         without_the_recovery_gate_a_claim_gets_only_conditions,
         an_infeasible_size_is_not_retried_and_a_smaller_one_recovers @ Since(32),
-        an_unfinished_expansion_completes_before_the_next_begins,
+        an_unfinished_expansion_completes_before_the_next_begins @ Since(32),
         a_volume_in_use_is_not_tried_again_while_a_pod_has_it,
         a_volume_in_use_is_retried_when_in_use_errors_are_not_handled,
         a_resync_ends_the_back_off_of_a_failed_expansion,
