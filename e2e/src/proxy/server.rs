@@ -136,9 +136,13 @@ impl Server {
             answers::streamed(self.watches.clone().relay(line, body, rewrite))
         } else if let Some(mut rewrite) = rewrite {
             let mut value: Value = serde_json::from_slice(&body.collect_bytes().await?)?;
-            rewrite(&mut value);
+            // Rewriting a long list takes seconds, in which the connection must go on answering pings.
+            let text = tokio::task::spawn_blocking(move || {
+                rewrite(&mut value);
+                value.to_string()
+            });
             head.headers.remove(header::CONTENT_LENGTH);
-            answers::whole(value.to_string())
+            answers::whole(text.await?)
         } else {
             body.map_err(anyhow::Error::from).boxed_unsync()
         };

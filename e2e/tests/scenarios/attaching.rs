@@ -265,7 +265,7 @@ async fn a_long_error_is_cut_between_characters(w: &mut World) -> Result<()> {
     let error = until_error(&attachment, "attachError", "€€€").await?["attachError"].take();
     assert!((1022..=1024).contains(&text(&error["message"]).len()) && text(&error["message"]).ends_with('€'));
     // An older API server drops the field.
-    assert_eq!(error["errorCode"], json!((w.plane.minor_version >= 34).then_some(13)));
+    assert_eq!(error["errorCode"], json!((w.plane.minor_version >= 33).then_some(13)));
     Ok(())
 }
 

@@ -17,15 +17,15 @@ use crate::prelude::*;
 
 scenarios! {
     differs: [
-        the_api_server_accepts_what_each_example_renders,
+        the_api_server_accepts_what_each_example_renders @ Since(30),
         a_wrong_chart_value_is_named_in_the_error,
         the_rbac_rules_follow_the_enabled_features,
         values_override_the_charts_own_and_add_to_its_lists,
         a_vendors_chart_bundles_the_library,
         another_chart_can_hold_two_drivers,
         each_account_gets_the_rules_of_the_sidecars_in_its_pod,
-        a_node_provisions_and_expands_with_the_per_node_layouts_flags_and_roles,
-        the_per_node_journal_policy_admits_only_provisioners,
+        a_node_provisions_and_expands_with_the_per_node_layouts_flags_and_roles @ Since(30),
+        the_per_node_journal_policy_admits_only_provisioners @ Since(30),
         the_controllers_take_every_flag_that_the_chart_can_give,
     ],
 }

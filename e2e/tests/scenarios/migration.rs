@@ -15,7 +15,7 @@ scenarios! {
         an_in_tree_azure_disk_volume_lives_its_whole_life,
         an_in_tree_azure_file_volume_lives_its_whole_life,
         an_in_tree_vsphere_volume_lives_its_whole_life,
-        an_in_tree_portworx_volume_lives_its_whole_life,
+        an_in_tree_portworx_volume_lives_its_whole_life @ Since(31),
         pvs_from_before_migration_work_and_a_rollback_removes_their_finalizer @ Alone,
     ],
     differs: [an_untranslatable_volume_is_kept_and_each_call_is_labelled @ Alone],

@@ -22,7 +22,7 @@ scenarios! {
         the_plugin_names_what_it_may_not_read_and_only_reads,
     ],
     differs: [
-        orphans_gives_the_commands_that_let_an_entry_and_an_orphan_go,
+        orphans_gives_the_commands_that_let_an_entry_and_an_orphan_go @ Alone,
         the_plugins_preflight_is_that_of_csi_preflight @ Alone,
         stuck_holds_50_000_volumes_in_100_mebibytes @ Heavy,
     ],

@@ -11,7 +11,7 @@ scenarios! {
     differs: [
         retry_ends_the_provisioners_back_off_for_a_claim_and_for_a_pv,
         retry_ends_the_attachers_back_off_in_both_directions,
-        retry_ends_each_of_the_resizers_waits_for_a_size,
+        retry_ends_each_of_the_resizers_waits_for_a_size @ Since(32),
         retry_ends_each_of_the_resizers_waits_for_a_class @ Since(34),
         retry_ends_the_snapshotters_back_off_in_both_directions,
     ],

@@ -15,7 +15,7 @@ scenarios! {
         a_wrong_snapshot_value_is_named_in_the_error,
         snapshots_add_only_their_own_containers_and_rules,
         the_chart_names_missing_crds_and_warns_of_a_second_controller @ Alone,
-        a_node_takes_a_snapshot_with_the_per_node_layouts_flags_and_roles @ Alone,
+        a_node_takes_a_snapshot_with_the_per_node_layouts_flags_and_roles @ Alone @ Since(30),
     ],
 }
 
