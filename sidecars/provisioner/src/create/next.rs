@@ -31,7 +31,15 @@ const RESYNC: Duration = Duration::from_mins(15);
 
 /// The next step for one claim and its volume.
 pub fn next(observed: &Observed, state: &mut State) -> Step {
-    let step = decide(observed, state);
+    let mut step = decide(observed, state);
+    // Recording or clearing the entry forgets the request that it has displaced, and that may have made a volume.
+    if let Some(displaced) = observed.entry.as_ref().and_then(|found| found.displaced.as_ref()) {
+        match &mut step {
+            Step::Record { warning, .. } => *warning = Some(request_changed(displaced)),
+            Step::Finish(result) if result.entry_to_clear.is_some() => result.reports.push(request_changed(displaced)),
+            _ => {}
+        }
+    }
     if let Step::Finish(result) = &step {
         let is_over = observed.entry.is_none() && observed.recorded.is_none() && observed.waiting_claim().is_none();
         if result.entry_to_clear.is_some() || (is_over && state.created.is_none()) {

@@ -243,10 +243,14 @@ impl Deleter {
     ) -> anyhow::Result<Update> {
         let volumes = &self.context.volumes;
         let elsewhere = self.aliases_on_other_nodes(key, id).await?;
-        let find_aliases = volumes.sync(|volumes| [aliases(volumes, key, id), elsewhere].concat());
+        let mut was_kept = false;
+        let find_aliases = volumes.sync(|volumes| {
+            was_kept = !volumes.get(key.as_str()).is_some_and(|volume| volume.is_to_be_deleted());
+            [aliases(volumes, key, id), elsewhere].concat()
+        });
         if !attached {
-            let aliases = find_aliases.await?;
-            return Ok(Box::new(|observed| observed.aliases = Some(aliases)));
+            let aliases = Some(find_aliases.await?);
+            return Ok(Box::new(move |observed| (observed.aliases, observed.was_kept_at_sync) = (aliases, was_kept)));
         }
         self.watch_attachments.call_once(|| self.context.term.watch(&self.attachments, self, Self::attachment_changed));
         let (aliases, mut attachments) =
@@ -254,7 +258,10 @@ impl Deleter {
         if !aliases.is_empty() {
             attachments = self.attachments.sync(|it| attached_as(it, key, id, &aliases)).await?;
         }
-        Ok(Box::new(|observed| (observed.aliases, observed.attachments) = (Some(aliases), Some(attachments))))
+        Ok(Box::new(move |observed| {
+            (observed.aliases, observed.attachments) = (Some(aliases), Some(attachments));
+            observed.was_kept_at_sync = was_kept;
+        }))
     }
 
     /// With `--node-deployment` the store lacks other nodes' PVs. A PV without affinity may name one of their volumes.

@@ -34,6 +34,8 @@ pub struct Observed {
     pub has_read_secret: bool,
     /// The other PVs that name the same volume.
     pub aliases: Option<Synced<Vec<Alias>>>,
+    /// The sync that found those showed this PV as not to be deleted.
+    pub was_kept_at_sync: bool,
     /// The attachments of the volume, through any of its PVs.
     pub attachments: Option<Synced<Vec<Attachment>>>,
     /// What the PV needs as the API server has it.
@@ -133,6 +135,10 @@ fn delete<'a>(observed: &'a Observed, state: &mut State, volume: &'a PersistentV
     let (Some(aliases), true) = (&observed.aliases, observed.attachments.is_some() || !observed.driver_attaches) else {
         return Step::FindHolders { attachments: observed.driver_attaches };
     };
+    // If the PV becomes due again, its holders must be looked for after that. The change enqueues it.
+    if observed.was_kept_at_sync {
+        return Step::Finish(Outcome::Idle, None);
+    }
     if let Some(report) = obstacle(&meta.name, aliases, observed.attachments.as_ref()) {
         return Step::Finish(Outcome::Wait(RECHECK), Some(report));
     }

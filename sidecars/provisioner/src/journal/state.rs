@@ -22,6 +22,8 @@ pub struct EntryView {
     pub is_trusted: bool,
     /// Another process wrote it last, and may have a call open.
     pub is_foreign: bool,
+    /// Our own, different request for the claim, whose place this entry has taken, as after a restore of the Leases.
+    pub displaced: Option<Arc<Intent>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +85,9 @@ impl JournalState {
         let foreign = self.stored.get(key).filter(|stored| !self.may_change(key, stored));
         let entry = foreign.map(|stored| &stored.entry).or(own.map(|own| &own.entry))?.clone();
         let is_trusted = own.is_some_and(|own| own.is_trusted && own.entry.intent == entry.intent);
-        Some(EntryView { entry, is_trusted, is_foreign: foreign.is_some() })
+        let displaced = own.filter(|_| foreign.is_some()).map(|own| own.entry.intent.clone());
+        let displaced = displaced.filter(|intent| !intent.has_same_request(&entry.intent));
+        Some(EntryView { entry, is_trusted, is_foreign: foreign.is_some(), displaced })
     }
 
     /// `seen` is the owner of the entry that the reconcile found, which is the only other owner that may be replaced.

@@ -265,7 +265,8 @@ impl Reconciliation<'_> {
             world.warned.insert(intent.name.clone());
             world.reach(reached);
         }
-        if self.observed.failure.is_none() {
+        // Upstream would have the same cache, which may hide that the claim is bound or has moved.
+        if self.observed.failure.is_none() && self.observed.waiting_claim().is_none() {
             let claim = ClaimRef { uid: split_work_key(&self.key).1.into(), ..ClaimRef::default() };
             self.shadow.reconciled(&world.cluster, self.began, &claim);
         }
