@@ -69,7 +69,7 @@ impl Deleter {
         match update {
             Update::Secret => observed.has_read_secret = true,
             Update::Holders(aliases, attachments) => {
-                observed.was_kept_at_sync = !record(memory, world, key).is_some_and(|it| it.is_to_be_deleted());
+                observed.was_kept_at_sync = !record(memory, world, key).is_some_and(VolumeRecord::is_to_be_deleted);
                 (observed.aliases, observed.attachments) =
                     (Some(Synced::assume(aliases)), attachments.map(Synced::assume));
             }
