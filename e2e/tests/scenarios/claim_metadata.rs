@@ -117,8 +117,9 @@ async fn an_attributes_class_is_read_where_only_v1beta1_serves_it(w: &mut World)
     w.grant(Provisioner, "volumeattributesclasses.storage.k8s.io", "get").await?;
     for (name, flags) in [("default", ""), ("gated", "--feature-gates=VolumeAttributesClass=true")] {
         let _provisioner = w.start(Provisioner, flags).await?;
-        let claim = w.claim(name, json!({"spec": {"volumeAttributesClassName": "fast"}})).await?;
-        // The controller manager lacks the gate, so it does not bind the claim.
+        // The controller manager lacks the gate, so it neither binds the claim nor, once a PV exists, annotates it.
+        let metadata = json!({"annotations": {"volume.kubernetes.io/storage-provisioner": w.driver_name()}});
+        let claim = w.claim(name, json!({"metadata": metadata, "spec": {"volumeAttributesClassName": "fast"}})).await?;
         w.future_volume(&claim).await?.until_field("/spec/volumeAttributesClassName", "fast").await?;
         assert_eq!(json!(w.driver.calls::<Create>().pop().unwrap().mutable_parameters), json!({"iops": "9"}));
     }

@@ -108,19 +108,23 @@ async fn retry_ends_each_of_the_resizers_waits_for_a_class(w: &mut World) -> Res
 async fn retry_ends_the_snapshotters_back_off_in_both_directions(w: &mut World) -> Result<()> {
     contents::prepare(w, json!({})).await?;
     w.driver.play::<CreateSnapshot>(vec![Act::fail(Code::Internal)]);
-    w.driver.play::<DeleteSnapshot>(vec![Act::fail(Code::Internal)]);
+    w.driver.script::<DeleteSnapshot>(|_| Act::fail(Code::Internal));
     let content = contents::content(w, "snap", json!({})).await?;
     let snapshot = w.snapshot("snap", "data", json!({})).await?;
     snapshot.patch_status(json!({"boundVolumeSnapshotContentName": content.name})).await?;
-    let _snapshotter = w.start(SNAPSHOTTER, NO_RETRIES).await?;
+    let snapshotter = w.start(SNAPSHOTTER, NO_RETRIES).await?;
     until_stuck(w, "vs/snap", "SnapshotFailed").await?;
     assert_eq!(run(w, "retry vs/snap -o json").await?.json()["retried"][1]["name"], content.name);
     content.until_field("/status/readyToUse", true).await?;
 
     contents::release(&content).await?;
     until_stuck(w, &format!("vsc/{}", content.name), "DeleteFailed").await?;
+    // Releasing the content takes two writes, and each may bring an attempt.
+    contents::until_reconciled(w, &snapshotter, json!({})).await?;
+    let failures = w.driver.count::<DeleteSnapshot>();
+    w.driver.script::<DeleteSnapshot>(|_| Act::Serve);
     retry(w, &format!("vsc/{}", content.name)).await?;
     content.until_gone().await?;
-    assert_eq!([w.driver.count::<CreateSnapshot>(), w.driver.count::<DeleteSnapshot>()], [2, 2]);
+    assert_eq!([w.driver.count::<CreateSnapshot>(), w.driver.count::<DeleteSnapshot>()], [2, failures + 1]);
     Ok(())
 }
