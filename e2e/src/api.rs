@@ -167,6 +167,12 @@ impl Object {
         self.api.call(Method::DELETE, &self.path, None).await.map(drop)
     }
 
+    /// Fails if the object no longer has that `resourceVersion`.
+    pub async fn delete_at(&self, version: &Value) -> Result<()> {
+        let options = json!({"preconditions": {"resourceVersion": version}});
+        self.api.call(Method::DELETE, &self.path, Some(&options)).await.map(drop)
+    }
+
     pub async fn delete_and_wait(&self) -> Result<()> {
         self.delete().await?;
         self.until_gone().await

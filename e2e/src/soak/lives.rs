@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use http::Method;
 use serde_json::{Value, json};
 
 use super::{
@@ -52,6 +51,15 @@ pub async fn patch(object: &Object, patch: Value) -> Result<()> {
 pub async fn delete(object: &Object) -> Result<()> {
     persist(&object.path, async || Ok((object.delete().await.is_ok() || object.get().await?.is_none()).then_some(())))
         .await
+}
+
+/// Without the precondition, the API server may remove an object that gets its first finalizer during the delete.
+pub async fn delete_unchanged(object: &Object) -> Result<()> {
+    let delete = async || {
+        let Some(found) = object.get().await? else { return Ok(Some(())) };
+        object.delete_at(&found["metadata"]["resourceVersion"]).await.map(Some)
+    };
+    persist(&object.path, delete).await
 }
 
 impl Soak<'_> {
@@ -186,13 +194,7 @@ impl Soak<'_> {
         if attaches {
             tokio::time::sleep(moment).await;
             self.books.lock().attached.remove(&id);
-            // Without the precondition, the API server may remove an object that has just got a finalizer.
-            let detach = async || {
-                let Some(found) = attachment.get().await? else { return Ok(Some(())) };
-                let options = json!({"preconditions": {"resourceVersion": found["metadata"]["resourceVersion"]}});
-                api.call(Method::DELETE, &attachment.path, Some(&options)).await.map(|_| Some(()))
-            };
-            persist(&attachment.path, detach).await?;
+            delete_unchanged(&attachment).await?;
             until_gone(&attachment).await?;
             ensure!(!is_published(), "{id} is published without an attachment");
         }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    lives::{create, delete, patch, persist, until, until_gone},
+    lives::{create, delete, delete_unchanged, patch, persist, until, until_gone},
     state::Soak,
 };
 use crate::api::{Object, text};
@@ -38,7 +38,7 @@ impl Soak<'_> {
         create(&snapshot, async || world.snapshot(name, name, special.clone()).await).await?;
         if is_brief {
             sleep(Duration::from_millis(random.u64(..800))).await;
-            delete(&snapshot).await?;
+            delete_unchanged(&snapshot).await?;
             delete(&source).await?;
             return until_gone(&snapshot).await;
         }
