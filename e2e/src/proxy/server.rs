@@ -132,7 +132,10 @@ impl Server {
         }
 
         let (mut head, body) = self.upstream.send(request).await?.into_parts();
-        let body = if is_watch && head.status.is_success() {
+        // Upstream's sidecars watch in protobuf, whose events are not lines. Those pass unaltered.
+        let is_json =
+            head.headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
+        let body = if is_watch && is_json && head.status.is_success() {
             answers::streamed(self.watches.clone().relay(line, body, rewrite))
         } else if let Some(mut rewrite) = rewrite {
             let mut value: Value = serde_json::from_slice(&body.collect_bytes().await?)?;
