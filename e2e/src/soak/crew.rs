@@ -15,6 +15,8 @@ use crate::{
 
 const FLAGS: &str = "--retry-interval-start=100ms --retry-interval-max=2s";
 const ELECTION: &str = "--leader-election --leader-election-lease-duration=5s --leader-election-renew-deadline=3s --leader-election-retry-period=1s";
+/// Under its default cap, upstream's provisioner can be so late with a PV that it writes one which a person has removed.
+const NO_REQUEST_CAP: &str = "--kube-api-qps=1000 --kube-api-burst=1000";
 /// The host of upstream's replicas.
 pub const UPSTREAM: &str = "upstream";
 
@@ -53,7 +55,7 @@ impl Crew {
                 launch = launch.flags(ELECTION).on_host(host);
             }
             if let Some(upstreams) = world.binaries.upstreams().filter(|_| host == UPSTREAM) {
-                launch = launch.instead(&upstreams);
+                launch = launch.instead(&upstreams).flags(NO_REQUEST_CAP);
                 if is_provisioner {
                     launch = launch.flags(&format!("--default-fstype={UPSTREAMS_FS_TYPE}"));
                 }

@@ -83,6 +83,10 @@ impl Soak<'_> {
         let volume = format!("id-pvc-{}", persist(&claim.path, async || claim.uid().await.map(Some)).await?);
         let exists = async || Ok(self.world.driver.storage().volumes.contains_key(&volume).then_some(()));
         persist(&format!("a call for {volume}"), exists).await?;
+        // Upstream frees the VolumeSnapshot before it writes the PV, so a kill between the two would strand the claim.
+        if self.has_upstream() {
+            until(&claim, "/status/phase", "Bound").await?;
+        }
         Ok(claim)
     }
 
