@@ -122,6 +122,7 @@ async fn retry_ends_the_snapshotters_back_off_in_both_directions(w: &mut World) 
     // Releasing the content takes two writes, and each may bring an attempt.
     contents::until_reconciled(w, &snapshotter, json!({})).await?;
     let failures = w.driver.count::<DeleteSnapshot>();
+    assert!(failures <= 2, "{failures} attempts without a back-off");
     w.driver.script::<DeleteSnapshot>(|_| Act::Serve);
     retry(w, &format!("vsc/{}", content.name)).await?;
     content.until_gone().await?;
