@@ -14,4 +14,14 @@ pub struct Lease {
     pub spec: coordination::LeaseSpec,
 }
 
-crate::object!(Lease, Kind::of::<coordination::Lease>());
+crate::tags!(Lease { metadata: 1, spec: 2 });
+crate::tags!(coordination::LeaseSpec {
+    holder_identity: 1,
+    lease_duration_seconds: 2,
+    acquire_time: 3,
+    renew_time: 4,
+    lease_transitions: 5,
+    strategy: 6,
+    preferred_holder: 7
+});
+crate::object!(Lease, Kind::of::<coordination::Lease>(), Accept::Protobuf);

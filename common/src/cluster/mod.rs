@@ -9,6 +9,7 @@ mod intern;
 mod lease;
 mod metrics;
 mod object;
+pub mod protobuf;
 pub mod queue;
 pub mod secrets;
 pub mod store;
@@ -18,5 +19,8 @@ pub use self::{
     intern::Interner,
     lease::Lease,
     metrics::METRICS,
-    object::{Key, Kind, Object, ObjectMeta, ResourceVersion, StringMap, fingerprint, non_empty, null_as_default},
+    object::{
+        Accept, FromProtobuf, Key, Kind, Object, ObjectMeta, ResourceVersion, StringMap, fingerprint, non_empty,
+        null_as_default,
+    },
 };

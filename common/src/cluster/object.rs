@@ -11,6 +11,8 @@ use jiff::Timestamp;
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, Resource, apimachinery::pkg::apis::meta::v1 as meta};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
+use super::protobuf::{self, Decode, Value};
+
 /// Labels, annotations, parameters and the like.
 pub type StringMap = BTreeMap<String, String>;
 
@@ -71,21 +73,44 @@ impl Kind {
     }
 }
 
+/// The form in which a client asks for objects. Each of them allows JSON as the answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accept {
+    /// Whole objects as JSON, which is the only form that can be edited and written back.
+    Json,
+    /// Whole objects as protobuf, which costs both sides less. Only built-in kinds have it.
+    Protobuf,
+    /// Only the `metadata` of each object, as protobuf. Every kind has it.
+    Metadata,
+}
+
+/// Decodes an object from protobuf.
+pub type FromProtobuf<O> = fn(Value) -> Result<O, protobuf::Error>;
+
 /// The fields of one kind that a reader needs. The rest are skipped while parsing.
 pub trait Object: DeserializeOwned {
     /// Where such objects are served.
     const KIND: Kind;
+    /// The cheapest form that has these fields.
+    const ACCEPT: Accept = Accept::Json;
+    /// Needed unless [`Self::ACCEPT`] is JSON.
+    const FROM_PROTOBUF: Option<FromProtobuf<Self>> = None;
 
     /// The object's `metadata`.
     fn meta(&self) -> &ObjectMeta;
 }
 
-/// Implements [`Object`] for a struct with a `metadata` field.
+/// Implements [`Object`] for a struct with a `metadata` field. One that has [`tags!`](crate::tags) names its [`Accept`].
 #[macro_export]
 macro_rules! object {
-    ($type:ty, $kind:expr) => {
+    ($type:ty, $kind:expr $(, Accept::$accept:ident)?) => {
         impl $crate::cluster::Object for $type {
             const KIND: $crate::cluster::Kind = $kind;
+            $(
+                const ACCEPT: $crate::cluster::Accept = $crate::cluster::Accept::$accept;
+                const FROM_PROTOBUF: Option<$crate::cluster::FromProtobuf<Self>> =
+                    Some(<Self as $crate::cluster::protobuf::Decode>::decode);
+            )?
             fn meta(&self) -> &$crate::cluster::ObjectMeta {
                 &self.metadata
             }
@@ -109,6 +134,20 @@ pub struct ObjectMeta {
     pub annotations: StringMap,
     pub owner_references: Vec<meta::OwnerReference>,
 }
+
+crate::tags!(ObjectMeta {
+    name: 1,
+    namespace: 3,
+    uid: 5,
+    resource_version: 6,
+    creation_timestamp: 8,
+    deletion_timestamp: 9,
+    labels: 11,
+    annotations: 12,
+    owner_references: 13,
+    finalizers: 14
+});
+crate::tags!(meta::OwnerReference { kind: 1, name: 3, uid: 4, api_version: 5, controller: 6, block_owner_deletion: 7 });
 
 impl ObjectMeta {
     /// The object's key in a store.
@@ -136,6 +175,12 @@ impl ObjectMeta {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResourceVersion(pub u64);
 
+impl ResourceVersion {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| format!("resourceVersion {text:?} is not a number"))
+    }
+}
+
 impl fmt::Display for ResourceVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -150,10 +195,13 @@ impl Serialize for ResourceVersion {
 
 impl<'de> Deserialize<'de> for ResourceVersion {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        text.parse()
-            .map(Self)
-            .map_err(|_| serde::de::Error::custom(format!("resourceVersion {text:?} is not a number")))
+        Self::parse(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Decode for ResourceVersion {
+    fn decode(value: Value) -> Result<Self, protobuf::Error> {
+        Self::parse(&String::decode(value)?).map_err(protobuf::Error::Value)
     }
 }
 

@@ -21,6 +21,8 @@ pub struct SecretRef {
     pub namespace: String,
 }
 
+crate::tags!(SecretRef { name: 1, namespace: 2 });
+
 impl From<SecretRef> for core::SecretReference {
     fn from(SecretRef { name, namespace }: SecretRef) -> Self {
         Self { name: non_empty(name), namespace: non_empty(namespace) }

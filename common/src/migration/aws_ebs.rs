@@ -7,7 +7,7 @@ use super::{
     plugin::Plugin,
     topology,
 };
-use crate::storage::{CloudDisk, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass};
+use crate::storage::{AwsDisk, CsiSource, PersistentVolume, PersistentVolumeSpec, StorageClass};
 
 const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 
@@ -50,7 +50,7 @@ impl Plugin for AwsEbs {
 
     fn put_source(&self, volume: &mut PersistentVolume, csi: CsiSource) -> Result<()> {
         let partition = csi.volume_attributes.get("partition").map_or(Ok(0), |text| partition(text))?;
-        let disk = CloudDisk { partition, ..csi.into() };
+        let disk = AwsDisk { volume_id: csi.volume_handle, fs_type: csi.fs_type, read_only: csi.read_only, partition };
         volume.spec.aws_elastic_block_store = Some(disk.into());
         topology::to_in_tree(volume, ZONE_KEY, Some(region_of))
     }

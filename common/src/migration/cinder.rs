@@ -27,7 +27,7 @@ impl Plugin for Cinder {
     }
 
     fn take_source(&self, volume: &mut PersistentVolume) -> Result<CsiSource> {
-        let CloudDisk { volume_id, fs_type, read_only, .. } = *volume.spec.cinder.take().unwrap_or_default();
+        let CloudDisk { volume_id, fs_type, read_only } = *volume.spec.cinder.take().unwrap_or_default();
         topology::to_csi(volume, ZONE_KEY);
         Ok(CsiSource { volume_handle: volume_id, fs_type, read_only, ..CsiSource::default() })
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use self::AccessMode::{ReadOnlyMany, ReadWriteMany, ReadWriteOnce, ReadWriteOncePod};
 
 /// How many nodes or pods may use a volume, and whether they may write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the variants are those of the Kubernetes API")]
 pub enum AccessMode {
     ReadWriteOnce,
@@ -17,6 +17,7 @@ pub enum AccessMode {
     ReadWriteMany,
     ReadWriteOncePod,
     /// A mode that is newer than this code.
+    #[default]
     #[serde(other)]
     Unknown,
 }
@@ -29,6 +30,8 @@ pub enum VolumeMode {
     Filesystem,
     Block,
 }
+
+crate::string_enums!(AccessMode, VolumeMode);
 
 /// A volume's access modes have no counterpart in CSI.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

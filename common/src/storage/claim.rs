@@ -1,14 +1,18 @@
 //! PersistentVolumeClaims.
 
 use k8s_openapi::api::core::v1 as core;
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::Deserialize;
 
 use super::{
     access::{AccessMode, VolumeMode},
     enums::Phase,
-    quantity::Quantity,
+    quantity::ResourceList,
+    selector::LabelSelector,
 };
-use crate::cluster::{Kind, ObjectMeta, StringMap};
+use crate::cluster::{
+    Kind, ObjectMeta, StringMap, non_empty,
+    protobuf::{Decode, Error, Value},
+};
 
 /// A claim: a `PersistentVolumeClaim`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -20,7 +24,9 @@ pub struct PersistentVolumeClaim {
     pub status: PersistentVolumeClaimStatus,
 }
 
-crate::object!(PersistentVolumeClaim, Kind::of::<core::PersistentVolumeClaim>());
+crate::tags!(PersistentVolumeClaim { metadata: 1, spec: 2, status: 3 });
+
+crate::object!(PersistentVolumeClaim, Kind::of::<core::PersistentVolumeClaim>(), Accept::Protobuf);
 
 /// A claim's `spec`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -35,14 +41,20 @@ pub struct PersistentVolumeClaimSpec {
     pub volume_attributes_class_name: Option<String>,
     pub data_source: Option<DataSource>,
     pub data_source_ref: Option<DataSource>,
-    /// Whether the claim has a `selector`, which no provisioner can honour.
-    #[serde(rename = "selector", deserialize_with = "is_present")]
-    pub has_selector: bool,
+    pub selector: Option<LabelSelector>,
 }
 
-fn is_present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
-    Ok(Option::<IgnoredAny>::deserialize(from)?.is_some())
-}
+crate::tags!(PersistentVolumeClaimSpec {
+    access_modes: 1,
+    resources: 2,
+    volume_name: 3,
+    selector: 4,
+    storage_class_name: 5,
+    volume_mode: 6,
+    data_source: 7,
+    data_source_ref: 8,
+    volume_attributes_class_name: 9
+});
 
 /// A claim's `spec.resources`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -51,14 +63,7 @@ pub struct Resources {
     pub requests: ResourceList,
 }
 
-/// A resource list, of which only storage matters.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct ResourceList {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub storage: Option<Quantity>,
-}
+crate::tags!(Resources { requests: 2 });
 
 /// The object from which a claim's volume is to be filled.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -70,6 +75,8 @@ pub struct DataSource {
     pub name: String,
     pub namespace: Option<String>,
 }
+
+crate::tags!(DataSource { api_group: 1, kind: 2, name: 3, namespace: 4 });
 
 /// A claim's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -83,4 +90,37 @@ pub struct PersistentVolumeClaimStatus {
     pub conditions: Vec<core::PersistentVolumeClaimCondition>,
     pub current_volume_attributes_class_name: Option<String>,
     pub modify_volume_status: Option<core::ModifyVolumeStatus>,
+}
+
+crate::tags!(PersistentVolumeClaimStatus {
+    phase: 1,
+    capacity: 3,
+    conditions: 4,
+    allocated_resources: 5,
+    allocated_resource_statuses: 7,
+    current_volume_attributes_class_name: 8,
+    modify_volume_status: 9
+});
+
+/// The resizer compares conditions and writes them back, so an empty text must be absent, as it is in JSON.
+impl Decode for core::PersistentVolumeClaimCondition {
+    fn decode(value: Value) -> Result<Self, Error> {
+        Ok(Self {
+            type_: Decode::decode(value.field(1)?)?,
+            status: Decode::decode(value.field(2)?)?,
+            last_probe_time: Decode::decode(value.field(3)?)?,
+            last_transition_time: Decode::decode(value.field(4)?)?,
+            reason: non_empty(Decode::decode(value.field(5)?)?),
+            message: non_empty(Decode::decode(value.field(6)?)?),
+        })
+    }
+}
+
+impl Decode for core::ModifyVolumeStatus {
+    fn decode(value: Value) -> Result<Self, Error> {
+        Ok(Self {
+            target_volume_attributes_class_name: non_empty(Decode::decode(value.field(1)?)?),
+            status: Decode::decode(value.field(2)?)?,
+        })
+    }
 }

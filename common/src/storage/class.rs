@@ -20,7 +20,17 @@ pub struct StorageClass {
     pub allowed_topologies: Vec<TopologyTerm>,
 }
 
-crate::object!(StorageClass, Kind::of::<storage::StorageClass>());
+crate::tags!(StorageClass {
+    metadata: 1,
+    provisioner: 2,
+    parameters: 3,
+    reclaim_policy: 4,
+    mount_options: 5,
+    volume_binding_mode: 7,
+    allowed_topologies: 8
+});
+
+crate::object!(StorageClass, Kind::of::<storage::StorageClass>(), Accept::Protobuf);
 
 impl StorageClass {
     /// Whether a volume is made only once the scheduler has selected a node.
@@ -37,6 +47,8 @@ pub struct TopologyTerm {
     pub match_label_expressions: Vec<TopologyLabel>,
 }
 
+crate::tags!(TopologyTerm { match_label_expressions: 1 });
+
 /// The values that a topology key may have.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -46,6 +58,8 @@ pub struct TopologyLabel {
     #[serde(deserialize_with = "null_as_default")]
     pub values: Vec<String>,
 }
+
+crate::tags!(TopologyLabel { key: 1, values: 2 });
 
 /// A VolumeAttributesClass, of either version that is served.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -57,7 +71,13 @@ pub struct VolumeAttributesClass {
     pub parameters: StringMap,
 }
 
-crate::object!(VolumeAttributesClass, Kind { api_version: "storage.k8s.io/v1", ..VolumeAttributesClass::BETA });
+crate::tags!(VolumeAttributesClass { metadata: 1, driver_name: 2, parameters: 3 });
+
+crate::object!(
+    VolumeAttributesClass,
+    Kind { api_version: "storage.k8s.io/v1", ..VolumeAttributesClass::BETA },
+    Accept::Protobuf
+);
 
 impl VolumeAttributesClass {
     const BETA: Kind = Kind::of::<v1beta1::VolumeAttributesClass>();

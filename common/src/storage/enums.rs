@@ -53,3 +53,5 @@ pub enum Operator {
     #[serde(other)]
     Other,
 }
+
+crate::string_enums!(Phase, ReclaimPolicy, BindingMode, Operator);

@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::{
     in_tree::CloudDisk,
-    volume::{ClaimRef, CsiSource, PersistentVolume, PersistentVolumeSpec, SelectorTerm},
+    selector::SelectorTerm,
+    volume::{ClaimRef, CsiSource, PersistentVolume, PersistentVolumeSpec},
 };
 use crate::cluster::non_empty;
 
@@ -53,7 +54,7 @@ impl From<PersistentVolumeSpec> for core::PersistentVolumeSpec {
                 partition: non_empty(disk.partition),
             }),
             cinder: spec.cinder.map(|disk| {
-                let CloudDisk { volume_id, fs_type, read_only, .. } = *disk;
+                let CloudDisk { volume_id, fs_type, read_only } = *disk;
                 let (fs_type, read_only) = (non_empty(fs_type), non_empty(read_only));
                 core::CinderPersistentVolumeSource { volume_id, fs_type, read_only, secret_ref: None }
             }),

@@ -1,8 +1,8 @@
-//! The in-tree volume sources that have a migration. A PV and a pod spell them alike.
+//! The in-tree volume sources that have a migration. A PV and a pod spell them alike in JSON; the tags are a PV's.
 
 use serde::Deserialize;
 
-/// An AWS, Cinder or Portworx volume.
+/// A Cinder or Portworx volume.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
@@ -11,9 +11,23 @@ pub struct CloudDisk {
     pub volume_id: String,
     pub fs_type: String,
     pub read_only: bool,
-    /// AWS only.
+}
+
+crate::tags!(CloudDisk { volume_id: 1, fs_type: 2, read_only: 3 });
+
+/// An `awsElasticBlockStore`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct AwsDisk {
+    #[serde(rename = "volumeID")]
+    pub volume_id: String,
+    pub fs_type: String,
+    pub read_only: bool,
     pub partition: i32,
 }
+
+crate::tags!(AwsDisk { volume_id: 1, fs_type: 2, partition: 3, read_only: 4 });
 
 /// A `gcePersistentDisk`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -25,6 +39,8 @@ pub struct GceDisk {
     pub read_only: bool,
     pub partition: i32,
 }
+
+crate::tags!(GceDisk { pd_name: 1, fs_type: 2, partition: 3, read_only: 4 });
 
 /// An `azureDisk`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -40,6 +56,8 @@ pub struct AzureDisk {
     pub read_only: bool,
 }
 
+crate::tags!(AzureDisk { disk_name: 1, disk_uri: 2, caching_mode: 3, fs_type: 4, read_only: 5, kind: 6 });
+
 /// An `azureFile` share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -51,6 +69,8 @@ pub struct AzureFile {
     pub read_only: bool,
 }
 
+crate::tags!(AzureFile { secret_name: 1, share_name: 2, read_only: 3, secret_namespace: 4 });
+
 /// A `vsphereVolume`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -60,3 +80,5 @@ pub struct VsphereDisk {
     pub fs_type: String,
     pub storage_policy_name: String,
 }
+
+crate::tags!(VsphereDisk { volume_path: 1, fs_type: 2, storage_policy_name: 3 });

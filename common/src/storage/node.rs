@@ -14,7 +14,9 @@ pub struct Node {
     pub metadata: ObjectMeta,
 }
 
-crate::object!(Node, Kind::of::<core::Node>());
+crate::tags!(Node { metadata: 1 });
+
+crate::object!(Node, Kind::of::<core::Node>(), Accept::Metadata);
 
 /// A CSINode: the drivers that have registered on the Node of its name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -25,7 +27,9 @@ pub struct CsiNode {
     pub spec: CsiNodeSpec,
 }
 
-crate::object!(CsiNode, Kind::of::<storage::CSINode>());
+crate::tags!(CsiNode { metadata: 1, spec: 2 });
+
+crate::object!(CsiNode, Kind::of::<storage::CSINode>(), Accept::Protobuf);
 
 impl CsiNode {
     /// The entry of the driver `name`, if it has registered.
@@ -42,6 +46,8 @@ pub struct CsiNodeSpec {
     pub drivers: Vec<NodeDriver>,
 }
 
+crate::tags!(CsiNodeSpec { drivers: 1 });
+
 /// What one driver has registered on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -54,6 +60,8 @@ pub struct NodeDriver {
     pub topology_keys: Vec<String>,
 }
 
+crate::tags!(NodeDriver { name: 1, node_id: 2, topology_keys: 3 });
+
 /// A VolumeAttachment.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -64,7 +72,9 @@ pub struct VolumeAttachment {
     pub status: AttachmentStatus,
 }
 
-crate::object!(VolumeAttachment, Kind::of::<storage::VolumeAttachment>());
+crate::tags!(VolumeAttachment { metadata: 1, spec: 2, status: 3 });
+
+crate::object!(VolumeAttachment, Kind::of::<storage::VolumeAttachment>(), Accept::Protobuf);
 
 /// A VolumeAttachment's `spec`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -75,6 +85,8 @@ pub struct AttachmentSpec {
     pub source: AttachmentSource,
 }
 
+crate::tags!(AttachmentSpec { attacher: 1, source: 2, node_name: 3 });
+
 /// The volume to attach: a PV, or a pod's inline volume that the control plane has translated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -83,6 +95,8 @@ pub struct AttachmentSource {
     pub inline_volume_spec: Option<Box<PersistentVolumeSpec>>,
 }
 
+crate::tags!(AttachmentSource { persistent_volume_name: 1, inline_volume_spec: 2 });
+
 /// A VolumeAttachment's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -90,3 +104,5 @@ pub struct AttachmentStatus {
     pub attached: bool,
     pub attachment_metadata: StringMap,
 }
+
+crate::tags!(AttachmentStatus { attached: 1, attachment_metadata: 2 });

@@ -4,10 +4,40 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::protobuf::{Decode, Error, Value};
+
 /// A quantity as written. It is parsed when used, so that an absurd one fails its own object and says why.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Quantity(pub String);
+
+impl Decode for Quantity {
+    fn decode(value: Value) -> Result<Self, Error> {
+        String::decode(value.field(1)?).map(Self)
+    }
+}
+
+/// A resource list, of which only storage matters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
+pub struct ResourceList {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage: Option<Quantity>,
+}
+
+/// In protobuf a resource list is a map, and each entry is one occurrence of the field.
+impl Decode for ResourceList {
+    fn decode(value: Value) -> Result<Self, Error> {
+        let is_storage = value.field(1)?.bytes()? == b"storage";
+        Ok(Self { storage: is_storage.then(|| Quantity::decode(value.field(2)?)).transpose()? })
+    }
+
+    fn merge(&mut self, value: Value) -> Result<(), Error> {
+        self.storage = Self::decode(value)?.storage.or(self.storage.take());
+        Ok(())
+    }
+}
 
 /// A size as CSI carries it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     access::{AccessMode, Usage, VolumeMode},
-    claim::ResourceList,
-    enums::{Operator, Phase, ReclaimPolicy},
-    in_tree::{AzureDisk, AzureFile, CloudDisk, GceDisk, VsphereDisk},
+    enums::{Phase, ReclaimPolicy},
+    in_tree::{AwsDisk, AzureDisk, AzureFile, CloudDisk, GceDisk, VsphereDisk},
+    quantity::ResourceList,
+    selector::{NodeAffinity, NodeSelector, SelectorTerm},
 };
-use crate::cluster::{Key, Kind, ObjectMeta, StringMap, null_as_default, secrets::SecretRef};
+use crate::cluster::{Key, Kind, ObjectMeta, StringMap, secrets::SecretRef};
 
 /// A PersistentVolume.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -21,7 +22,9 @@ pub struct PersistentVolume {
     pub status: VolumeStatus,
 }
 
-crate::object!(PersistentVolume, Kind::of::<core::PersistentVolume>());
+crate::tags!(PersistentVolume { metadata: 1, spec: 2, status: 3 });
+
+crate::object!(PersistentVolume, Kind::of::<core::PersistentVolume>(), Accept::Protobuf);
 
 /// A PV's `status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -30,6 +33,8 @@ pub struct VolumeStatus {
     pub phase: Phase,
     pub last_phase_transition_time: Option<jiff::Timestamp>,
 }
+
+crate::tags!(VolumeStatus { phase: 1, last_phase_transition_time: 4 });
 
 /// A PV's `spec`. Of the in-tree sources it has only those that migrate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -46,7 +51,7 @@ pub struct PersistentVolumeSpec {
     pub volume_attributes_class_name: Option<String>,
     pub node_affinity: Option<NodeAffinity>,
     pub csi: Option<CsiSource>,
-    pub aws_elastic_block_store: Option<Box<CloudDisk>>,
+    pub aws_elastic_block_store: Option<Box<AwsDisk>>,
     pub gce_persistent_disk: Option<Box<GceDisk>>,
     pub cinder: Option<Box<CloudDisk>>,
     pub azure_disk: Option<Box<AzureDisk>>,
@@ -54,6 +59,30 @@ pub struct PersistentVolumeSpec {
     pub vsphere_volume: Option<Box<VsphereDisk>>,
     pub portworx_volume: Option<Box<CloudDisk>>,
 }
+
+crate::tags!(
+    PersistentVolumeSpec {
+        capacity: 1,
+        access_modes: 3,
+        claim_ref: 4,
+        persistent_volume_reclaim_policy: 5,
+        storage_class_name: 6,
+        mount_options: 7,
+        volume_mode: 8,
+        node_affinity: 9,
+        volume_attributes_class_name: 10,
+    },
+    inlined(2) {
+        gce_persistent_disk: 1,
+        aws_elastic_block_store: 2,
+        cinder: 8,
+        azure_file: 13,
+        vsphere_volume: 14,
+        azure_disk: 16,
+        portworx_volume: 18,
+        csi: 22,
+    }
+);
 
 impl PersistentVolumeSpec {
     /// How the PV says that its volume is to be used.
@@ -105,6 +134,8 @@ pub struct ClaimRef {
     pub resource_version: String,
 }
 
+crate::tags!(ClaimRef { kind: 1, namespace: 2, name: 3, uid: 4, api_version: 5, resource_version: 6 });
+
 impl ClaimRef {
     /// The claim's key in a store.
     pub fn key(&self) -> Key {
@@ -129,65 +160,22 @@ pub struct CsiSource {
     pub node_expand_secret_ref: Option<SecretRef>,
 }
 
+crate::tags!(CsiSource {
+    driver: 1,
+    volume_handle: 2,
+    read_only: 3,
+    fs_type: 4,
+    volume_attributes: 5,
+    controller_publish_secret_ref: 6,
+    node_stage_secret_ref: 7,
+    node_publish_secret_ref: 8,
+    controller_expand_secret_ref: 9,
+    node_expand_secret_ref: 10
+});
+
 impl From<CsiSource> for CloudDisk {
     fn from(csi: CsiSource) -> Self {
-        Self { volume_id: csi.volume_handle, fs_type: csi.fs_type, read_only: csi.read_only, partition: 0 }
-    }
-}
-
-/// The nodes from which a volume can be reached.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct NodeAffinity {
-    pub required: NodeSelector,
-}
-
-/// Selects the nodes that match any of its terms.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct NodeSelector {
-    #[serde(deserialize_with = "null_as_default")]
-    pub node_selector_terms: Vec<SelectorTerm>,
-}
-
-/// Selects the nodes whose labels meet all of its requirements.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct SelectorTerm {
-    pub match_expressions: Vec<Requirement>,
-}
-
-/// A condition on one label of a node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]
-pub struct Requirement {
-    pub key: String,
-    pub operator: Operator,
-    pub values: Vec<String>,
-}
-
-impl Requirement {
-    /// Requires the label `key` to have one of `values`.
-    pub fn one_of(key: &str, values: Vec<String>) -> Self {
-        Self { key: key.into(), operator: Operator::In, values }
-    }
-
-    fn matches(&self, labels: &StringMap) -> bool {
-        let value = labels.get(&self.key);
-        let number = |text: Option<&String>| text?.parse::<i64>().ok();
-        let numbers = number(value).zip(number(self.values.first()));
-        match self.operator {
-            Operator::In => value.is_some_and(|value| self.values.contains(value)),
-            Operator::NotIn => value.is_none_or(|value| !self.values.contains(value)),
-            Operator::Exists => value.is_some(),
-            Operator::DoesNotExist => value.is_none(),
-            Operator::Gt => numbers.is_some_and(|(value, bound)| value > bound),
-            Operator::Lt => numbers.is_some_and(|(value, bound)| value < bound),
-            Operator::Other => false,
-        }
+        Self { volume_id: csi.volume_handle, fs_type: csi.fs_type, read_only: csi.read_only }
     }
 }
 

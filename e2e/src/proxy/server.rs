@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use anyhow::Result;
-use http::{Request, Response, Version, header};
+use http::{HeaderValue, Request, Response, Version, header};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -130,13 +130,16 @@ impl Server {
         if is_watch || rewrite.is_some() {
             request.headers_mut().remove(header::ACCEPT_ENCODING);
         }
+        // Only JSON can be altered here, and a client must take the form that it is given.
+        if rewrite.is_some() {
+            request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static("application/json"));
+        }
 
         let (mut head, body) = self.upstream.send(request).await?.into_parts();
-        // Upstream's sidecars watch in protobuf, whose events are not lines. Those pass unaltered.
         let is_json =
             head.headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
-        let body = if is_watch && is_json && head.status.is_success() {
-            answers::streamed(self.watches.clone().relay(line, body, rewrite))
+        let body = if is_watch && head.status.is_success() {
+            answers::streamed(self.watches.clone().relay(line, body, is_json, rewrite))
         } else if let Some(mut rewrite) = rewrite {
             let mut value: Value = serde_json::from_slice(&body.collect_bytes().await?)?;
             // Rewriting a long list takes seconds, in which the connection must go on answering pings.

@@ -15,6 +15,8 @@ use tokio::sync::watch;
 
 use super::{line::Attributes, verdict::Rewrite};
 
+const FRAME_LENGTH_BYTES: usize = 4;
+
 /// What is done to all watches.
 #[derive(Default)]
 pub(super) struct Watches {
@@ -44,6 +46,7 @@ impl Watches {
         self: Arc<Self>,
         line: String,
         body: kube::client::Body,
+        is_json: bool,
         rewrite: Option<Rewrite>,
     ) -> impl Stream<Item = Result<Bytes>> {
         let watch = Arc::new(Watch { line, is_stalled: watch::Sender::new(false) });
@@ -52,7 +55,7 @@ impl Watches {
             open.retain(|watch| watch.strong_count() > 0);
             open.push(Arc::downgrade(&watch));
         }
-        let relay = Relay { watches: self, watch, body, unsent: BytesMut::new(), rewrite };
+        let relay = Relay { watches: self, watch, body, is_json, unsent: BytesMut::new(), rewrite };
         stream::try_unfold(relay, |mut relay| async { Ok(relay.next().await?.map(|event| (event, relay))) })
     }
 
@@ -78,6 +81,8 @@ struct Relay {
     watches: Arc<Watches>,
     watch: Arc<Watch>,
     body: kube::client::Body,
+    /// The events are lines of JSON, or else protobuf frames.
+    is_json: bool,
     unsent: BytesMut,
     rewrite: Option<Rewrite>,
 }
@@ -85,11 +90,12 @@ struct Relay {
 impl Relay {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         loop {
-            let read = self.read_line().await;
+            let read = self.read_event().await;
             // A stalled watch does not show that it has ended or failed, either.
             self.watch.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await?;
             let Some(mut event) = read? else { return Ok(None) };
-            if *self.watches.drops_bookmarks.lock() && event.starts_with(br#"{"type":"BOOKMARK""#) {
+            let type_starts_at = if self.is_json { r#"{"type":""#.len() } else { FRAME_LENGTH_BYTES + 2 };
+            if *self.watches.drops_bookmarks.lock() && event[type_starts_at..].starts_with(b"BOOKMARK") {
                 continue;
             }
             if let Some(rewrite) = &mut self.rewrite {
@@ -102,10 +108,15 @@ impl Relay {
         }
     }
 
-    async fn read_line(&mut self) -> Result<Option<Bytes>> {
+    async fn read_event(&mut self) -> Result<Option<Bytes>> {
         loop {
-            if let Some(end) = self.unsent.iter().position(|byte| *byte == b'\n') {
-                return Ok(Some(self.unsent.split_to(end + 1).freeze()));
+            let size = if self.is_json {
+                self.unsent.iter().position(|byte| *byte == b'\n').map(|end| end + 1)
+            } else {
+                self.unsent.first_chunk().map(|length| FRAME_LENGTH_BYTES + u32::from_be_bytes(*length) as usize)
+            };
+            if let Some(size) = size.filter(|size| *size <= self.unsent.len()) {
+                return Ok(Some(self.unsent.split_to(size).freeze()));
             }
             let Some(frame) = self.body.frame().await else { return Ok(None) };
             self.unsent.extend_from_slice(&frame?.into_data().unwrap_or_default());

@@ -240,7 +240,7 @@ async fn no_volume_leaks_when_a_stale_claim_arrives_late(w: &mut World) -> Resul
     nothing_remains(w, &volume).await?;
     let reads = requests(w, "get", "persistentvolumeclaims");
     let is_checked = || requests(w, "get", "persistentvolumeclaims") > reads;
-    proxy.step_watches(&format!(r#""namespace":"{}""#, w.name), "the old copy to be checked", is_checked).await?;
+    proxy.step_watches(&w.driver_name(), "the old copy to be checked", is_checked).await?;
     provisioner.until_idle("claims").await?;
     assert_eq!(w.driver.count::<Create>(), 1);
     nothing_remains(w, &volume).await

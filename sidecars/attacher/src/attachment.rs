@@ -213,7 +213,7 @@ impl Reconciliation<'_> {
         let Some(volume) = &self.volume else { return Ok(()) };
         let patch = finalizers::add_strategic(&volume.uid, &volume.finalizers, &context.reducer.finalizer);
         let reply = context.volumes.patch(context.api(), name, Subresource::None, &Patch::Strategic(patch)).await?;
-        self.volume = reply.map(|reply| reply.decode()).transpose()?.map(|volume| context.reducer.volume(volume));
+        self.volume = reply.map(|reply| reply.object()).transpose()?.map(|volume| context.reducer.volume(volume));
         Ok(())
     }
 

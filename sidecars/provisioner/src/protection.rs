@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context as _, ensure};
 use outrigger_common::{
     cluster::{
-        Key, Object, ObjectMeta,
+        Accept, Key, Object, ObjectMeta,
         api::{Api, ApiError, Encoded, Selector, Subresource},
         events::ObjectReference,
         finalizers,
@@ -183,6 +183,7 @@ impl Releaser {
     /// Finds the finalizers that a crash, or a claim that went unseen, has left. Snapshots are not watched.
     async fn sweep(self: Arc<Self>, interval: Duration) {
         let api = self.context.term.api.optional("finalizers that are left on snapshots are not swept up");
+        let api = api.accepting(Accept::Metadata);
         loop {
             let check = |snapshot: &Encoded| {
                 if let Some(meta) = snapshot.meta().ok().filter(|meta| meta.has_finalizer(self.kind.finalizer())) {

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{
+        Accept,
         api::{ApiError, Encoded, Patch, Selector, Subresource},
         events::{ObjectReference, Severity},
         queue::Outcome,
@@ -109,7 +110,8 @@ impl Executor {
         let selector = Selector { namespace: namespace.into(), labels: Some(labels.into()), fields: None };
         let mut claims = Vec::new();
         let keep = |claim: &Encoded| claims.push(claim.meta());
-        let listed = self.term.api.list(self.settings.kind(Resource::Claim), &selector, keep).await;
+        let api = self.term.api.accepting(Accept::Metadata);
+        let listed = api.list(self.settings.kind(Resource::Claim), &selector, keep).await;
         match listed.and_then(|()| claims.into_iter().collect()) {
             Ok(claims) => Reply::Claims(claims),
             Err(error) => self.failure(Resource::Claim, namespace, &error),

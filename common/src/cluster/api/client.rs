@@ -15,8 +15,9 @@ use super::{
     permissions::{Access, Consequence, PermissionState, Permissions, Rule},
     rate_limiter::{Permit, Priority, Rate, RateLimiter},
     request::Request,
-    wire::check_size,
+    wire::{Encoded, Format, check_size},
 };
+use crate::cluster::Accept;
 
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
@@ -38,6 +39,7 @@ pub struct Api {
     priority: Priority,
     pub(super) permissions: Arc<Permissions>,
     consequence: Consequence,
+    accept: Accept,
 }
 
 /// How often RBAC has refused one request so far.
@@ -51,6 +53,7 @@ pub(super) struct Refusals {
 /// A successful reply whose body is still to be read.
 pub(super) struct Reply<'a> {
     pub body: Body,
+    pub format: Format,
     /// When the request left, after any wait for the rate limit.
     pub sent: Instant,
     pub meter: Meter,
@@ -73,6 +76,7 @@ impl Api {
             priority: Priority::Normal,
             permissions: Arc::default(),
             consequence: Consequence::stops_work("the operations that need it fail and are tried again"),
+            accept: Accept::Json,
         }
     }
 
@@ -115,12 +119,18 @@ impl Api {
         Self { consequence, ..self.clone() }
     }
 
+    /// A client that asks for objects in another form than JSON. Read them with [`Encoded::object`] or [`Encoded::meta`].
+    #[must_use]
+    pub fn accepting(&self, accept: Accept) -> Self {
+        Self { accept, ..self.clone() }
+    }
+
     /// Sends `request`, and reads its whole reply.
-    pub(super) async fn fetch(&self, request: &Request) -> Result<Vec<u8>, ApiError> {
+    pub(super) async fn fetch(&self, request: &Request) -> Result<Encoded<'static>, ApiError> {
         let mut reply = self.open(request).await?;
         let body = with_deadline(read_all(&mut reply.body)).await?;
         reply.meter.record_response(body.len());
-        Ok(body)
+        Ok(Encoded::from_body(reply.format, &body)?.to_static())
     }
 
     /// Sends `request` until it succeeds, or fails in a way that another attempt would not mend.
@@ -134,14 +144,14 @@ impl Api {
             let sent = Instant::now();
             let response =
                 self.send(if is_watch { Channel::Watches } else { self.channel }, request, &mut meter).await?;
-            let pause = requested_pause(&response);
+            let (pause, format) = (requested_pause(&response), Format::of(response.headers()));
             match pause {
                 Some(pause) if !is_watch => self.limiter.slow_down(self.priority, pause),
                 Some(_) => {}
                 None => self.limiter.speed_up(),
             }
             let error = match self.check(request, response, &meter).await {
-                Ok(body) => return Ok(Reply { body, sent, meter, _permit: permit }),
+                Ok(body) => return Ok(Reply { body, format, sent, meter, _permit: permit }),
                 Err(error) => error,
             };
             drop(permit);
@@ -165,7 +175,10 @@ impl Api {
 
     async fn send(&self, channel: Channel, request: &Request, meter: &mut Meter) -> Result<Response<Body>, ApiError> {
         let response = with_deadline(async {
-            self.transport.send(channel, &request.http).await.map_err(|error| ApiError::unreachable(&*error))
+            self.transport
+                .send(channel, &request.accepting(self.accept))
+                .await
+                .map_err(|error| ApiError::unreachable(&*error))
         })
         .await;
         meter.record_attempt(response.as_ref().ok().map(Response::status));
@@ -179,14 +192,16 @@ impl Api {
 
     /// Turns a failed reply into its error, and notes what the reply shows of the role.
     async fn check(&self, request: &Request, response: Response<Body>, meter: &Meter) -> Result<Body, ApiError> {
-        let (status, mut body) = (response.status(), response.into_body());
-        if status.is_success() {
+        let (code, format) = (response.status(), Format::of(response.headers()));
+        let mut body = response.into_body();
+        if code.is_success() {
             self.permissions.allowed(&request.rule);
             return Ok(body);
         }
         let text = with_deadline(read_all(&mut body)).await?;
         meter.record_response(text.len());
-        let error = ApiError::from_reply(status, &text, &request.rule, &request.name);
+        let status = Encoded::from_body(format, &text).and_then(|body| body.status());
+        let error = ApiError::from_reply(code, status.ok(), &text, &request.rule, &request.name);
         if error.is_not_found() || error.is_conflict() {
             self.permissions.allowed(&request.rule);
         }

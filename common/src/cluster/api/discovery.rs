@@ -70,7 +70,7 @@ impl Api {
             let api = api.clone();
             async move {
                 let reply = api.fetch(&Request::non_resource("discovery", request.uri().path())?).await?;
-                Ok::<_, ApiError>(http::Response::new(Body::from(reply)))
+                Ok::<_, ApiError>(http::Response::new(Body::from(reply.bytes().to_vec())))
             }
         };
         kube::Client::new(tower::service_fn(fetch), "")

@@ -4,7 +4,7 @@ use http::StatusCode;
 use kube::core::{Status, response::reason};
 
 use super::permissions::Rule;
-use crate::text;
+use crate::{cluster::protobuf, text};
 
 /// Why an API request gave no usable answer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -35,6 +35,12 @@ impl From<serde_json::Error> for ApiError {
     }
 }
 
+impl From<protobuf::Error> for ApiError {
+    fn from(error: protobuf::Error) -> Self {
+        Self::Undecodable(error.to_string())
+    }
+}
+
 impl From<kube::core::request::Error> for ApiError {
     fn from(error: kube::core::request::Error) -> Self {
         Self::BadRequest(error.to_string())
@@ -56,9 +62,10 @@ impl From<kube::Error> for ApiError {
 }
 
 impl ApiError {
-    /// Reads a failed reply to a request that needed `rule`, and that named the object `name`, if any.
-    pub(super) fn from_reply(code: StatusCode, body: &[u8], rule: &Rule, name: &str) -> Self {
-        let mut status: Box<Status> = serde_json::from_slice(body).unwrap_or_default();
+    /// Reads a failed reply to a request that needed `rule`, and that named the object `name`, if any. `status` is
+    /// what its `body` decodes to.
+    pub(super) fn from_reply(code: StatusCode, status: Option<Status>, body: &[u8], rule: &Rule, name: &str) -> Self {
+        let mut status = Box::new(status.unwrap_or_default());
         status.code = code.as_u16();
         if status.message.is_empty() {
             let body = String::from_utf8_lossy(body);

@@ -10,7 +10,7 @@ use super::{
     error::ApiError,
     permissions::{Access, Rule},
 };
-use crate::cluster::{Key, Kind, ResourceVersion};
+use crate::cluster::{Accept, Key, Kind, ResourceVersion};
 
 /// A patch. Its body is JSON, so that it can hold nulls and strategic merge directives beside typed parts.
 pub type Patch = params::Patch<Value>;
@@ -44,9 +44,24 @@ pub struct Request {
 
 impl Request {
     pub fn new(rule: Rule, name: &str, request: http::Request<Vec<u8>>) -> Self {
-        let mut http = request.map(Bytes::from);
-        http.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json"));
-        Self { rule, name: name.into(), http }
+        Self { rule, name: name.into(), http: request.map(Bytes::from) }
+    }
+
+    /// The request with its `Accept` header. The API server takes the first form that the kind has.
+    pub fn accepting(&self, accept: Accept) -> http::Request<Bytes> {
+        let forms = match accept {
+            Accept::Json => "application/json",
+            Accept::Protobuf => "application/vnd.kubernetes.protobuf,application/json",
+            Accept::Metadata if self.rule.verb == "list" => {
+                "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+            }
+            Accept::Metadata => {
+                "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+            }
+        };
+        let mut http = self.http.clone();
+        http.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(forms));
+        http
     }
 
     /// What the authorizer is asked for this request.

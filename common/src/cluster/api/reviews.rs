@@ -12,7 +12,6 @@ use super::{
     error::ApiError,
     permissions::Access,
     request::Request,
-    wire::Encoded,
 };
 use crate::{
     cluster::{Kind, non_empty},
@@ -54,7 +53,7 @@ impl Api {
         // A review is not stored, so its reply has no name or version for `Self::create` to check.
         let request = Request::create(Kind::of::<SelfSubjectAccessReview>(), "", &review)?;
         let reply = self.optional("permissions are learnt only from refusals").fetch(&request).await?;
-        let answer: SelfSubjectAccessReview = Encoded::json(reply).decode()?;
+        let answer: SelfSubjectAccessReview = reply.decode()?;
         Ok(answer.status.is_some_and(|status| status.allowed))
     }
 

@@ -6,7 +6,7 @@ use kube::{client::Body, core::params::ListParams};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    client::{Api, next_chunk, with_deadline},
+    client::{Api, Reply, next_chunk, with_deadline},
     error::ApiError,
     request::{Request, Selector},
     wire::{Encoded, Event, EventType, ListDecoder, WatchDecoder},
@@ -90,12 +90,12 @@ impl Api {
         each: Each<'_>,
     ) -> Result<Page, ApiError> {
         let mut reply = self.open(&Request::list(kind, selector, params)?).await?;
-        let (mut decoder, mut count, mut bytes) = (ListDecoder::default(), 0, 0);
+        let (mut decoder, mut count, mut bytes) = (ListDecoder::new(reply.format), 0, 0);
         while let Some(chunk) = with_deadline(next_chunk(&mut reply.body)).await? {
             bytes += chunk.len();
-            decoder.feed(&chunk, &mut |json| {
+            decoder.feed(&chunk, &mut |object| {
                 count += 1;
-                each(&Encoded::json(json));
+                each(object);
             })?;
         }
         reply.meter.record_response(bytes);
@@ -104,7 +104,7 @@ impl Api {
         Ok(Page {
             version: meta.resource_version,
             continue_token: meta.r#continue,
-            total: remaining.map(|remaining| remaining.saturating_add(count)),
+            total: remaining.and_then(|remaining| usize::try_from(remaining).ok()?.checked_add(count)),
             duration: reply.sent.elapsed(),
         })
     }
@@ -117,9 +117,9 @@ impl Api {
         since: ResourceVersion,
         seconds: u32,
     ) -> Result<Watch, ApiError> {
-        let body = self.open(&Request::watch(kind, selector, since, seconds)?).await?.body;
+        let Reply { body, format, .. } = self.open(&Request::watch(kind, selector, since, seconds)?).await?;
         let deadline = Instant::now() + Duration::from_secs(seconds.into()) + WATCH_OVERRUN;
-        Ok(Watch { body, decoder: WatchDecoder::default(), deadline })
+        Ok(Watch { body, decoder: WatchDecoder::new(format), deadline })
     }
 }
 
@@ -138,7 +138,7 @@ impl Watch {
         loop {
             match self.decoder.next_event()? {
                 Some(event) if event.r#type == EventType::Error => {
-                    return Err(ApiError::Status(event.object().decode()?));
+                    return Err(ApiError::Status(event.object().status()?.into()));
                 }
                 Some(event) => return Ok(Some(event)),
                 None => {}

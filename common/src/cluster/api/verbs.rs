@@ -18,7 +18,7 @@ const MAX_CONFLICTS: u32 = 10;
 impl Api {
     /// Reads the object as it is now. `None` if it does not exist.
     pub async fn get<O: Object>(&self, key: &Key) -> Result<Option<O>, ApiError> {
-        self.get_raw(O::KIND, key).await?.map(|object| object.decode()).transpose()
+        self.accepting(O::ACCEPT).get_raw(O::KIND, key).await?.map(|object| object.object()).transpose()
     }
 
     /// Like [`Self::get`], but leaves the object encoded.
@@ -135,7 +135,7 @@ impl Api {
         let preconditions =
             Preconditions { uid: Some(uid.into()), resource_version: version.map(|version| version.to_string()) };
         let request = Request::delete(kind, key, &DeleteParams::default().preconditions(preconditions))?;
-        let reply = unless_not_found(self.fetch(&request).await)?.map(Encoded::json);
+        let reply = unless_not_found(self.fetch(&request).await)?;
         Ok(reply.filter(|reply| reply.meta().is_ok_and(|meta| meta.uid == uid && meta.is_deleting())))
     }
 
@@ -153,7 +153,7 @@ impl Api {
     /// Sends `request`, and checks that the reply is a stored object, with the name that the request gave, if any. Slim
     /// types give every field a default, so a gateway's `{}` would otherwise pass for a successful read or write.
     pub(super) async fn fetch_object(&self, request: &Request) -> Result<Encoded<'static>, ApiError> {
-        let object = Encoded::json(self.fetch(request).await?);
+        let object = self.fetch(request).await?;
         let name = object.identity().map(|(key, _)| key.name().to_owned()).unwrap_or_default();
         if !request.name.is_empty() && name != request.name {
             return Err(ApiError::Undecodable(format!("it is not the object {:?}", request.name)));

@@ -10,7 +10,7 @@ use super::{
     table::{Change, Content, Indexer, Observation, Record, Table, Versioned},
 };
 use crate::cluster::{
-    Key, Kind, Object,
+    Accept, Key, Kind, Object,
     api::{ApiError, Consequence, Consistency, Encoded, Event, EventType, Selector},
 };
 
@@ -20,6 +20,7 @@ pub type Listener<R> = Arc<dyn Fn(&Change<R>) + Send + Sync>;
 /// The records of one kind. [`Store::run_informer`] keeps them current.
 pub struct Store<R> {
     pub(super) kind: Kind,
+    pub(super) accept: Accept,
     pub(super) selector: Selector,
     pub(super) first_list: Consistency,
     /// What is lost if the role may not list the kind.
@@ -39,7 +40,7 @@ impl<R: Record> Store<R> {
     /// `reduce` keeps what matters of an object, or nothing.
     pub fn new<O: Object>(reduce: impl Fn(O) -> Option<R> + Send + Sync + 'static) -> Self {
         let reduce = move |encoded: &Encoded| {
-            let object: O = encoded.decode()?;
+            let object: O = encoded.object()?;
             let meta = object.meta();
             let (key, version) = (meta.key(), meta.resource_version);
             let content = reduce(object).map_or(Content::Nothing, Content::Record);
@@ -47,6 +48,7 @@ impl<R: Record> Store<R> {
         };
         Self {
             kind: O::KIND,
+            accept: O::ACCEPT,
             selector: Selector::default(),
             first_list: Consistency::MostRecent,
             consequence: Consequence::stops_work("the work that depends on it waits"),

@@ -53,7 +53,7 @@ impl<R: Record> Store<R> {
     /// Runs until dropped, telling `listener` of each record that comes, changes or goes.
     pub async fn run_informer(&self, api: &Api, listener: impl Fn(&Change<R>) + Send + Sync + 'static) -> Infallible {
         *self.listener.lock() = Some(Arc::new(listener));
-        let api = &api.with_consequence(self.consequence);
+        let api = &api.with_consequence(self.consequence).accepting(self.accept);
         let mut informer =
             Informer { store: self, api, failures: 0, last_error: LastError::default(), last_list: LastList::none() };
         let mut state = State::List { pause: Duration::ZERO, consistency: self.first_list };

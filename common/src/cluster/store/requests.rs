@@ -15,12 +15,13 @@ use crate::cluster::{
 impl<R: Record> Store<R> {
     /// Reads an object from the API server. `None` if it does not exist.
     pub async fn fetch<O: Object>(&self, api: &Api, key: &Key) -> Result<Option<O>, ApiError> {
-        self.send(key, api.get_or_list(self.kind, key)).await?.map(|reply| reply.decode()).transpose()
+        let api = api.accepting(self.accept);
+        self.send(key, api.get_or_list(self.kind, key)).await?.map(|reply| reply.object()).transpose()
     }
 
     /// Brings one record up to date, for when a failed precondition shows that the watch is behind.
     pub async fn refresh(&self, api: &Api, key: &Key) -> Result<(), ApiError> {
-        self.send(key, api.get_or_list(self.kind, key)).await.map(drop)
+        self.send(key, api.accepting(self.accept).get_or_list(self.kind, key)).await.map(drop)
     }
 
     /// Creates an object. `namespace` is empty for a cluster-scoped one.
@@ -30,7 +31,7 @@ impl<R: Record> Store<R> {
         namespace: &str,
         object: &impl Serialize,
     ) -> Result<Encoded<'static>, ApiError> {
-        let reply = api.create_as(self.kind, namespace, object).await?;
+        let reply = api.accepting(self.accept).create_as(self.kind, namespace, object).await?;
         let observation = self.observe(&reply)?;
         self.change(|table| table.apply_reply(observation));
         Ok(reply)
@@ -56,7 +57,7 @@ impl<R: Record> Store<R> {
         subresource: Subresource,
         patch: &Patch,
     ) -> Result<Option<Encoded<'static>>, ApiError> {
-        self.send(key, api.patch(self.kind, key, subresource, patch)).await
+        self.send(key, api.accepting(self.accept).patch(self.kind, key, subresource, patch)).await
     }
 
     /// Sends the patch that `change` makes of the record, guarded by the record's version: a strategic merge patch, or

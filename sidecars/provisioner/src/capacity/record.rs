@@ -4,7 +4,8 @@ use k8s_openapi::api::storage::v1 as storage;
 use outrigger_common::{
     cluster::{Key, Kind, Object, ObjectMeta, StringMap},
     object,
-    storage::{Bytes, Quantity},
+    storage::{Bytes, LabelSelector, Quantity},
+    tags,
 };
 use outrigger_proto::csi::GetCapacityResponse;
 use serde::Deserialize;
@@ -20,23 +21,14 @@ pub struct CsiStorageCapacity {
     capacity: Option<Quantity>,
     maximum_volume_size: Option<Quantity>,
 }
-object!(CsiStorageCapacity, Kind::of::<storage::CSIStorageCapacity>());
+
+tags!(CsiStorageCapacity { metadata: 1, node_topology: 2, storage_class_name: 3, capacity: 4, maximum_volume_size: 5 });
+object!(CsiStorageCapacity, Kind::of::<storage::CSIStorageCapacity>(), Accept::Protobuf);
 
 impl CsiStorageCapacity {
     /// The versions to ask discovery for, best first. Kubernetes before 1.24 serves only the beta.
     pub const VERSIONS: [Kind; 2] = [Self::KIND, Kind { api_version: "storage.k8s.io/v1beta1", ..Self::KIND }];
 }
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct LabelSelector {
-    match_labels: StringMap,
-    match_expressions: Vec<LabelRequirement>,
-}
-
-/// Only its presence matters.
-#[derive(Deserialize)]
-struct LabelRequirement {}
 
 /// One StorageClass in one segment, as `class/segment`. It is the key of the workqueue and of the store's index.
 #[derive(Clone, Debug, PartialEq)]
@@ -145,6 +137,29 @@ mod tests {
         assert_eq!((uid.as_str(), target.class(), target.segment()), ("uid", "class", "a.test/zone=z"));
         assert_eq!(sizes, Sizes { capacity: Some(Bytes(2048)), maximum_volume_size: Some(Bytes(1000)) });
         assert_eq!(owner_uids, ["owner"]);
+    }
+
+    #[test]
+    fn protobuf_gives_the_same_record() {
+        use k8s_pb::apimachinery::pkg::{api::resource, apis::meta::v1 as meta};
+        let size = |size: &str| Some(resource::Quantity { string: Some(size.into()) });
+        let object = k8s_pb::api::storage::v1::CSIStorageCapacity {
+            metadata: Some(meta::ObjectMeta {
+                uid: Some("uid".into()),
+                labels: labels(),
+                owner_references: vec![meta::OwnerReference { uid: Some("owner".into()), ..Default::default() }],
+                ..Default::default()
+            }),
+            storage_class_name: Some("class".into()),
+            node_topology: Some(meta::LabelSelector {
+                match_labels: [("a.test/zone".into(), "z".into())].into(),
+                match_expressions: Vec::new(),
+            }),
+            capacity: size("2Ki"),
+            maximum_volume_size: size("1k"),
+        };
+        let object = outrigger_common::testing::from_protobuf(&object);
+        assert_eq!(CapacityRecord::reduce(object, &labels()), Some(reduce(&full()).unwrap()));
     }
 
     #[test]

@@ -82,7 +82,7 @@ impl Preparer {
         if attributes_class.is_some() {
             self.context.require(ControllerRpc::ModifyVolume)?;
         }
-        if spec.has_selector {
+        if spec.selector.is_some() {
             return Err(anyhow!("a claim with a selector cannot be provisioned").into());
         }
 

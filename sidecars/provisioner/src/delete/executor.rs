@@ -274,7 +274,7 @@ impl Deleter {
             return Ok(found);
         }
         let mut outcome = Ok(());
-        let check = |object: &Encoded| match object.decode::<PersistentVolume>() {
+        let check = |object: &Encoded| match object.object::<PersistentVolume>() {
             Ok(other) if scope.has_our_source(&other) && !scope.is_on_this_node(&other) => {
                 let name = other.metadata.key();
                 if HandleHash::of(scope.plugin, other) == id {
@@ -285,6 +285,7 @@ impl Deleter {
             Err(error) => outcome = Err(error),
         };
         term.api
+            .accepting(PersistentVolume::ACCEPT)
             .list(PersistentVolume::KIND, &Selector::default(), check)
             .await
             .and(outcome)

@@ -17,7 +17,7 @@ use outrigger_common::{
         store::{Change, Store, SyncError},
     },
     controller::Term,
-    object,
+    object, tags,
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -29,24 +29,38 @@ const MAX_NAMESPACES: usize = 16;
 /// Stands for all namespaces, as in a [`Selector`].
 const WHOLE_CLUSTER: &str = "";
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Pod {
     metadata: ObjectMeta,
     spec: PodSpec,
 }
-object!(Pod, Kind::of::<core::Pod>());
 
-#[derive(Deserialize)]
+tags!(Pod { metadata: 1, spec: 2 });
+object!(Pod, Kind::of::<core::Pod>(), Accept::Protobuf);
+
+#[derive(Default, Deserialize)]
 struct PodSpec {
     #[serde(default)]
     volumes: Vec<PodVolume>,
 }
 
-#[derive(Deserialize)]
+tags!(PodSpec { volumes: 1 });
+
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct PodVolume {
-    persistent_volume_claim: Option<core::PersistentVolumeClaimVolumeSource>,
+    persistent_volume_claim: Option<ClaimSource>,
 }
+
+tags!(PodVolume {}, inlined(2) { persistent_volume_claim: 10 });
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ClaimSource {
+    claim_name: String,
+}
+
+tags!(ClaimSource { claim_name: 1 });
 
 /// The keys of the pod's claims. A pod without any is not cached.
 fn claims_of(Pod { metadata, spec }: Pod) -> Option<Vec<Key>> {
@@ -197,5 +211,21 @@ mod tests {
         };
         pod.metadata.namespace = Some("ns".into());
         assert_eq!(claims_of(serde_json::from_value(serde_json::json!(pod)).unwrap()), Some(vec!["ns/data".into()]));
+    }
+
+    #[test]
+    fn a_pods_claims_are_read_from_protobuf() {
+        use k8s_pb::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1 as meta};
+        let source = core::PersistentVolumeClaimVolumeSource { claim_name: Some("data".into()), read_only: Some(true) };
+        let volumes = [None, Some(source)].map(|persistent_volume_claim| core::Volume {
+            name: Some("volume".into()),
+            volume_source: Some(core::VolumeSource { persistent_volume_claim, ..Default::default() }),
+        });
+        let pod = core::Pod {
+            metadata: Some(meta::ObjectMeta { namespace: Some("ns".into()), ..Default::default() }),
+            spec: Some(core::PodSpec { volumes: volumes.into(), ..Default::default() }),
+            status: None,
+        };
+        assert_eq!(claims_of(outrigger_common::testing::from_protobuf(&pod)), Some(vec!["ns/data".into()]));
     }
 }

@@ -1,11 +1,17 @@
-//! The encodings of replies. Only these files know that they are JSON, so another encoding joins here alone.
+//! The encodings of replies: JSON, and protobuf for the built-in kinds.
 
 mod encoded;
+mod json_list;
 mod list;
+mod list_meta;
+mod protobuf_list;
+mod status;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 pub use self::{
-    encoded::{Encoded, MAX_OBJECT_BYTES, check_size},
+    encoded::{Encoded, Format, MAX_OBJECT_BYTES, check_size},
     list::ListDecoder,
     watch::{Event, EventType, WatchDecoder},
 };

@@ -1,11 +1,16 @@
-//! Takes the events out of a JSON watch, which sends one on each line.
+//! Takes the events out of a watch. JSON has one on each line, and protobuf puts its length before each.
 
 use bytes::{Bytes, BytesMut};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::encoded::{Encoded, check_size};
-use crate::cluster::api::error::ApiError;
+use super::encoded::{Encoded, Format, check_size};
+use crate::cluster::{api::error::ApiError, protobuf::Value};
+
+const EVENT_TYPE: u32 = 1;
+const EVENT_OBJECT: u32 = 2;
+/// In protobuf, an event's object is a message whose one field holds a whole body.
+const OBJECT_RAW: u32 = 1;
 
 /// What a watch event says of its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -22,29 +27,44 @@ pub enum EventType {
 
 pub struct Event {
     pub r#type: EventType,
+    format: Format,
     object: Bytes,
 }
 
 impl Event {
     pub fn object(&self) -> Encoded<'_> {
-        Encoded::json(&*self.object)
+        Encoded::bare(self.format, &*self.object)
     }
 }
 
-#[derive(Default)]
+/// Reads one watch.
 pub struct WatchDecoder {
+    format: Format,
     buffer: BytesMut,
-    /// How much of the buffer is known to hold no line end.
+    /// How much of a JSON watch's buffer is known to hold no line end.
     searched: usize,
 }
 
 impl WatchDecoder {
+    /// For a reply in `format`.
+    pub fn new(format: Format) -> Self {
+        Self { format, buffer: BytesMut::new(), searched: 0 }
+    }
+
+    /// Takes the next piece of the body.
     pub fn feed(&mut self, chunk: &[u8]) {
         self.buffer.extend_from_slice(chunk);
     }
 
     /// The next whole event, if one has arrived.
     pub fn next_event(&mut self) -> Result<Option<Event>, ApiError> {
+        match self.format {
+            Format::Json => self.next_line(),
+            Format::Protobuf => self.next_frame(),
+        }
+    }
+
+    fn next_line(&mut self) -> Result<Option<Event>, ApiError> {
         #[derive(Deserialize)]
         struct Line<'a> {
             r#type: EventType,
@@ -59,29 +79,20 @@ impl WatchDecoder {
         let line = self.buffer.split_to(self.searched + length + 1).freeze();
         self.searched = 0;
         let Line { r#type, object } = serde_json::from_slice(&line)?;
-        Ok(Some(Event { r#type, object: line.slice_ref(object.get().as_bytes()) }))
+        Ok(Some(Event { r#type, format: self.format, object: line.slice_ref(object.get().as_bytes()) }))
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use serde_json::Value;
-
-    use super::*;
-
-    #[test]
-    fn events_come_out_the_same_in_any_chunks_and_any_spelling() {
-        let text =
-            "{\"type\":\"ADDED\",\"object\":{\"a\":1}}\n {\"object\":{\"a\":2},\"more\":{},\"type\":\"DELETED\"}\r\n";
-        for size in 1..text.len() {
-            let (mut decoder, mut events) = (WatchDecoder::default(), Vec::new());
-            for chunk in text.as_bytes().chunks(size) {
-                decoder.feed(chunk);
-                while let Some(event) = decoder.next_event().unwrap() {
-                    events.push((event.r#type, event.object().decode::<Value>().unwrap()["a"].as_u64().unwrap()));
-                }
-            }
-            assert_eq!(events, [(EventType::Added, 1), (EventType::Deleted, 2)]);
+    fn next_frame(&mut self) -> Result<Option<Event>, ApiError> {
+        let Some((length, rest)) = self.buffer.split_first_chunk() else { return Ok(None) };
+        let length = u32::from_be_bytes(*length) as usize;
+        check_size(length)?;
+        if rest.len() < length {
+            return Ok(None);
         }
+        let frame = self.buffer.split_to(size_of::<u32>() + length).split_off(size_of::<u32>()).freeze();
+        let event = Value::Bytes(&frame);
+        let object = Encoded::from_body(self.format, event.field(EVENT_OBJECT)?.field(OBJECT_RAW)?.bytes()?)?;
+        let r#type = event.field(EVENT_TYPE)?.variant()?;
+        Ok(Some(Event { r#type, format: self.format, object: frame.slice_ref(object.bytes()) }))
     }
 }

@@ -17,13 +17,14 @@ use k8s_openapi::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{
+use crate::cluster::{Lease, Object, ObjectMeta, ResourceVersion, StringMap, secrets::SecretRef};
+use crate::storage::{
     claim::Resources,
     node::{AttachmentSource, AttachmentSpec, AttachmentStatus, CsiNodeSpec},
-    volume::{NodeSelector, VolumeStatus},
+    selector::NodeSelector,
+    volume::VolumeStatus,
     *,
 };
-use crate::cluster::{Lease, Object, ObjectMeta, ResourceVersion, StringMap, secrets::SecretRef};
 
 fn slim<O: Object, K: Resource + Serialize>(full: &K) -> O {
     assert_eq!((O::KIND.name, O::KIND.plural, O::KIND.group()), (K::KIND, K::URL_PATH_SEGMENT, K::GROUP));
@@ -31,15 +32,15 @@ fn slim<O: Object, K: Resource + Serialize>(full: &K) -> O {
 }
 
 #[expect(clippy::unnecessary_wraps, reason = "it fills optional fields")]
-fn some(text: &str) -> Option<String> {
+pub fn some(text: &str) -> Option<String> {
     Some(text.into())
 }
 
-fn list(text: &str) -> Vec<String> {
+pub fn list(text: &str) -> Vec<String> {
     vec![text.into()]
 }
 
-fn map(key: &str) -> StringMap {
+pub fn map(key: &str) -> StringMap {
     [(key.into(), "value".into())].into()
 }
 
@@ -142,13 +143,13 @@ fn full_volume_spec() -> core::PersistentVolumeSpec {
     }
 }
 
-fn volume_spec() -> PersistentVolumeSpec {
+pub fn volume_spec() -> PersistentVolumeSpec {
     use AccessMode::{ReadOnlyMany, ReadWriteMany, ReadWriteOnce, ReadWriteOncePod};
     let secret = |name: &str| Some(SecretRef { name: name.into(), namespace: "secrets".into() });
     let zone = Requirement { key: "zone".into(), operator: Operator::NotIn, values: list("a") };
     let node_selector_terms = vec![SelectorTerm { match_expressions: vec![zone] }];
     let (fs_type, read_only) = (|| "xfs".to_owned(), true);
-    let disk = |id: &str, partition| CloudDisk { volume_id: id.into(), fs_type: fs_type(), read_only, partition };
+    let disk = |id: &str| CloudDisk { volume_id: id.into(), fs_type: fs_type(), read_only };
     PersistentVolumeSpec {
         capacity: size("1Gi"),
         access_modes: vec![ReadWriteOnce, ReadOnlyMany, ReadWriteMany, ReadWriteOncePod],
@@ -178,11 +179,13 @@ fn volume_spec() -> PersistentVolumeSpec {
             node_publish_secret_ref: secret("node-publish"),
             node_expand_secret_ref: secret("node-expand"),
         }),
-        aws_elastic_block_store: Some(disk("aws", 1).into()),
+        aws_elastic_block_store: Some(
+            AwsDisk { volume_id: "aws".into(), fs_type: fs_type(), read_only, partition: 1 }.into(),
+        ),
         gce_persistent_disk: Some(
             GceDisk { pd_name: "gce".into(), fs_type: fs_type(), read_only, partition: 2 }.into(),
         ),
-        cinder: Some(disk("cinder", 0).into()),
+        cinder: Some(disk("cinder").into()),
         azure_disk: Some(Box::new(AzureDisk {
             disk_name: "disk".into(),
             disk_uri: "uri".into(),
@@ -202,7 +205,7 @@ fn volume_spec() -> PersistentVolumeSpec {
             fs_type: fs_type(),
             storage_policy_name: "policy".into(),
         })),
-        portworx_volume: Some(disk("portworx", 0).into()),
+        portworx_volume: Some(disk("portworx").into()),
     }
 }
 
@@ -273,6 +276,7 @@ fn a_pv_is_created_without_its_empty_fields() {
 
 #[test]
 fn a_claims_spec_matches_the_full_type() {
+    let tier = meta::LabelSelectorRequirement { key: "tier".into(), operator: "In".into(), values: Some(list("a")) };
     let spec = Some(core::PersistentVolumeClaimSpec {
         access_modes: Some(list("ReadOnlyMany")),
         volume_mode: some("Block"),
@@ -291,7 +295,7 @@ fn a_claims_spec_matches_the_full_type() {
             name: "far".into(),
             namespace: some("ns"),
         }),
-        selector: Some(meta::LabelSelector::default()),
+        selector: Some(meta::LabelSelector { match_labels: Some(map("label")), match_expressions: Some(vec![tier]) }),
     });
     let PersistentVolumeClaim { metadata, spec, status: _ } =
         slim(&core::PersistentVolumeClaim { metadata: named(), spec, status: None });
@@ -307,7 +311,10 @@ fn a_claims_spec_matches_the_full_type() {
         volume_attributes_class_name: some("gold"),
         data_source: source("near", None),
         data_source_ref: source("far", some("ns")),
-        has_selector: true,
+        selector: Some(LabelSelector {
+            match_labels: map("label"),
+            match_expressions: vec![Requirement::one_of("tier", list("a"))],
+        }),
     };
     assert_eq!((&*metadata.name, spec), ("name", expected));
 }
