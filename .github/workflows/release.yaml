@@ -53,8 +53,22 @@ jobs:
           name: ${{ matrix.platform }}
           path: target/images
 
+  plugin:
+    needs: test
+    runs-on: ubuntu-24.04
+    container: rust:1.95-bookworm
+    steps:
+      - uses: actions/checkout@v5
+      - run: |
+          cargo build --locked --release -p kubectl-outrigger
+          deploy/plugin/package target/release/kubectl-outrigger target/plugin "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: plugin
+          path: target/plugin
+
   publish:
-    needs: images
+    needs: [images, plugin]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -87,9 +101,9 @@ jobs:
             done
             buildah manifest push --all "$name" "docker://$image"
           done
-      - name: Push the charts, and attach them and the component to the release
+      - name: Push the charts, and attach them, the component and the plugin to the release
         run: |
           sed -i "s|localhost/outrigger|$REPOSITORY|" deploy/charts/outrigger/values.yaml deploy/kustomize/kustomization.yaml
           helm package deploy/charts/outrigger deploy/charts/outrigger-driver --destination packaged
           for chart in packaged/*.tgz; do helm push "$chart" "oci://$REPOSITORY/charts"; done
-          gh release create "$TAG" --generate-notes packaged/*.tgz deploy/kustomize/kustomization.yaml
+          gh release create "$TAG" --generate-notes packaged/*.tgz deploy/kustomize/kustomization.yaml built/plugin/*

@@ -27,11 +27,13 @@ fn candidates<'a>(cluster: &'a Cluster, namespace: &'a str) -> impl Iterator<Ite
     let is_in =
         move |owner: Option<&Key>| namespace.is_empty() || owner.is_some_and(|key| key.namespace() == namespace);
     let claim_of = |volume: &Key| cluster.all::<Volume>().get(volume)?.claim.as_ref();
-    // Only pending Pods have all been listed. Others are known only where a diagnosis happened to need them.
-    let pods = cluster.all::<Pod>().iter().filter(|(_, pod)| *pod.phase == "Pending");
+    // Only these Pods have all been listed. Others are known only where a diagnosis happened to need them.
+    let pods = cluster.all::<Pod>().iter().filter(|(_, pod)| pod.may_be_stuck());
     let pods = pods.map(|(key, _)| (Resource::Pod, key, Some(key)));
     let claims = cluster.all::<Claim>().keys().map(|key| (Resource::Claim, key, Some(key)));
     let volumes = cluster.all::<Volume>().iter().map(|(key, it)| (Resource::Volume, key, it.claim.as_ref()));
+    let unfinished = cluster.unfinished_volumes().keys().filter(|key| !cluster.all::<Volume>().contains_key(*key));
+    let volumes = volumes.chain(unfinished.map(|key| (Resource::Volume, key, None)));
     let attachments = cluster.all::<Attachment>().iter();
     let attachments =
         attachments.map(move |(key, it)| (Resource::Attachment, key, it.volume.as_ref().and_then(claim_of)));
@@ -42,9 +44,12 @@ fn candidates<'a>(cluster: &'a Cluster, namespace: &'a str) -> impl Iterator<Ite
 }
 
 fn groups(view: &mut View, namespace: &str, patience: Duration) -> Vec<Group> {
-    view.has_read(Read::PendingPods(namespace.into()));
+    view.has_read(Read::TroubledPods(namespace.into()));
     for resource in LISTED {
         view.has_listed(resource, if resource.kind().namespaced { namespace } else { "" });
+    }
+    if namespace.is_empty() {
+        view.has_listed(Resource::Event, "default");
     }
     view.wanted.extend(view.cluster.failed_objects().cloned());
     let mut groups = BTreeMap::new();
@@ -137,7 +142,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::diagnosis::tests::fixtures::{NOW, World, ago};
+    use crate::diagnosis::tests::fixtures::{NOW, World, ago, deleted};
 
     #[test]
     fn objects_are_grouped_by_cause_oldest_first_within_their_namespace() {
@@ -160,5 +165,25 @@ mod tests {
             let shown: Vec<_> = groups.iter().map(|group| format!("{} {}", group.cause.id, keys(group))).collect();
             assert_eq!(shown.join("; "), expected);
         }
+    }
+
+    #[test]
+    fn a_running_pod_and_a_pv_that_was_never_written_can_be_stuck_too() {
+        let crashed = json!({"name": "c", "ready": false, "state": {"terminated": {"exitCode": 1}}});
+        let sidecar = json!({
+            "spec": {"containers": [{"name": "c", "image": "csi-snapshotter"}]},
+            "status": {"containerStatuses": [crashed]},
+        });
+        let cluster = World::running()
+            .pod("driver", Some("node"), "Running")
+            .with("Pod", "driver", sidecar)
+            .pod("leaving", Some("node"), "Running")
+            .with("Pod", "leaving", deleted(&["example.com/backup"]))
+            .warning("lost", "UnfinishedVolume", "delete it by hand", 1)
+            .cluster();
+        let groups = groups(&mut View::new(&cluster, NOW), "", Duration::ZERO);
+        let mut found: Vec<_> = groups.iter().map(|it| (it.cause.id, it.objects[0].1.key.as_str())).collect();
+        found.sort_unstable();
+        assert_eq!(found, [("Finalizer", "ns/leaving"), ("SidecarExits", "ns/driver"), ("UnfinishedVolume", "lost")]);
     }
 }

@@ -28,12 +28,13 @@ struct Report {
     unread: Vec<Unread>,
 }
 
-/// Fails unless the object exists and can be read.
+/// Fails unless the object exists and can be read, or is a PV that the provisioner says is missing.
 pub async fn find(loader: &mut Loader, name: &Name) -> anyhow::Result<()> {
     match loader.answer(|view| diagnosis::meta(view, name).is_some()).await {
         (true, _) => Ok(()),
         (false, unread) => match unread.first() {
             Some(unread) => bail!("cannot read {name}: {}", unread.error),
+            None if loader.answer(|view| diagnosis::of_object(view, name).is_some()).await.0 => Ok(()),
             None => bail!("there is no {name}"),
         },
     }

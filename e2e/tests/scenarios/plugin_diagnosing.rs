@@ -20,6 +20,7 @@ scenarios! {
         why_names_a_controller_that_nobody_leads,
         stuck_groups_by_cause_and_prints_a_drivers_error_as_text,
         the_plugin_names_what_it_may_not_read_and_only_reads,
+        colour_and_progress_show_only_on_a_terminal,
     ],
     differs: [
         orphans_gives_the_commands_that_let_an_entry_and_an_orphan_go @ Alone,
@@ -197,6 +198,28 @@ async fn the_plugins_preflight_is_that_of_csi_preflight(w: &mut World) -> Result
         program.env("KUBECONFIG", &w.plane.admin_kubeconfig).args(["-o", format]);
         let (own, plugins) = (output(program).await?, run(w, &format!("preflight -o {format}")).await?);
         assert_eq!((plugins.code, plugins.stdout), (1, own.stdout));
+    }
+    Ok(())
+}
+
+async fn colour_and_progress_show_only_on_a_terminal(w: &mut World) -> Result<()> {
+    w.claim("data", json!({})).await?;
+    let proxy = outrigger_e2e::proxy::Proxy::start(&w.plane.admin_kubeconfig).await?;
+    let multiply = |list: &mut Value| list["items"] = vec![list["items"][0].take(); 1000].into();
+    proxy.judge(
+        move |line| if is_list(line, "persistentvolumeclaims") { Verdict::rewrite(multiply) } else { Verdict::Pass },
+    );
+    let line = format!("{} stuck -n {}", w.binaries.own("kubectl-outrigger").display(), w.name);
+    let on_terminal = ["script", "--quiet", "--return", "/dev/null", "--command"];
+    for (wrapper, no_colour, expected) in
+        [(&on_terminal[..], "", [true, true]), (&on_terminal, "1", [false, true]), (&["sh", "-c"], "", [false, false])]
+    {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(&line).env("KUBECONFIG", &proxy.kubeconfig).env("NO_COLOR", no_colour);
+        let shown = output(command).await?;
+        let all = shown.stdout + &shown.stderr;
+        assert_eq!(shown.code, 1, "{all}");
+        assert_eq!(["\x1b[", "Reading persistentvolumeclaims: 1000"].map(|part| all.contains(part)), expected, "{all}");
     }
     Ok(())
 }

@@ -20,6 +20,7 @@ scenarios! {
     differs: [
         a_snapshots_life_takes_two_calls_and_six_requests,
         an_import_that_was_never_looked_up_is_deleted_if_the_driver_has_it,
+        a_secret_that_appears_ends_the_back_off_of_a_snapshot,
         a_failed_delete_says_why_and_changes_no_status,
         others_annotations_and_finalizers_are_left_alone,
         a_policy_that_changes_behind_a_stalled_watch_keeps_the_snapshot,
@@ -290,4 +291,15 @@ async fn a_content_that_does_not_decode_holds_up_no_other(w: &mut World) -> Resu
 async fn a_file_comes_back_from_a_snapshot_of_a_deleted_volume(w: &mut World) -> Result<()> {
     w.class(json!({})).await?;
     snapshot_life::on_control_plane(w, &mut Narrator::new(|_, _| {})).await.map(drop)
+}
+
+async fn a_secret_that_appears_ends_the_back_off_of_a_snapshot(w: &mut World) -> Result<()> {
+    prepare(w, json!({})).await?;
+    let _snapshotter = w.start(SNAPSHOTTER, NO_RETRIES).await?;
+    let content = content(w, "snap", naming_secret(w, "snapshot", "account")).await?;
+    until_error(&content, "account").await?;
+    w.secret("account", "hunter2").await?;
+    content.until_field(READY, true).await?;
+    assert_eq!(w.driver.call::<CreateSnapshot>(1).await?.secrets, secret_data("hunter2"));
+    Ok(())
 }

@@ -127,15 +127,17 @@ impl Loader {
                 }
                 return Ok(());
             }
-            Read::PendingPods(_) => Some("status.phase=Pending".into()),
             Read::List(Resource::Event, _) => Some("type=Warning".into()),
-            Read::List(..) => None,
+            Read::List(..) | Read::TroubledPods(_) => None,
         };
         let mut progress = Progress::new(kind.plural);
         let selector = Selector { namespace: read.namespace().into(), labels: None, fields };
         api.list(kind, &selector, |object| {
             progress.advance();
-            self.cluster.insert(resource, object);
+            match read {
+                Read::TroubledPods(_) => self.cluster.insert_if_troubled(object),
+                Read::List(..) | Read::Object(_) => self.cluster.insert(resource, object),
+            }
         })
         .await
     }

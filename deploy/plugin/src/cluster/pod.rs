@@ -101,6 +101,10 @@ impl Pod {
         }
     }
 
+    pub fn may_be_stuck(&self) -> bool {
+        *self.phase == "Pending" || self.meta.deletion.is_some() || self.failing_sidecar.is_some()
+    }
+
     pub fn has_ended(&self) -> bool {
         matches!(self.phase.as_str(), "Succeeded" | "Failed")
     }

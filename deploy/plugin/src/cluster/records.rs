@@ -318,6 +318,8 @@ pub struct Content {
     pub driver: Text,
     pub snapshot: Key,
     pub secret: Option<SecretRef>,
+    /// The snapshotter does not know yet what its `CreateSnapshot` has made.
+    pub has_open_call: bool,
     pub is_ready: bool,
     pub failure: Option<Failure>,
 }
@@ -329,6 +331,7 @@ impl Content {
             driver: shared.text(&spec.driver),
             snapshot: spec.volume_snapshot_ref.key(),
             secret: snapshot::names::CONTENT.secret(&metadata).filter(|secret| !secret.name.is_empty()),
+            has_open_call: metadata.annotation(snapshot::names::CONTENT.being_created).is_some(),
             is_ready: status.as_ref().is_some_and(|status| status.ready_to_use == Some(true)),
             failure: shared.snapshot_failure(status.and_then(|status| status.error)),
         }

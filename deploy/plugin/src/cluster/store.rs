@@ -25,21 +25,22 @@ use crate::name::{Name, Resource};
 pub enum Read {
     Object(Name),
     List(Resource, String),
-    PendingPods(String),
+    /// Lists all pods, and keeps those that [`Pod::may_be_stuck`].
+    TroubledPods(String),
 }
 
 impl Read {
     pub fn resource(&self) -> Resource {
         match self {
             Self::Object(Name { resource, .. }) | Self::List(resource, _) => *resource,
-            Self::PendingPods(_) => Resource::Pod,
+            Self::TroubledPods(_) => Resource::Pod,
         }
     }
 
     pub fn namespace(&self) -> &str {
         match self {
             Self::Object(name) => name.key.namespace(),
-            Self::List(_, namespace) | Self::PendingPods(namespace) => namespace,
+            Self::List(_, namespace) | Self::TroubledPods(namespace) => namespace,
         }
     }
 }
@@ -112,6 +113,7 @@ pub struct Cluster {
     /// For finding the objects that refer to a key: their kind, that key, and their own.
     references: BTreeSet<(Resource, Key, Key)>,
     /// The last warning of each reason, by the fingerprint of its object's UID.
+    unfinished_volumes: BTreeMap<Key, Failure>,
     warnings: HashMap<u64, Vec<(Text, Failure)>>,
     /// Each read that has been made, with its error if it failed.
     reads: BTreeMap<Read, Option<String>>,
@@ -136,6 +138,13 @@ impl Cluster {
         let key = metadata.as_ref().map(ObjectMeta::key).unwrap_or_default();
         if let Err(error) = metadata.and_then(|metadata| self.reduce(resource, &key, &metadata, object)) {
             self.record(Read::Object(resource.named(&key)), Some(error.to_string()));
+        }
+    }
+
+    /// Like [`Self::insert`], but passes over a pod that cannot be stuck.
+    pub fn insert_if_troubled(&mut self, pod: &impl Decode) {
+        if !pod.decode().is_ok_and(|pod| !Pod::of(pod, &self.shared).may_be_stuck()) {
+            self.insert(Resource::Pod, pod);
         }
     }
 
@@ -216,6 +225,14 @@ impl Cluster {
         let time: Option<Timestamp> =
             event.last_timestamp.map(|it| it.0).or(repeated.or(event.event_time).map(|it| it.0));
         let [reason, message] = [event.reason, event.message].map(|text| self.shared.text(&text.unwrap_or_default()));
+        if *reason == "UnfinishedVolume" {
+            let (name, failure) =
+                (event.involved_object.name.unwrap_or_default(), Failure { message: message.clone(), time });
+            let kept = self.unfinished_volumes.entry(name.as_str().into()).or_insert_with(|| failure.clone());
+            if kept.time < time {
+                *kept = failure;
+            }
+        }
         let kept = self.warnings.entry(fingerprint(event.involved_object.uid.unwrap_or_default())).or_default();
         if !kept.iter().any(|(known, failure)| *known == reason && failure.time > time) {
             kept.retain(|(known, _)| *known != reason);
@@ -261,6 +278,11 @@ impl Cluster {
 
     pub fn refers(&self, referrer: &Name, target: &Key) -> bool {
         self.references.contains(&(referrer.resource, target.clone(), referrer.key.clone()))
+    }
+
+    /// The latest warning `UnfinishedVolume` for each name of a PV.
+    pub fn unfinished_volumes(&self) -> &BTreeMap<Key, Failure> {
+        &self.unfinished_volumes
     }
 
     pub fn warnings(&self, uid: u64) -> &[(Text, Failure)] {

@@ -158,6 +158,10 @@ causes! {
     "Look at its data, which may have been used. Only if no other PV or claim uses the volume, delete it for good by \
      setting the PV's policy to Delete.";
 
+    UNFINISHED_VOLUME, "UnfinishedVolume", Failure, "A volume may exist that no PV names",
+    "Look for a volume of that name in the storage, and do what the error says. Before you delete one, make sure \
+     that no PV has its handle. `kubectl outrigger orphans -A` shows any journal entry that is left.";
+
     RESIZE_FAILED, "ResizeFailed", Failure, "The volume cannot be expanded",
     "Mend what the error names, and then retry.";
 
@@ -178,6 +182,11 @@ causes! {
 
     SNAPSHOT_FAILED, "SnapshotFailed", Failure, "The snapshot cannot be taken",
     "Mend what the error names, and then retry.";
+
+    SNAPSHOT_CALL_OPEN, "SnapshotCallOpen", Wait, "The call that takes the snapshot has had no clear answer",
+    "The snapshotter repeats the call, and deletes the snapshot once it knows the outcome. Mend what the error \
+     names, such as a class that is gone. Removing the annotation volumesnapshot-being-created lets the content go, \
+     and may leave a snapshot in the storage.";
 
     SIDECAR_EXITS, "SidecarExits", Failure, "A sidecar keeps exiting",
     "The last lines of its log name the cause.";

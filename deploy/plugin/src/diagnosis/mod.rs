@@ -17,7 +17,7 @@ mod volume;
 
 pub use self::{blocker::Blocker, orphan::delete_command, provisioning::driver_of};
 use crate::{
-    cluster::{Attachment, Claim, Content, Meta, Pod, Snapshot, View, Volume},
+    cluster::{Attachment, Claim, Content, Lookup, Meta, Pod, Snapshot, View, Volume},
     name::{Name, Resource},
 };
 
@@ -26,7 +26,11 @@ pub fn of_object(view: &mut View, Name { resource, key }: &Name) -> Option<Block
     match resource {
         Resource::Pod => view.get(key).found().and_then(|it| pod::diagnose(view, key, it)),
         Resource::Claim => view.get(key).found().and_then(|it| claim::diagnose(view, key, it)),
-        Resource::Volume => view.get(key).found().and_then(|it| volume::diagnose(view, key, it)),
+        Resource::Volume => match view.get(key) {
+            Lookup::Found(found) => volume::diagnose(view, key, found),
+            Lookup::Absent => volume::unfinished(view, key),
+            Lookup::Unknown => None,
+        },
         Resource::Attachment => view.get(key).found().and_then(|it| attachment::diagnose(view, key, it)),
         Resource::Snapshot => view.get(key).found().and_then(|it| snapshot::diagnose(view, key, it)),
         Resource::Content => view.get(key).found().and_then(|it| snapshot::diagnose_content(view, key, it)),

@@ -102,6 +102,8 @@ fn failing_sidecar(name: &Name, pod: &Pod) -> Option<Blocker> {
     let hint = match (failing.program, code) {
         (_, 2) => " That is the code for a flag or a gate that it does not know.",
         (sidecar::RESIZER, 255) => " It does so if the driver can neither grow nor modify volumes.",
+        (sidecar::SNAPSHOTTER, 1) => " It does so if the driver cannot take snapshots.",
+        (sidecar::SNAPSHOT_CONTROLLER, 1) => " It does so if the snapshot CRDs are missing.",
         (sidecar::REGISTRAR, 1) => " It does so if the kubelet refuses the driver, as for a topology value collision.",
         (_, 137) => " It was killed, for its memory limit or for a failed probe.",
         _ => "",

@@ -73,6 +73,9 @@ pub fn diagnose_content(view: &mut View, key: &Key, content: &Content) -> Option
         Some(deletion) if !deletion.finalizers.iter().any(|it| it.ends_with("content-bound-protection")) => {
             return finalizer::blocker(&name, deletion);
         }
+        Some(deletion) if content.has_open_call => {
+            (deletion.since, "learn the outcome of", content.failure.as_ref(), cause::SNAPSHOT_CALL_OPEN)
+        }
         Some(deletion) => {
             let failure = view.warning(&name, &content.meta, &["SnapshotDeleteError"]).or(content.failure.as_ref());
             (deletion.since, "delete", failure, cause::DELETE_FAILED)
@@ -90,7 +93,12 @@ pub fn diagnose_content(view: &mut View, key: &Key, content: &Content) -> Option
         failure,
         failed,
     };
-    Some(work.blocker(view))
+    let blocker = work.blocker(view);
+    // A timeout and silence are how an open call shows, so neither says more.
+    if failed == cause::SNAPSHOT_CALL_OPEN && [cause::TIMEOUT, cause::UNANSWERED].contains(&blocker.cause) {
+        return Some(Blocker { cause: failed, ..blocker });
+    }
+    Some(blocker)
 }
 
 /// The blocker for a VolumeSnapshotClass or a VolumeAttributesClass that does not exist.

@@ -50,6 +50,14 @@ pub fn diagnose(view: &mut View, key: &Key, volume: &Volume) -> Option<Blocker> 
     is_released.then(|| cause::RETAINED.at(&name, volume.phase_since, detail()))
 }
 
+/// The provisioner reports a volume that it cannot account for on the PV that the volume would have had.
+pub fn unfinished(view: &mut View, key: &Key) -> Option<Blocker> {
+    view.has_listed(Resource::Event, "default");
+    let warning = view.cluster.unfinished_volumes().get(key)?;
+    let detail = "The provisioner has asked the driver for this volume, and there is no PV for it.".into();
+    Some(cause::UNFINISHED_VOLUME.at(&Resource::Volume.named(key), warning.time, detail).with_error(Some(warning)))
+}
+
 fn still_attached(view: &mut View, name: &Name, volume: &Volume) -> Option<Blocker> {
     let (key, attachment) = view.referring::<Attachment>(&name.key, "")?.into_iter().next()?;
     let holder = Resource::Attachment.named(key);

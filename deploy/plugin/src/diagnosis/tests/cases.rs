@@ -243,6 +243,7 @@ fn pods() -> Vec<Case> {
             "SidecarExits",
             "neither grow nor modify",
         ),
+        (World::running().warning("lost", "UnfinishedVolume", "by hand", 1), "pv/lost", "UnfinishedVolume", "by hand"),
         (sidecar(json!({"running": {}})), "pod/controller", "SidecarNotReady", "logs pod/controller -n ns -c c"),
     ]
 }
@@ -291,6 +292,11 @@ fn snapshots() -> Vec<Case> {
     let undeletable = gone("volumesnapshot-bound-protection")
         .with(CONTENT, "content", deleted(&[CONTENT_FINALIZER]))
         .warning("content", "SnapshotDeleteError", "refused", 1);
+    let open = |world: World| {
+        let annotations = json!({"snapshot.storage.kubernetes.io/volumesnapshot-being-created": "yes"});
+        let world = world.with(CONTENT, "content", json!({"metadata": {"annotations": annotations}}));
+        world.with(CONTENT, "content", deleted(&[CONTENT_FINALIZER]))
+    };
     let source = deleted(&["snapshot.storage.kubernetes.io/pvc-as-source-protection"]);
     vec![
         (taken(), "vs/snap", "", ""),
@@ -316,6 +322,9 @@ fn snapshots() -> Vec<Case> {
             "its group exists",
         ),
         (failed().with(CONTENT, "content", deleted(&[CONTENT_FINALIZER])), "vsc/content", "DeleteFailed", "Internal"),
+        (open(taking()), "vsc/content", "SnapshotCallOpen", "may leave a snapshot"),
+        (open(failed()), "vsc/content", "SnapshotCallOpen", "Internal"),
+        (open(taking()).lease("external-snapshotter-leader-disk-test", 9), "vsc/content", "NoLeader", ""),
         (undeletable, "vs/snap", "DeleteFailed", "refused"),
         (taking().with(CLAIM, "data", source), "pvc/data", "SourceInUse", "ns/snap"),
     ]

@@ -105,7 +105,7 @@ impl World {
     }
 
     pub fn warning(self, object: &str, reason: &str, message: &str, minutes_ago: i64) -> Self {
-        let about = json!({"uid": format!("uid-{object}")});
+        let about = json!({"name": object, "uid": format!("uid-{object}")});
         let event =
             json!({"involvedObject": about, "reason": reason, "message": message, "lastTimestamp": ago(minutes_ago)});
         self.with("Event", &format!("{object}.{reason}.{minutes_ago}"), event)
