@@ -1,29 +1,25 @@
 //! Many volumes through their whole life at once, each phase run to its end before the next.
 
 use std::{
-    collections::HashMap,
+    collections::HashSet,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
-use http_body_util::BodyExt;
+use anyhow::Result;
 use outrigger_e2e::{
-    api::{Api, text},
-    binaries::Binaries,
-    cluster::Plane,
-    process::cpu_seconds,
-    roles::Role,
-    sidecar::Sidecar,
-    wait::many,
+    api::text, binaries::Binaries, cluster::Plane, process::cpu_seconds, roles::Role, sidecar::Sidecar, wait::many,
     world::World,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::figures::{Figures, Side, real};
+use crate::{
+    figures::{Figures, Side, real},
+    replay,
+    watch::{DELETED, field, phase, until_quiet},
+};
 
 pub const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
 const NODES: usize = 10;
-const PHASE_LIMIT: Duration = Duration::from_mins(10);
 
 pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Result<()> {
     // With no limit to set the pace, the machine's own speed does, and that drifts. So the sides take three turns each.
@@ -41,6 +37,7 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
                     cpu_seconds(world.plane.api_server_id())?,
                 ])
             };
+            let requests_before = requests(&world).await?;
             let (before, started) = (cpu()?, Instant::now());
             let mut waits = burst(&world, "c", count, count).await?;
             figures.note(*side, name, started.elapsed().as_secs_f64(), "s")?;
@@ -56,14 +53,18 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
             if flags != NO_LIMIT {
                 continue;
             }
-            let (for_volumes, for_journal) = requests(&world).await?;
+            let requests = requests(&world).await? - requests_before;
             let (after, each) = (cpu()?, |total: f64| total / real(count));
             let calls = world.driver.callers().into_iter().filter(|(path, ..)| path.ends_with("Volume")).count();
             figures.note(*side, "One life: the sidecars' CPU", each(after[0] - before[0]) * 1000., "ms")?;
             figures.note(*side, "One life: the API server's CPU", each(after[1] - before[1]) * 1000., "ms")?;
-            figures.note(*side, "One life: API requests, the journal's apart", each(real(for_volumes)), "")?;
-            figures.note(*side, "One life: journal writes", each(real(for_journal)), "")?;
+            figures.note(*side, "One life: API requests", each(real(requests)), "")?;
             figures.note(*side, "One life: driver calls for the volume", each(real(calls)), "")?;
+            if *side == Side::Ours {
+                drop((world, sidecars));
+                let time = replay::burst(binaries, count).await?;
+                figures.note(*side, "Burst of 1000, replayed with no sidecar", time.as_secs_f64(), "s")?;
+            }
         }
     }
     Ok(())
@@ -106,7 +107,6 @@ async fn set_up(binaries: &Binaries, flags: &str) -> Result<(World, Vec<Sidecar>
 /// Of `count` volumes, `used` are attached and grown. Gives each claim's time from its creation to its binding.
 async fn burst(world: &World, prefix: &str, count: usize, used: usize) -> Result<Vec<Duration>> {
     const CLAIM: &str = "PersistentVolumeClaim";
-    const DELETED: &str = r#"{"type":"DELETED""#;
     let (api, name) = (&world.api, |number| format!("{prefix}{number}"));
     let create = async |number| Ok((Instant::now(), world.claim(&name(number), json!({})).await?));
     let (claims, bound) = phase(api, CLAIM, r#""phase":"Bound""#, count, create).await?;
@@ -123,71 +123,31 @@ async fn burst(world: &World, prefix: &str, count: usize, used: usize) -> Result
     Ok(claims.iter().map(|(created, claim)| bound[&claim.name].0 - *created).collect())
 }
 
-/// Runs `act` for each volume, and watches `kind` until that many objects have shown `mark`. Gives when each did, and
-/// its event. The events are searched and not parsed, so that the harness takes little of the machine.
-pub async fn phase<T>(
-    api: &Api,
-    kind: &str,
-    mark: &str,
-    count: usize,
-    act: impl AsyncFn(usize) -> Result<T>,
-) -> Result<(Vec<T>, HashMap<String, (Instant, String)>)> {
-    let path = api.collection(kind);
-    let mut version =
-        text(&api.call(http::Method::GET, &format!("{path}?limit=1"), None).await?["metadata"]["resourceVersion"])
-            .to_owned();
-    let watch = async {
-        let mut marked = HashMap::new();
-        while marked.len() < count {
-            let request = http::Request::get(format!("{path}?watch=true&resourceVersion={version}"))
-                .body(kube::client::Body::empty())?;
-            let (mut stream, mut text) = (api.client.send(request).await?.into_body(), String::new());
-            while marked.len() < count {
-                let Some(frame) = stream.frame().await else { break };
-                text += &String::from_utf8_lossy(&frame?.into_data().unwrap_or_default());
-                let whole: String = text.drain(..text.rfind('\n').map_or(0, |end| end + 1)).collect();
-                for event in whole.lines() {
-                    anyhow::ensure!(!event.starts_with(r#"{"type":"ERROR""#), "the watch failed: {event}");
-                    field(event, "resourceVersion").clone_into(&mut version);
-                    if event.contains(mark) {
-                        marked.entry(field(event, "name").into()).or_insert((Instant::now(), event.into()));
-                    }
-                }
-            }
+/// The sidecars' requests so far. Those that are still open, such as the informers' watches, count once.
+async fn requests(world: &World) -> Result<usize> {
+    until_quiet(world).await?;
+    let audit = world.plane.audit(&world.name)?;
+    Ok(audit.iter().map(|request| text(&request["auditID"])).collect::<HashSet<_>>().len())
+}
+
+/// Each claim is created once the one before has its PV.
+pub async fn one_at_a_time(sides: &[(Side, Binaries)], figures: &mut Figures) -> Result<()> {
+    const CLAIMS: usize = 200;
+    for (side, binaries) in sides {
+        let (world, _sidecars) = set_up(binaries, NO_LIMIT).await?;
+        let mut waits = Vec::new();
+        for number in 0..CLAIMS {
+            let name = format!("alone-{number}");
+            let create = async |_| Ok((Instant::now(), world.claim(&name, json!({})).await?));
+            let (claims, volumes) = phase(&world.api, "PersistentVolume", &format!("{name:?}"), 1, create).await?;
+            waits.extend(volumes.into_values().map(|(seen, _)| seen - claims[0].0));
+            world.bound(&claims[0].1).await?;
         }
-        Ok(marked)
-    };
-    tokio::time::timeout(PHASE_LIMIT, async { tokio::try_join!(many(count, act), watch) })
-        .await
-        .with_context(|| format!("waiting for {mark}"))?
-}
-
-/// The first string field of that name in compact JSON.
-fn field<'a>(json: &'a str, name: &str) -> &'a str {
-    json.split_once(&format!("\"{name}\":\"")).and_then(|(_, rest)| rest.split('"').next()).unwrap_or_default()
-}
-
-/// Waits until the last events have been written.
-pub async fn until_quiet(world: &World) -> Result<()> {
-    let size = || anyhow::Ok(world.plane.folder.join("audit.jsonl").metadata()?.len());
-    let mut last = 0;
-    while std::mem::replace(&mut last, size()?) != last {
-        tokio::time::sleep(Duration::from_secs(3)).await;
+        waits.sort_unstable();
+        for percentile in [50, 99] {
+            let wait = waits[CLAIMS * percentile / 100].as_secs_f64() * 1000.;
+            figures.note(*side, &format!("One volume alone: claim to PV, p{percentile}"), wait, "ms")?;
+        }
     }
     Ok(())
-}
-
-/// The requests for volumes, and those for the journal.
-async fn requests(world: &World) -> Result<(usize, usize)> {
-    until_quiet(world).await?;
-    let is_work = |request: &Value| !["list", "watch"].contains(&text(&request["verb"]));
-    let resources: Vec<_> = world
-        .plane
-        .audit(&world.name)?
-        .into_iter()
-        .filter(is_work)
-        .map(|mut request| request["objectRef"]["resource"].take())
-        .collect();
-    let count = |names: &[&str]| resources.iter().filter(|resource| names.contains(&text(resource))).count();
-    Ok((count(&["persistentvolumes", "persistentvolumeclaims", "volumeattachments", "events"]), count(&["leases"])))
 }

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use http::Method;
 use outrigger_e2e::{
-    api::{Object, merged},
+    api::{Object, text},
     binaries::Binaries,
     cluster::Plane,
     process::cpu_seconds,
@@ -16,10 +17,13 @@ use outrigger_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::figures::{Figures, Side};
+use crate::{
+    figures::{Figures, Side, real},
+    lists,
+    volumes::{add_node, add_pair, add_volume, pending_claim},
+};
 
-const VOLUMES_PER_NODE: usize = 10;
-const OTHER_DRIVER: &str = "other.outrigger.test";
+const DELETES: u32 = 100;
 const IDLE_TIME: Duration = Duration::from_secs(15);
 /// The size at which the slower measurements are made too.
 const CLOSE_LOOK: usize = 10_000;
@@ -45,6 +49,7 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             many(1000.min(size - first), async |offset| add_volume(&world, &key, first + offset).await).await?;
         }
         loaded = size;
+        let is_largest = counts.last() == Some(&size);
         for (side, binaries) in sides {
             world.binaries = binaries.clone();
             let mut note =
@@ -54,8 +59,11 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             for round in 0..STARTS {
                 sidecars.clear();
                 let api_server_before = cpu_seconds(world.plane.api_server_id())?;
-                let time = serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?;
-                note("Start to first result, summed", time.as_secs_f64(), "s")?;
+                let times = serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?;
+                note("Start to first result, summed", times.iter().sum(), "s")?;
+                for (role, time) in Role::ALL.into_iter().zip(times).filter(|_| size >= CLOSE_LOOK) {
+                    note(&format!("In that, {}", role.program()), time, "s")?;
+                }
                 note("In that, the controllers' CPU", total_cpu(&sidecars)?, "s")?;
                 note(
                     "In that, the API server's CPU",
@@ -66,7 +74,7 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             note("Peak memory of the controllers", total(&sidecars, "VmHWM")?, "MiB")?;
             delete_one(&world, &key, &name).await?;
             note("The same after a delete", total(&sidecars, "VmHWM")?, "MiB")?;
-            for (role, sidecar) in Role::ALL.into_iter().zip(&sidecars).filter(|_| counts.last() == Some(&size)) {
+            for (role, sidecar) in Role::ALL.into_iter().zip(&sidecars).filter(|_| is_largest) {
                 note(&format!("Of that, {}", role.program()), sidecar.mebibytes("VmHWM")?, "MiB")?;
             }
             if size == CLOSE_LOOK {
@@ -74,7 +82,15 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
                 tokio::time::sleep(IDLE_TIME).await;
                 note("Idle CPU", (total_cpu(&sidecars)? - before) * 1000. / IDLE_TIME.as_secs_f64(), "ms/s")?;
             }
+            if is_largest {
+                let (time, lists) = delete_in_turn(&world, &key, &name).await?;
+                note(&format!("Each of {DELETES} deletes in turn"), time.as_secs_f64(), "s")?;
+                note("In those, whole lists of attachments", real(lists), "")?;
+            }
             drop(sidecars);
+            if is_largest {
+                note("Leaders killed to standbys' results", fail_over(&world, &key, &name).await?.as_secs_f64(), "s")?;
+            }
             if *side == Side::Ours {
                 note("Peak memory of one node's provisioner", on_one_node(&world, &key, size).await?, "MiB")?;
             }
@@ -83,7 +99,7 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             }
         }
     }
-    Ok(())
+    lists::measure(&world, loaded, figures).await
 }
 
 fn total(sidecars: &[Sidecar], field: &str) -> Result<f64> {
@@ -94,94 +110,83 @@ fn total_cpu(sidecars: &[Sidecar]) -> Result<f64> {
     sidecars.iter().map(|sidecar| cpu_seconds(sidecar.id())).sum()
 }
 
-async fn add_node(world: &World, key: &str, number: usize) -> Result<()> {
-    let (name, host) = (format!("n{number}"), world.own(&format!("n{number}")));
-    let labels =
-        json!({key: name, "kubernetes.io/hostname": host, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"});
-    world.api.create("Node", &host, json!({"metadata": {"labels": labels}})).await?;
-    world.csi_node(&name, &[key]).await.map(drop)
-}
+/// A result that a controller owes: the object, the field, and the value that the field is to get.
+type Owed = (Object, &'static str, Value);
 
-/// A bound PV and its claim. Gives both.
-pub async fn add_pair(world: &World, key: &str, name: &str, driver: &str, node: &str) -> Result<(Object, Object)> {
-    let (api, volume_name) = (&world.api, format!("pvc-{:036x}", fastrand::u128(..)));
-    let marks = json!({"pv.kubernetes.io/bind-completed": "yes", "volume.kubernetes.io/storage-provisioner": driver});
-    let spec = json!({"storageClassName": world.own("class"), "accessModes": ["ReadWriteOnce"]});
-    let claim = json!({"metadata": {"annotations": marks}, "spec": {"volumeName": volume_name}});
-    let claim = world.claim(name, claim).await?;
-    let stored = claim
-        .patch_status(json!({"phase": "Bound", "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}}))
-        .await?;
-
-    let finalizers = [
-        "external-provisioner.volume.kubernetes.io/finalizer".into(),
-        format!("external-attacher/{}", driver.replace('.', "-")),
-    ];
-    let affinity = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": [node]}]}]}});
-    let own = json!({
-        "capacity": {"storage": "1Gi"},
-        "claimRef": {"kind": "PersistentVolumeClaim", "namespace": world.name, "name": name, "uid": stored["metadata"]["uid"]},
-        "csi": {"driver": driver, "volumeHandle": format!("id-{volume_name}"), "fsType": "ext4", "volumeAttributes": {"pool": "main"}},
-        "nodeAffinity": affinity,
-        "persistentVolumeReclaimPolicy": "Delete",
-    });
-    let metadata = json!({"annotations": {"pv.kubernetes.io/provisioned-by": driver}, "finalizers": finalizers});
-    let volume =
-        api.create("PersistentVolume", &volume_name, json!({"metadata": metadata, "spec": merged(spec, own)})).await?;
-    volume.patch_status(json!({"phase": "Bound"})).await?;
-    Ok((claim, volume))
-}
-
-/// With its claim, its attachment and its pod, and for every tenth a node.
-async fn add_volume(world: &World, key: &str, number: usize) -> Result<()> {
-    let (name, node) = (format!("data-{number}"), format!("n{}", number / VOLUMES_PER_NODE));
-    let driver = if number.is_multiple_of(2) { world.driver_name() } else { OTHER_DRIVER.into() };
-    if number > 0 && number.is_multiple_of(VOLUMES_PER_NODE) {
-        add_node(world, key, number / VOLUMES_PER_NODE).await?;
-    }
-    let (_, volume) = add_pair(world, key, &name, &driver, &node).await?;
-    let metadata = json!({
-        "annotations": {"csi.alpha.kubernetes.io/node-id": format!("id-{node}")},
-        "finalizers": [format!("external-attacher/{}", driver.replace('.', "-"))],
-    });
-    let spec =
-        json!({"attacher": driver, "nodeName": world.own(&node), "source": {"persistentVolumeName": volume.name}});
-    let attachment = world
-        .api
-        .create("VolumeAttachment", &format!("csi-{number:064x}"), json!({"metadata": metadata, "spec": spec}))
-        .await?;
-    attachment.patch_status(json!({"attached": true, "attachmentMetadata": {"devicePath": "/dev/sdb"}})).await?;
-    let container = json!({"name": "main", "image": "app:1", "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
-    let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
-    let pod = json!({"spec": {"nodeName": world.own(&node), "containers": [container], "volumes": volumes}});
-    world.api.create("Pod", &name, pod).await.map(drop)
-}
-
-async fn pending_claim(world: &World, name: &str, special: Value) -> Result<Object> {
-    let addressed =
-        json!({"metadata": {"annotations": {"volume.kubernetes.io/storage-provisioner": world.driver_name()}}});
-    world.future_volume(&world.claim(name, merged(addressed, special)).await?).await
-}
-
-/// Starts the controllers one after another, each with one request waiting. Gives the time until all were served.
-async fn serve_one_each(world: &World, key: &str, name: &str, sidecars: &mut Vec<Sidecar>) -> Result<Duration> {
+/// Makes one request for each controller.
+async fn request_one_each(world: &World, key: &str, name: &str) -> Result<[Owed; 3]> {
     let (claim, volume) = add_pair(world, key, name, &world.driver_name(), "n0").await?;
     world.driver.storage().add(&format!("id-{}", volume.name), 1 << 30)?;
     claim.patch(json!({"spec": {"resources": {"requests": {"storage": "2Gi"}}}})).await?;
-    let results = [
+    Ok([
         (pending_claim(world, &format!("{name}-new"), json!({})).await?, "/kind", json!("PersistentVolume")),
         (world.attachment(name, &volume, "n0").await?, "/status/attached", json!(true)),
         (claim, "/status/capacity/storage", json!("2Gi")),
-    ];
-    let started = Instant::now();
-    for (role, (object, pointer, value)) in Role::ALL.into_iter().zip(results) {
-        sidecars.push(world.launch(role).await?.spawn()?);
-        while object.get().await?.is_none_or(|found| found.pointer(pointer) != Some(&value)) {
-            sidecars.iter().try_for_each(|sidecar| sidecar.ensure_running())?;
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+    ])
+}
+
+async fn until_served((object, pointer, value): Owed, sidecars: &[Sidecar]) -> Result<()> {
+    while object.get().await?.is_none_or(|found| found.pointer(pointer) != Some(&value)) {
+        sidecars.iter().try_for_each(|sidecar| sidecar.ensure_running())?;
+        tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    Ok(started.elapsed())
+    Ok(())
+}
+
+/// Starts the controllers one after another, each with one request waiting. Gives each one's time to serve it.
+async fn serve_one_each(world: &World, key: &str, name: &str, sidecars: &mut Vec<Sidecar>) -> Result<Vec<f64>> {
+    let mut times = Vec::new();
+    for (role, owed) in Role::ALL.into_iter().zip(request_one_each(world, key, name).await?) {
+        let started = Instant::now();
+        sidecars.push(world.launch(role).await?.spawn()?);
+        until_served(owed, sidecars).await?;
+        times.push(started.elapsed().as_secs_f64());
+    }
+    Ok(times)
+}
+
+/// Kills the three leaders at once, as the loss of their node would. Gives the time until each standby has served.
+async fn fail_over(world: &World, key: &str, name: &str) -> Result<Duration> {
+    let replicas = async |host| {
+        many(Role::ALL.len(), async |role| {
+            world.launch(Role::ALL[role]).await?.flags("--leader-election").on_host(host).start().await
+        })
+        .await
+    };
+    let leaders = replicas("leader").await?;
+    for owed in request_one_each(world, key, &format!("{name}-led")).await? {
+        until_served(owed, &leaders).await?;
+    }
+    let standbys = replicas("standby").await?;
+    // A standby counts a Lease's duration from when it first saw it, which must be before the leader's end.
+    tokio::time::sleep(IDLE_TIME).await;
+    leaders.iter().for_each(|leader| leader.kill());
+    let killed = Instant::now();
+    for owed in request_one_each(world, key, &format!("{name}-taken")).await? {
+        until_served(owed, &standbys).await?;
+    }
+    let time = killed.elapsed();
+    drop(standbys);
+    let leases = world.api.collection("Lease");
+    world.api.call(Method::DELETE, &leases, None).await?;
+    Ok(time)
+}
+
+/// Deletes volumes one after another. Gives the time for each, and how often all attachments were listed meanwhile.
+async fn delete_in_turn(world: &World, key: &str, name: &str) -> Result<(Duration, usize)> {
+    let whole_lists = || {
+        let is_whole = |request: &&Value| {
+            let (_, query) = text(&request["requestURI"]).split_once("/volumeattachments?").unwrap_or_default();
+            let is_probe = query.split('&').any(|part| ["limit=1", "limit=500"].contains(&part));
+            request["verb"] == "list" && !query.is_empty() && !is_probe && !query.contains("continue=")
+        };
+        anyhow::Ok(world.plane.audit(&world.name)?.iter().filter(is_whole).count())
+    };
+    let (before, started) = (whole_lists()?, Instant::now());
+    for number in 0..DELETES {
+        delete_one(world, key, &format!("{name}-turn-{number}")).await?;
+    }
+    Ok((started.elapsed() / DELETES, whole_lists()? - before))
 }
 
 /// Our provisioner lists the attachments only then.
@@ -215,7 +220,8 @@ async fn relist(world: &World) -> Result<f64> {
         };
         settle().await;
         steady += sidecar.mebibytes("VmRSS")?;
-        let listed = || proxy.seen(&["limit=10000"]).len() - proxy.seen(&["continue="]).len();
+        let whole = || proxy.seen(&["limit=10000"]).len() + proxy.seen(&["resourceVersion=0"]).len();
+        let listed = || whole() - proxy.seen(&["continue="]).len();
         let (lists, mut expired) = (listed(), std::collections::HashSet::new());
         proxy.judge(move |line| match line.split_once("?watch=true") {
             Some((resource, _)) if expired.insert(resource.to_owned()) => Verdict::Refuse(410),

@@ -3,8 +3,12 @@
 mod burst;
 mod figures;
 mod footprint;
+mod lists;
 mod node;
+mod replay;
 mod snapshots;
+mod volumes;
+mod watch;
 
 use std::path::PathBuf;
 
@@ -13,12 +17,12 @@ use outrigger_e2e::binaries::Binaries;
 
 use self::figures::{Figures, Side};
 
-const USAGE: &str = "usage: bench [--only=node,burst,churn,footprint,snapshots] [--volumes=5000,10000,50000] \
+const USAGE: &str = "usage: bench [--only=node,alone,burst,churn,footprint,snapshots] [--volumes=5000,10000,50000] \
     [--snapshots=2000,5000,20000] [--output=FOLDER]";
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (mut parts, mut counts) = ("node,burst,churn,footprint,snapshots".to_owned(), vec![5000, 10_000, 50_000]);
+    let (mut parts, mut counts) = ("node,alone,burst,churn,footprint,snapshots".to_owned(), vec![5000, 10_000, 50_000]);
     let mut snapshot_counts = vec![2000, 5000, 20_000];
     let mut output = PathBuf::from("target/bench");
     for argument in std::env::args().skip(1) {
@@ -43,6 +47,7 @@ async fn main() -> Result<()> {
     for part in parts.split(',') {
         match part {
             "node" => node::measure(&sides, &mut figures).await?,
+            "alone" => burst::one_at_a_time(&sides, &mut figures).await?,
             "burst" => burst::measure(&sides, &mut figures).await?,
             "churn" => burst::churn(&ours, &mut figures).await?,
             "footprint" => footprint::measure(&sides, &counts, &mut figures).await?,

@@ -10,9 +10,10 @@ use outrigger_e2e::{
 use serde_json::json;
 
 use crate::{
-    burst::{NO_LIMIT, phase, until_quiet},
+    burst::NO_LIMIT,
     figures::{Figures, Side, real},
-    footprint::add_pair,
+    volumes::add_pair,
+    watch::{DELETED, phase, until_quiet},
 };
 
 const BURST: usize = 100;
@@ -21,7 +22,6 @@ const SNAPSHOTS_PER_CLAIM: usize = 10;
 /// The start is timed this often, because one garbage collection in the API server can add a second.
 const STARTS: usize = 3;
 const READY: &str = r#""readyToUse":true"#;
-const DELETED: &str = r#"{"type":"DELETED""#;
 
 /// No part uses more snapshots than the largest of `counts`.
 pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut Figures) -> Result<()> {
