@@ -156,6 +156,12 @@ impl Proxy {
         seen.iter().filter(|(_, line)| parts.iter().all(|part| line.contains(part))).map(|(at, _)| *at).collect()
     }
 
+    /// The content types in which the API server has answered the requests that have `part`.
+    pub fn content_types(&self, part: &str) -> Vec<String> {
+        let answered = self.server.answered.lock();
+        answered.iter().filter(|(line, _)| line.contains(part)).map(|(_, content_type)| content_type.clone()).collect()
+    }
+
     /// Waits until at least `count` requests that have all of `parts` have arrived.
     pub async fn until_seen(&self, parts: &[&str], count: usize) -> Result<()> {
         wait::until(&format!("request {count} with {parts:?}"), || self.seen(parts).len() >= count).await

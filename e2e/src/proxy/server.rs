@@ -42,6 +42,8 @@ pub(super) struct Server {
     pub stream_limit: Mutex<u32>,
     pub connections: Mutex<CancellationToken>,
     pub seen: Mutex<Vec<(Instant, String)>>,
+    /// Each forwarded request, with the content type of its answer.
+    pub answered: Mutex<Vec<(String, String)>>,
 }
 
 /// Gives an acceptor for loopback, and its certificate in PEM.
@@ -68,6 +70,7 @@ impl Server {
             stream_limit: STREAM_LIMIT.into(),
             connections: Mutex::default(),
             seen: Mutex::default(),
+            answered: Mutex::default(),
         }
     }
 
@@ -136,8 +139,9 @@ impl Server {
         }
 
         let (mut head, body) = self.upstream.send(request).await?.into_parts();
-        let is_json =
-            head.headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
+        let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default();
+        let is_json = content_type.starts_with("application/json");
+        self.answered.lock().push((line.clone(), content_type.into()));
         let body = if is_watch && head.status.is_success() {
             answers::streamed(self.watches.clone().relay(line, body, is_json, rewrite))
         } else if let Some(mut rewrite) = rewrite {

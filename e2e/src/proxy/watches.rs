@@ -94,6 +94,7 @@ impl Relay {
             // A stalled watch does not show that it has ended or failed, either.
             self.watch.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await?;
             let Some(mut event) = read? else { return Ok(None) };
+            // In protobuf, the event's type follows one byte each for its key and its length.
             let type_starts_at = if self.is_json { r#"{"type":""#.len() } else { FRAME_LENGTH_BYTES + 2 };
             if *self.watches.drops_bookmarks.lock() && event[type_starts_at..].starts_with(b"BOOKMARK") {
                 continue;

@@ -53,7 +53,7 @@ async fn attaching(w: &World) -> Result<(Object, Object)> {
 }
 
 /// Gives `node` a new CSINode with this ID.
-async fn register(w: &World, node: &str, id: &str) -> Result<()> {
+pub async fn register(w: &World, node: &str, id: &str) -> Result<()> {
     let old = w.api.object("CSINode", &w.own(node));
     if old.get().await?.is_some() {
         old.delete_and_wait().await?;
@@ -71,7 +71,7 @@ async fn replace_machine(w: &World) -> Result<()> {
     marker.until_field("/status/attached", true).await.map(drop)
 }
 
-fn published_on(w: &World, volume: &str) -> Vec<String> {
+pub fn published_on(w: &World, volume: &str) -> Vec<String> {
     w.driver.storage().volumes[volume].published_on.iter().cloned().collect()
 }
 

@@ -37,6 +37,7 @@ mod election;
 mod endless_objects;
 mod etcd_restores;
 mod expanding;
+mod first_lists;
 mod fixtures;
 mod harness;
 mod installing;
@@ -114,6 +115,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         stalled_watches::ALL,
         etcd_restores::ALL,
         slow_secrets::ALL,
+        first_lists::ALL,
         stale_lists::ALL,
         refusals::ALL,
         endless_objects::ALL,

@@ -157,6 +157,14 @@ impl Reconciliation<'_> {
                 forced: self.forced,
                 ..Observed::of(&self.attachment, self.volume.as_deref())
             };
+            if !context.first_lists.initialized() && plan::needs_first_lists(observed, &self.progress) {
+                if context.term.unless_closing(context.first_lists.wait()).await.is_none() {
+                    return Ok(Flow::Stopped);
+                }
+                // What was read of the VolumeAttachment and its PV before the wait is out of date.
+                (self.volume, self.progress) = (context.volume_of(&self.attachment), Progress::default());
+                continue;
+            }
             let used_by_others = &context.used_by_others(observed);
             let step = plan::next(Observed { used_by_others, ..observed }, &self.progress, &context.settings);
             match self.carry_out(step.clone()).await? {

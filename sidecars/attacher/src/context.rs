@@ -13,6 +13,7 @@ use outrigger_common::{
     driver::{Capabilities, ControllerRpc},
     storage::{CsiNode, PersistentVolume},
 };
+use tokio::sync::SetOnce;
 
 use crate::{
     memory::Memory,
@@ -33,6 +34,8 @@ pub struct Context {
     pub volumes: Arc<Store<Arc<VolumeRecord>>>,
     /// The driver's ID for each node, from its CSINode.
     pub node_ids: Arc<Store<Key>>,
+    /// Set once the first lists of VolumeAttachments and PVs have ended.
+    pub first_lists: SetOnce<()>,
     pub attachment_queue: Arc<Queue>,
     pub volume_queue: Arc<Queue>,
     /// By the VolumeAttachment's name.
@@ -71,6 +74,7 @@ impl Context {
             attachments: attachments.indexed(AnyAttachment::index_keys).into(),
             volumes: volumes.into(),
             node_ids: node_ids.into(),
+            first_lists: SetOnce::new(),
             attachment_queue: queue("csi-attacher-va", "attachment"),
             volume_queue: queue("csi-attacher-pv", "release-volume"),
             memory: PerKey::default(),

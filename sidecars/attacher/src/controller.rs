@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Key, queue::Trigger, store::Change},
+    cluster::{
+        Key,
+        queue::Trigger,
+        store::{Change, Status},
+    },
     controller::{Driver, Term},
     driver::{Capabilities, ControllerRpc},
 };
@@ -25,15 +29,19 @@ pub async fn start(term: &Term, driver: &Driver, options: &Options, capabilities
     if context.settings.publishes {
         term.watch(&context.volumes, &context, volume_changed);
         term.watch(&context.node_ids, &context, node_changed);
-        context.volumes.ready().await;
         context.node_ids.ready_or_refused().await;
     }
-    context.attachments.ready().await;
-
+    // A plain attach reads its own VolumeAttachment and PV afresh, so it need not wait for the lists of the others.
     term.work(&context.attachment_queue, &context, attachment::reconcile);
+    context.attachments.ready().await;
+    if context.settings.publishes {
+        context.volumes.ready().await;
+    }
+
     term.work(&context.volume_queue, &context, volume_finalizer::reconcile);
     term.retry_on_recovery(&context.attachments, &context.attachment_queue);
     term.retry_on_recovery(&context.attachments, &context.volume_queue);
+    let _ = context.first_lists.set(());
     let queue = context.attachment_queue.clone();
     term.every(options.resync, move || queue.retry_parked_now());
     let lists_published_nodes =
@@ -95,6 +103,8 @@ fn volume_changed(context: &Context, Change { key, old, new }: &Change<Arc<Volum
     }
     let may_unblock = match old {
         Some(old) => old.uid != new.uid || old.csi != new.csi,
+        // A reconcile reads a PV that the first list has not reached, so that list ends no back-off.
+        None if context.volumes.status() == Status::Loading => false,
         // Another driver's PV enters the store through the reply to our own finalizer patch, which is no news.
         None => !new.protected || new_csi.is_some_and(|csi| *csi.settings.driver == *context.driver.name),
     };

@@ -58,14 +58,16 @@ pub async fn start(term: &Term, driver: &Driver, options: &Options, profile: &Pr
 
     term.watch(&this.context.claims, &this, Resizer::claim_changed);
     term.watch(&this.context.volumes, &this, Resizer::volume_changed);
-    this.context.claims.ready().await;
-    this.context.volumes.ready().await;
+    // A claim is enqueued again when its PV arrives, so the work need not wait for the end of either list.
     if let Some(expander) = &this.expander {
         expander.start();
     }
     if let Some(modifier) = &this.modifier {
         modifier.start();
     }
+    // The log says "Started" only once every claim has been seen.
+    this.context.claims.ready().await;
+    this.context.volumes.ready().await;
 }
 
 fn volume_store(driver: &Driver, profile: &Profile) -> Store<VolumeRecord> {

@@ -10,7 +10,7 @@ mod volume_finalizer;
 mod world;
 
 pub use self::{
-    attachment::{is_due, next},
+    attachment::{is_due, needs_first_lists, next},
     observed::{InUse, Observed, Settings},
     step::{Problem, Progress, Publication, Step},
     volume_finalizer::{awaits_finalizer_removal, may_remove_finalizer},
