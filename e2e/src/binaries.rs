@@ -17,7 +17,7 @@ const FOLDER_VARIABLE: &str = "OUTRIGGER_BINARIES";
 const UPSTREAM_VARIABLE: &str = "OUTRIGGER_UPSTREAM";
 
 /// Runs the life cycle against a driver that is not ours: kubernetes-csi's `hostpathplugin`, then the programs that
-/// it calls (`mount` and `umount`), separated as in `PATH`.
+/// it calls (`mount`, `umount`, `tar` and `gzip`), separated as in `PATH`.
 const DRIVER_VARIABLE: &str = "OUTRIGGER_HOSTPATH_DRIVER";
 
 pub const SIDECARS: [&str; 7] = [

@@ -30,11 +30,7 @@ pub async fn serve_one_life(world: &World, narrator: &mut Narrator<impl FnMut(&s
     let live = async {
         pod.until("the driver's pod to be ready", is_ready).await?;
         life_cycle::on_node(world, narrator).await?;
-        // The snapshot's steps look into the test driver's folders.
-        if hostpath_programs().is_empty() {
-            snapshot_life::on_node(world, narrator).await?;
-        }
-        anyhow::Ok(())
+        snapshot_life::on_node(world, narrator).await
     };
     let outcome = live.await;
     let mut metrics = Vec::new();

@@ -126,5 +126,7 @@ async fn grow(claim: &Object) -> Result<Value> {
 
 /// How many volumes and snapshots there are, whichever driver made them.
 pub fn stored(world: &World) -> usize {
-    fs::read_dir(world.storage_folder()).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir()).count()
+    let paths = fs::read_dir(world.storage_folder()).into_iter().flatten().flatten().map(|entry| entry.path());
+    // The hostpath driver keeps a snapshot as an archive, and all else is a folder.
+    paths.filter(|path| path.is_dir() || path.extension().is_some_and(|extension| extension == "snap")).count()
 }

@@ -86,7 +86,7 @@ async fn live(
     Ok(())
 }
 
-/// Where the test driver keeps the file of a claim's volume.
+/// Where the driver keeps the file of a claim's volume.
 async fn greeting_of(world: &World, claim: &Object) -> Result<PathBuf> {
     let volume = world.bound(claim).await?.read().await?;
     Ok(world.storage_folder().join(text(&volume["spec"]["csi"]["volumeHandle"])).join("greeting"))

@@ -22,7 +22,7 @@ scenarios! {
 }
 
 const LEASE_SECONDS: u64 = 8;
-const BRISK: &str =
+pub const BRISK: &str =
     "--leader-election-lease-duration=8s --leader-election-renew-deadline=6s --leader-election-retry-period=1s";
 const LEADS: &str = "leader_election_master_status";
 

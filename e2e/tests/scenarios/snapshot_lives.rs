@@ -5,7 +5,7 @@ use std::fs;
 use outrigger_e2e::roles::Role::{SnapshotController, Snapshotter};
 use outrigger_proto::csi::{CreateSnapshotRequest, DeleteSnapshotRequest};
 
-use crate::{prelude::*, snapshot_fixtures::*};
+use crate::{election::BRISK, prelude::*, snapshot_fixtures::*};
 
 scenarios! {
     same: [
@@ -15,6 +15,7 @@ scenarios! {
     differs: [
         one_life_takes_at_most_25_requests_and_2_calls @ Alone,
         a_snapshot_lives_under_roles_that_may_only_update_a_status @ Alone,
+        each_pair_of_ours_and_upstreams_takes_over_from_the_last @ Alone @ WithUpstream,
     ],
 }
 
@@ -52,6 +53,35 @@ async fn a_snapshot_lives_under_roles_that_may_only_update_a_status(w: &mut Worl
     snapshot.until_field("/status/readyToUse", true).await?;
     snapshot.delete_and_wait().await?;
     wait::until("the snapshot to be deleted", || w.driver.storage().snapshots.is_empty()).await
+}
+
+/// Each pair takes a snapshot, and deletes the one that the pair before it took.
+async fn each_pair_of_ours_and_upstreams_takes_over_from_the_last(w: &mut World) -> Result<()> {
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    prepare(w).await?;
+    let start = async |role, host: &str| {
+        let binaries = if host == "go" { w.binaries.upstreams().unwrap() } else { w.binaries.clone() };
+        let flags = format!("--leader-election {BRISK} {QUICK_RETRIES}");
+        w.launch(role).await?.instead(&binaries).on_host(host).flags(&flags).start().await
+    };
+    let roles = [SnapshotController, Snapshotter];
+    let snapshotters_lease = format!("external-snapshotter-leader-{}", w.driver_name().replace('.', "-"));
+    let leases = ["snapshot-controller-leader", &snapshotters_lease].map(|name| w.api.object("Lease", name));
+    let mut leaders = [start(roles[0], "go").await?, start(roles[1], "go").await?];
+    let mut previous = w.snapshot("first", "data", json!({})).await?;
+    previous.until_field("/status/readyToUse", true).await?;
+
+    for (turn, (index, host)) in [(0, "rust"), (1, "rust"), (0, "go"), (1, "go")].into_iter().enumerate() {
+        let standby = start(roles[index], host).await?;
+        assert_ne!(leases[index].read().await?["spec"]["holderIdentity"], host);
+        std::mem::replace(&mut leaders[index], standby).terminate().await?;
+        leases[index].until_field("/spec/holderIdentity", host).await?;
+        let snapshot = w.snapshot(&format!("turn-{turn}"), "data", json!({})).await?;
+        snapshot.until_field("/status/readyToUse", true).await?;
+        std::mem::replace(&mut previous, snapshot).delete_and_wait().await?;
+        wait::until("only the newest snapshot to remain", || w.driver.storage().snapshots.len() == 1).await?;
+    }
+    Ok(())
 }
 
 async fn a_group_is_taken_and_deleted_as_one(w: &mut World) -> Result<()> {
