@@ -100,7 +100,7 @@ pub trait Object: DeserializeOwned {
     fn meta(&self) -> &ObjectMeta;
 }
 
-/// Implements [`Object`] for a struct with a `metadata` field. One that has [`tags!`](crate::tags) names its [`Accept`].
+/// Implements [`Object`] for a struct with a `metadata` field. An [`Accept`] needs [`tags!`](crate::tags) for it.
 #[macro_export]
 macro_rules! object {
     ($type:ty, $kind:expr $(, Accept::$accept:ident)?) => {

@@ -1,7 +1,4 @@
-//! Reads slim records from protobuf, with prost's wire primitives.
-//!
-//! prost's derive would need a second, untyped copy of each record: the API sends its enums and versions as strings, and
-//! some of our fields have k8s-openapi's types. So a record lists its tags with [`tags!`](crate::tags) instead.
+//! Reads slim records from protobuf, with prost's wire primitives. A record lists its tags with [`tags!`](crate::tags).
 
 use std::collections::BTreeMap;
 
@@ -110,6 +107,7 @@ pub trait Decode: Sized {
 /// without a field is skipped. `inlined` names a message of its own whose fields JSON shows in the struct itself.
 ///
 /// The API server writes a Go field that is no pointer even when it is empty, so only a pointer may be an `Option`.
+/// A time is the exception: an empty one reads as `None`.
 #[macro_export]
 macro_rules! tags {
     ($type:path { $($field:ident: $tag:literal),* $(,)? }
@@ -203,10 +201,10 @@ impl<T: Decode> Decode for Vec<T> {
 #[derive(Default)]
 struct MapEntry {
     key: String,
-    text: String,
+    value: String,
 }
 
-tags!(MapEntry { key: 1, text: 2 });
+tags!(MapEntry { key: 1, value: 2 });
 
 impl Decode for BTreeMap<String, String> {
     fn decode(value: Value) -> Result<Self, Error> {
@@ -216,8 +214,8 @@ impl Decode for BTreeMap<String, String> {
     }
 
     fn merge(&mut self, value: Value) -> Result<(), Error> {
-        let MapEntry { key, text } = MapEntry::decode(value)?;
-        self.insert(key, text);
+        let MapEntry { key, value } = MapEntry::decode(value)?;
+        self.insert(key, value);
         Ok(())
     }
 }

@@ -19,7 +19,7 @@ pub struct Program {
     pub about: &'static str,
     /// How its command line treats an argument that is not a flag.
     pub stray_word: StrayWord,
-    /// The program's own crate, whose log lines show beside the engine's: `module_path!()` in its `main.rs`.
+    /// The program's own crate, whose log lines show beside the engine's: `module_path!()` at its root.
     pub log_target: &'static str,
     /// The program's metrics, and those of the parts of the engine that it uses.
     pub metrics: &'static [&'static [metrics::Family]],

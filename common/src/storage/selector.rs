@@ -46,7 +46,7 @@ pub struct SelectorTerm {
 
 crate::tags!(SelectorTerm { match_expressions: 1 });
 
-/// A condition on one label of a node.
+/// A condition on one label.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[expect(missing_docs, reason = "the fields are those of the Kubernetes API")]

@@ -46,13 +46,15 @@ pub struct Repairer {
     encoder: Encoder<'static>,
 }
 
-impl Repairer {
-    pub fn new() -> Self {
+impl Default for Repairer {
+    fn default() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(MAX_TABLE);
         Self { input: Vec::new(), has_passed_preface: false, unfinished: None, decoder, encoder: Encoder::new() }
     }
+}
 
+impl Repairer {
     pub fn push(&mut self, bytes: &[u8]) {
         self.input.extend_from_slice(bytes);
     }
@@ -138,7 +140,7 @@ mod tests {
 
     /// Everything after the preface, as the server gets it.
     fn repair(frames: &[u8], chunk: usize) -> Result<Vec<Vec<u8>>, Malformed> {
-        let (mut repairer, mut pieces) = (Repairer::new(), Vec::new());
+        let (mut repairer, mut pieces) = (Repairer::default(), Vec::new());
         for chunk in [PREFACE, frames].concat().chunks(chunk) {
             repairer.push(chunk);
             while let Some(piece) = repairer.pop()? {
@@ -152,7 +154,7 @@ mod tests {
 
     #[test]
     fn what_is_too_large_or_out_of_order_is_refused() {
-        let mut repairer = Repairer::new();
+        let mut repairer = Repairer::default();
         repairer.push(b"GET / HTTP/1.1");
         assert_eq!(repairer.pop(), Err(Malformed::Preface));
 

@@ -87,7 +87,7 @@ impl Service {
 
 /// Copies the client's bytes to the server, with each `:authority` repaired.
 async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    let (mut repairer, mut chunk) = (Repairer::new(), vec![0; CHUNK]);
+    let (mut repairer, mut chunk) = (Repairer::default(), vec![0; CHUNK]);
     loop {
         let length = timeout(IDLE_LIMIT, from.read(&mut chunk)).await??;
         if length == 0 {

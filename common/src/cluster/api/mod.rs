@@ -18,6 +18,8 @@ mod tests;
 mod verbs;
 mod wire;
 
+#[cfg(feature = "testing")]
+pub use self::wire::{Format, ListDecoder, WatchDecoder};
 pub use self::{
     client::Api,
     connect::Credentials,

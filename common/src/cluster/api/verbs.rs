@@ -11,7 +11,7 @@ use super::{
     request::{Patch, Request, Selector, Subresource},
     wire::Encoded,
 };
-use crate::cluster::{Key, Kind, Object, ResourceVersion, object::Scope};
+use crate::cluster::{Accept, Key, Kind, Object, ResourceVersion, object::Scope};
 
 const MAX_CONFLICTS: u32 = 10;
 
@@ -79,7 +79,7 @@ impl Api {
         change: impl Fn(&mut Value) -> bool,
     ) -> Result<Option<Encoded<'static>>, ApiError> {
         retry_on_conflict(|| async {
-            let Some(current) = self.get_raw(kind, key).await? else { return Ok(None) };
+            let Some(current) = self.accepting(Accept::Json).get_raw(kind, key).await? else { return Ok(None) };
             let mut object = Value::Object(current.decode()?);
             if !change(&mut object) {
                 return Ok(Some(current));
@@ -106,7 +106,7 @@ impl Api {
             Err(error) if error.lacks_permission() => {}
             outcome => return unless_not_found(outcome),
         }
-        let Some(current) = self.get_raw(kind, key).await? else { return Ok(None) };
+        let Some(current) = self.accepting(Accept::Json).get_raw(kind, key).await? else { return Ok(None) };
         let mut object = Value::Object(current.decode()?);
         // A `resourceVersion` or a UID in the patch replaces the object's, and so still guards the write.
         json_patch::merge(&mut object, patch);

@@ -180,7 +180,7 @@ fn a_pv_with_every_source() {
 }
 
 #[test]
-fn flags_are_not_taken_for_each_other() {
+fn a_partition_is_not_taken_for_read_only() {
     let aws =
         core::AwsElasticBlockStoreVolumeSource { partition: Some(3), read_only: Some(false), ..Default::default() };
     assert_same::<AwsDisk>(&aws, json!({"partition": 3}));

@@ -48,7 +48,7 @@ pub async fn add_pair(world: &World, key: &str, name: &str, driver: &str, node: 
     Ok((claim, volume))
 }
 
-/// With its claim, its attachment and its pod, and for every tenth a node.
+/// Adds a PV with its claim, its attachment and its pod. Every tenth also gets a new node.
 pub async fn add_volume(world: &World, key: &str, number: usize) -> Result<()> {
     let (name, node) = (format!("data-{number}"), format!("n{}", number / VOLUMES_PER_NODE));
     let driver = if number.is_multiple_of(2) { world.driver_name() } else { OTHER_DRIVER.into() };

@@ -16,8 +16,8 @@ use outrigger_e2e::{
 pub const DELETED: &str = r#"{"type":"DELETED""#;
 const PHASE_LIMIT: Duration = Duration::from_mins(10);
 
-/// Runs `act` for each volume, and watches `kind` until that many objects have shown `mark`. Gives when each did, and
-/// its event. The events are searched and not parsed, so that the harness takes little of the machine.
+/// Runs `act` for each volume, and watches `kind` until that many objects have shown `mark`. Gives the results of
+/// `act`, and each object's event with its time. Events are searched and not parsed, to take little of the machine.
 pub async fn phase<T>(
     api: &Api,
     kind: &str,

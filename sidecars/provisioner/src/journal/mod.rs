@@ -9,7 +9,7 @@ mod tests;
 mod writer;
 
 pub use self::{
-    format::{Entry, Shard, proof},
+    format::{Draft, Entry, Shard, proof},
     state::{EntryView, Recorded},
     writer::Journal,
 };

@@ -23,7 +23,9 @@ const METADATA: u32 = 1;
 /// The encoding that a reply has, whichever was asked for. Custom resources and some proxies give only JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// Also stands for any content type that is not protobuf.
     Json,
+    /// Kubernetes' own framing around protobuf messages.
     Protobuf,
 }
 

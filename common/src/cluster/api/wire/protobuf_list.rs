@@ -26,15 +26,15 @@ pub struct ProtobufList {
     buffer: BytesMut,
     has_prefix: bool,
     /// How much of the envelope's `raw` field is still to come. Zero outside it.
-    left_in_list: usize,
-    is_list: bool,
+    left_in_raw: usize,
+    has_list_kind: bool,
     meta: ListMeta,
 }
 
 /// The start of a field.
 struct Header {
     tag: u32,
-    size: usize,
+    header_size: usize,
     content_size: usize,
 }
 
@@ -50,38 +50,38 @@ impl ProtobufList {
             }
             self.has_prefix = true;
         }
-        while let Some(Header { tag, size, content_size }) = header(&self.buffer)? {
-            let is_in_list = self.left_in_list > 0;
-            if !is_in_list && tag == ENVELOPE_RAW {
-                self.left_in_list = content_size;
-                self.buffer.advance(size);
+        while let Some(Header { tag, header_size, content_size }) = header(&self.buffer)? {
+            let is_in_raw = self.left_in_raw > 0;
+            if !is_in_raw && tag == ENVELOPE_RAW {
+                self.left_in_raw = content_size;
+                self.buffer.advance(header_size);
                 continue;
             }
             check_size(content_size)?;
-            let end = size + content_size;
-            if is_in_list && end > self.left_in_list {
+            let end = header_size + content_size;
+            if is_in_raw && end > self.left_in_raw {
                 return Err(malformed("has a field that overruns it"));
             }
-            let Some(content) = self.buffer.get(size..end) else { break };
-            match (is_in_list, tag) {
+            let Some(content) = self.buffer.get(header_size..end) else { break };
+            match (is_in_raw, tag) {
                 (false, ENVELOPE_TYPE) => {
-                    self.is_list = Value::Bytes(content).field(TYPE_KIND)?.bytes()?.ends_with(b"List");
+                    self.has_list_kind = Value::Bytes(content).field(TYPE_KIND)?.bytes()?.ends_with(b"List");
                 }
                 (true, LIST_METADATA) => self.meta = ListMeta::decode(Value::Bytes(content))?,
                 (true, LIST_ITEMS) => each(content),
                 _ => {}
             }
-            self.left_in_list = self.left_in_list.saturating_sub(end);
+            self.left_in_raw = self.left_in_raw.saturating_sub(end);
             self.buffer.advance(end);
         }
         Ok(())
     }
 
     pub fn finish(self) -> Result<ListMeta, ApiError> {
-        if self.left_in_list > 0 || !self.buffer.is_empty() {
+        if self.left_in_raw > 0 || !self.buffer.is_empty() {
             return Err(malformed("was cut short"));
         }
-        if !self.is_list || self.meta.resource_version == ResourceVersion::default() {
+        if !self.has_list_kind || self.meta.resource_version == ResourceVersion::default() {
             return Err(malformed("lacks its kind or its resourceVersion"));
         }
         Ok(self.meta)
@@ -93,11 +93,12 @@ fn header(buffer: &[u8]) -> Result<Option<Header>, ApiError> {
     let mut rest = buffer;
     let (tag, content_size) = match decode_key(&mut rest).and_then(|key| Ok((key, decode_varint(&mut rest)?))) {
         Ok(((tag, WireType::LengthDelimited), length)) => (tag, length.try_into().unwrap_or(usize::MAX)),
+        // The known fields are all messages, so only a newer one may be a number.
         Ok(((tag, WireType::Varint), _)) if tag > LIST_ITEMS => (tag, 0),
         Err(_) if buffer.len() < MAX_HEADER_BYTES => return Ok(None),
         Ok(_) | Err(_) => return Err(malformed("has a malformed field")),
     };
-    Ok(Some(Header { tag, size: buffer.len() - rest.len(), content_size }))
+    Ok(Some(Header { tag, header_size: buffer.len() - rest.len(), content_size }))
 }
 
 fn malformed(problem: &str) -> ApiError {

@@ -1,0 +1,105 @@
+//! Creates volumes for claims, and deletes them once they are released.
+//!
+//! This is a library only so that the fuzz targets can reach its parsers.
+
+mod audit;
+mod capacity;
+mod context;
+mod create;
+mod delete;
+mod digest;
+mod intent;
+mod journal;
+mod metrics;
+mod nodes;
+mod options;
+mod orphan;
+mod protection;
+mod provisioner;
+mod records;
+mod scope;
+mod segment_index;
+#[cfg(test)]
+mod simulation;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use outrigger_common::{
+    cluster::{self, Object, api::Access},
+    controller::{self, Driver, Sidecar, Term},
+    driver::{self, Capabilities, Connection},
+    process::{self, Fatal, Program, flags::StrayWord},
+    storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
+};
+use outrigger_proto::csi::NodeGetInfoRequest;
+
+pub use self::{
+    journal::{Draft, Shard},
+    options::Options,
+};
+use crate::{
+    intent::topology::Segment,
+    nodes::LocalNode,
+    options::Environment,
+    provisioner::{Config, Profile},
+};
+
+const PROGRAM: Program = Program {
+    name: "csi-provisioner",
+    about: "Creates a CSI driver's volumes for PersistentVolumeClaims, and deletes them once they are released.",
+    stray_word: StrayWord::IsSkipped,
+    log_target: module_path!(),
+    metrics: &[driver::METRICS, cluster::METRICS, metrics::METRICS],
+};
+
+impl Sidecar for Config {
+    type Profile = Profile;
+
+    const PROGRAM: &str = PROGRAM.name;
+    const STARTUP_EXIT_CODE: u8 = 255;
+
+    fn options(&self) -> &controller::Options {
+        &self.options.common
+    }
+
+    fn driver_options(&self) -> &driver::Options {
+        &self.options.driver
+    }
+
+    fn lease_name(&self, driver: &str) -> String {
+        driver.into()
+    }
+
+    fn event_source(&self, driver: &str, host: &str) -> Option<String> {
+        let hex = |digits| (0..digits).map(|_| fastrand::digit(16)).collect::<String>();
+        Some(format!("{driver}_{host}_{}", [8, 4, 4, 4, 12].map(hex).join("-")))
+    }
+
+    fn needs(&self, _: &Profile) -> Vec<Access> {
+        let listed = [PersistentVolumeClaim::KIND, PersistentVolume::KIND, StorageClass::KIND];
+        let lists = listed.into_iter().map(|kind| Access::new("list", kind));
+        lists.chain([Access::new("create", PersistentVolume::KIND)]).collect()
+    }
+
+    async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
+        let capabilities = Capabilities::ask(driver).await.map_err(Self::startup_failure)?;
+        let Some(name) = &self.environment.node else { return Ok(Profile { capabilities, local: None }) };
+        let info =
+            driver.call(NodeGetInfoRequest {}).await.context("NodeGetInfo failed").map_err(Self::startup_failure)?;
+        let segment = info.accessible_topology.map(|topology| Segment::from(topology.segments));
+        Ok(Profile { capabilities, local: Some(LocalNode { name: name.clone(), segment }) })
+    }
+
+    async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
+        provisioner::start(term, driver, self, profile).await.map_err(Self::startup_failure)
+    }
+}
+
+pub fn run() -> ExitCode {
+    process::run(&PROGRAM, Options::read, async |options, shutdown| {
+        let environment = Environment::read(&options).map_err(Config::startup_failure)?;
+        let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
+        controller::run_sidecar(Config { options, environment, instance }, shutdown).await
+    })
+}
