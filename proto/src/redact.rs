@@ -14,45 +14,52 @@ pub trait Redact {
 
     /// Returns the message's secrets, so that they can be removed from an error that quotes them.
     fn secret_values(&self) -> Vec<String> {
-        Fields::of(self).secrets
+        let mut secrets = Vec::new();
+        self.visit(&mut Fields::Secrets(&mut secrets));
+        secrets
     }
 }
 
-/// A message's fields as they may be logged, and the secrets that were left out.
-#[derive(Default)]
-pub struct Fields {
-    shown: Map<String, Value>,
-    secrets: Vec<String>,
+/// What a walk through a message collects.
+pub enum Fields<'a> {
+    /// The fields as they may be logged.
+    Shown(&'a mut Map<String, Value>),
+    /// Only the secrets. Every call needs them, and a request can name thousands of nodes, so nothing else is copied.
+    Secrets(&'a mut Vec<String>),
 }
 
-impl Fields {
-    fn of(message: &(impl Redact + ?Sized)) -> Self {
-        let mut fields = Self::default();
-        message.visit(&mut fields);
-        fields
-    }
-
+impl Fields<'_> {
     pub(crate) fn json(message: &dyn Redact) -> Value {
-        Value::Object(Self::of(message).shown)
+        let mut shown = Map::new();
+        message.visit(&mut Fields::Shown(&mut shown));
+        Value::Object(shown)
     }
 
     pub(crate) fn plain(&mut self, name: &str, value: &dyn Field) {
-        if !value.is_unset() {
-            self.shown.insert(name.into(), value.show(&mut self.secrets));
+        match self {
+            Self::Shown(_) if value.is_unset() => {}
+            Self::Shown(shown) => {
+                shown.insert(name.into(), value.show());
+            }
+            Self::Secrets(secrets) => value.find_secrets(secrets),
         }
     }
 
     pub(crate) fn named<E: TryFrom<i32> + Debug>(&mut self, name: &str, number: i32) {
-        if number != 0 {
-            let shown = E::try_from(number).map_or(number.into(), |known| format!("{known:?}").into());
-            self.shown.insert(name.into(), shown);
+        if let Self::Shown(shown) = self
+            && number != 0
+        {
+            shown.insert(name.into(), E::try_from(number).map_or(number.into(), |known| format!("{known:?}").into()));
         }
     }
 
     pub(crate) fn secret(&mut self, name: &str, value: &(impl Field + Sensitive)) {
-        if !value.is_unset() {
-            self.shown.insert(name.into(), STRIPPED.into());
-            self.secrets.extend(value.texts().map(str::to_owned));
+        match self {
+            Self::Shown(_) if value.is_unset() => {}
+            Self::Shown(shown) => {
+                shown.insert(name.into(), STRIPPED.into());
+            }
+            Self::Secrets(secrets) => secrets.extend(value.texts().map(str::to_owned)),
         }
     }
 }
@@ -76,7 +83,8 @@ impl Sensitive for Vec<String> {
 
 pub(crate) trait Field {
     fn is_unset(&self) -> bool;
-    fn show(&self, secrets: &mut Vec<String>) -> Value;
+    fn show(&self) -> Value;
+    fn find_secrets(&self, secrets: &mut Vec<String>);
 }
 
 macro_rules! scalar_fields {
@@ -85,9 +93,10 @@ macro_rules! scalar_fields {
             fn is_unset(&self) -> bool {
                 *self == <$scalar>::default()
             }
-            fn show(&self, _: &mut Vec<String>) -> Value {
+            fn show(&self) -> Value {
                 serde_json::json!(self)
             }
+            fn find_secrets(&self, _: &mut Vec<String>) {}
         }
     )*};
 }
@@ -97,10 +106,11 @@ impl<M: Redact> Field for M {
     fn is_unset(&self) -> bool {
         false
     }
-    fn show(&self, secrets: &mut Vec<String>) -> Value {
-        let mut inner = Fields::of(self);
-        secrets.append(&mut inner.secrets);
-        Value::Object(inner.shown)
+    fn show(&self) -> Value {
+        Fields::json(self)
+    }
+    fn find_secrets(&self, secrets: &mut Vec<String>) {
+        self.visit(&mut Fields::Secrets(secrets));
     }
 }
 
@@ -108,8 +118,11 @@ impl<F: Field> Field for Option<F> {
     fn is_unset(&self) -> bool {
         self.is_none()
     }
-    fn show(&self, secrets: &mut Vec<String>) -> Value {
-        self.as_ref().map_or(Value::Null, |field| field.show(secrets))
+    fn show(&self) -> Value {
+        self.as_ref().map_or(Value::Null, Field::show)
+    }
+    fn find_secrets(&self, secrets: &mut Vec<String>) {
+        self.iter().for_each(|field| field.find_secrets(secrets));
     }
 }
 
@@ -117,8 +130,11 @@ impl<F: Field> Field for Vec<F> {
     fn is_unset(&self) -> bool {
         self.is_empty()
     }
-    fn show(&self, secrets: &mut Vec<String>) -> Value {
-        self.iter().map(|item| item.show(secrets)).collect()
+    fn show(&self) -> Value {
+        self.iter().map(Field::show).collect()
+    }
+    fn find_secrets(&self, secrets: &mut Vec<String>) {
+        self.iter().for_each(|item| item.find_secrets(secrets));
     }
 }
 
