@@ -121,7 +121,7 @@ impl Context {
 
     pub fn enqueue(&self, key: &Key, attachment: &AttachmentRecord, trigger: Trigger) {
         let direction = if attachment.deleting { Direction::Detach } else { Direction::Attach };
-        let lane = self.settings.publishes.then(|| Lane { direction, node: attachment.node.clone() });
+        let lane = self.settings.publishes.then(|| Lane { direction, node: (*attachment.node).clone() });
         self.attachment_queue.trigger(key, trigger, lane);
     }
 

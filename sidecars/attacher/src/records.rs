@@ -23,7 +23,7 @@ pub struct AnyAttachment {
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttachmentRecord {
     pub uid: Box<str>,
-    pub node: Key,
+    pub node: Arc<Key>,
     pub source: Source,
     pub noted_node_ids: Arc<NodeIds>,
     pub finalizers: Arc<Vec<String>>,
@@ -75,6 +75,7 @@ pub struct Reducer {
     pub finalizer: String,
     settings: Interner<VolumeSettings>,
     finalizers: Interner<Vec<String>>,
+    nodes: Interner<Key>,
     node_ids: Interner<NodeIds>,
 }
 
@@ -85,6 +86,7 @@ impl Reducer {
             driver,
             settings: Interner::default(),
             finalizers: Interner::default(),
+            nodes: Interner::default(),
             node_ids: Interner::default(),
         }
     }
@@ -107,7 +109,7 @@ impl Reducer {
         };
         let noted_node_ids = self.node_ids.share(node_ids::take(&mut meta.annotations));
         let ours = AttachmentRecord {
-            node: spec.node_name.as_str().into(),
+            node: self.nodes.share(spec.node_name.as_str().into()),
             source,
             noted_node_ids,
             user_metadata: fingerprint((&meta.labels, &meta.annotations)),
@@ -148,4 +150,4 @@ impl Reducer {
 }
 
 // One of each is kept for every volume of the driver.
-const _: () = assert!(size_of::<AttachmentRecord>() <= 96 && size_of::<VolumeRecord>() <= 56);
+const _: () = assert!(size_of::<AttachmentRecord>() <= 80 && size_of::<VolumeRecord>() <= 56);

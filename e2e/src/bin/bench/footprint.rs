@@ -12,7 +12,7 @@ use outrigger_e2e::{
     proxy::Verdict,
     roles::Role,
     sidecar::Sidecar,
-    wait::many,
+    wait::{self, many},
     world::World,
 };
 use serde_json::{Value, json};
@@ -59,7 +59,7 @@ pub async fn measure(sides: &[(Side, Binaries)], counts: &[usize], figures: &mut
             for round in 0..STARTS {
                 sidecars.clear();
                 let api_server_before = cpu_seconds(world.plane.api_server_id())?;
-                let times = serve_one_each(&world, &key, &format!("{name}-{round}"), &mut sidecars).await?;
+                let times = serve_one_each(&world, *side, &key, &format!("{name}-{round}"), &mut sidecars).await?;
                 note("Start to first result, summed", times.iter().sum(), "s")?;
                 for (role, time) in Role::ALL.into_iter().zip(times).filter(|_| size >= CLOSE_LOOK) {
                     note(&format!("In that, {}", role.program()), time, "s")?;
@@ -134,13 +134,23 @@ async fn until_served((object, pointer, value): Owed, sidecars: &[Sidecar]) -> R
 }
 
 /// Starts the controllers one after another, each with one request waiting. Gives each one's time to serve it.
-async fn serve_one_each(world: &World, key: &str, name: &str, sidecars: &mut Vec<Sidecar>) -> Result<Vec<f64>> {
+async fn serve_one_each(
+    world: &World,
+    side: Side,
+    key: &str,
+    name: &str,
+    sidecars: &mut Vec<Sidecar>,
+) -> Result<Vec<f64>> {
     let mut times = Vec::new();
     for (role, owed) in Role::ALL.into_iter().zip(request_one_each(world, key, name).await?) {
         let started = Instant::now();
         sidecars.push(world.launch(role).await?.spawn()?);
         until_served(owed, sidecars).await?;
         times.push(started.elapsed().as_secs_f64());
+        // Ours may serve before its lists end, and the rest of those counts towards the CPU and the memory.
+        if let (Side::Ours, Some(sidecar)) = (side, sidecars.last()) {
+            wait::until("the first lists to end", || sidecar.log().contains("\"Started\"")).await?;
+        }
     }
     Ok(times)
 }

@@ -66,7 +66,7 @@ fn attach(observed: Observed, progress: &Progress, settings: &Settings) -> Resul
     }
     let volume = observed.csi_volume()?;
     let mut request = publish_request(volume, settings)?;
-    let node_id = observed.node_id.ok_or_else(|| Problem::NoNodeId(attachment.node.clone()))?;
+    let node_id = observed.node_id.ok_or_else(|| Problem::NoNodeId((*attachment.node).clone()))?;
     request.node_id = node_id.into();
 
     let noted = observed.noted_node_ids()?;
@@ -118,7 +118,7 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
     }
     let latest_volume = observed.published_volumes()?.pop();
     observed.noted_node_ids()?;
-    let node_id = observed.latest_node_id().ok_or_else(|| Problem::NoNodeId(attachment.node.clone()))?;
+    let node_id = observed.latest_node_id().ok_or_else(|| Problem::NoNodeId((*attachment.node).clone()))?;
     let Some(publications) = publications(observed, progress, node_id)? else { return Ok(Step::SyncAttachments) };
 
     // Every publication is tried, so that a failure on a replaced machine does not hold the volume on the present one.

@@ -1,7 +1,9 @@
 //! What is kept of VolumeAttachments, whatever their attacher.
 
+use std::sync::Arc;
+
 use outrigger_common::{
-    cluster::Key,
+    cluster::{Interner, Key},
     storage::{PersistentVolume, VolumeAttachment},
 };
 
@@ -11,12 +13,16 @@ use crate::{records::HandleHash, scope::Scope};
 pub struct Attachment {
     /// The name of its PV or, for a pod's inline volume, the [`HandleHash::index_key`].
     pub volume: Key,
-    pub node: Key,
+    pub node: Arc<Key>,
     pub is_deleting: bool,
 }
 
 impl Attachment {
-    pub fn of(VolumeAttachment { metadata, spec, .. }: VolumeAttachment, scope: &Scope) -> Option<Self> {
+    pub fn of(
+        VolumeAttachment { metadata, spec, .. }: VolumeAttachment,
+        scope: &Scope,
+        nodes: &Interner<Key>,
+    ) -> Option<Self> {
         let volume = match (spec.source.persistent_volume_name, spec.source.inline_volume_spec) {
             (Some(name), _) => name.as_str().into(),
             (None, Some(inline)) if scope.is_our_name(&spec.attacher) => {
@@ -25,7 +31,7 @@ impl Attachment {
             }
             (None, _) => return None,
         };
-        Some(Self { volume, node: spec.node_name.as_str().into(), is_deleting: metadata.is_deleting() })
+        Some(Self { volume, node: nodes.share(spec.node_name.as_str().into()), is_deleting: metadata.is_deleting() })
     }
 
     pub fn index_keys(&self) -> Vec<Key> {

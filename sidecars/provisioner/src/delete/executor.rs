@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use metrics::{counter, gauge, histogram};
 use outrigger_common::{
     cluster::{
-        Key, Object,
+        Interner, Key, Object,
         api::{Encoded, Patch, Selector, Subresource},
         events::ObjectReference,
         finalizers,
@@ -59,8 +59,8 @@ type Update = Box<dyn FnOnce(&mut Observed) + Send>;
 
 impl Deleter {
     pub fn new(context: &Arc<Context>, options: &Options) -> Self {
-        let scope = context.scope.clone();
-        let attachments = Store::new(move |attachment| Attachment::of(attachment, &scope))
+        let (scope, nodes) = (context.scope.clone(), Interner::default());
+        let attachments = Store::new(move |attachment| Attachment::of(attachment, &scope, &nodes))
             .indexed(Attachment::index_keys)
             .if_forbidden("no volume is deleted, because it may be attached");
         gauge!("csi_sidecar_orphan_volumes").increment(0);

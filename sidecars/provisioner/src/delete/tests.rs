@@ -82,7 +82,11 @@ impl Case {
                 Step::ReadSecret(_) => observed.has_read_secret = true,
                 Step::FindHolders { attachments } => {
                     let alias = |&is_to_be_deleted| Alias { name: "other".into(), is_to_be_deleted };
-                    let attachment = |&is_deleting| Attachment { volume: "pv".into(), node: "n".into(), is_deleting };
+                    let attachment = |&is_deleting| Attachment {
+                        volume: "pv".into(),
+                        node: std::sync::Arc::new("n".into()),
+                        is_deleting,
+                    };
                     observed.aliases = Some(Synced::assume(self.aliases.iter().map(alias).collect()));
                     observed.attachments =
                         attachments.then(|| Synced::assume(self.attachments.iter().map(attachment).collect()));

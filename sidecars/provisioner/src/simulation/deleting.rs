@@ -116,8 +116,11 @@ impl Reconciliation {
                 let aliases = aliases(key, &self.cached, memory, world);
                 let names = aliases.iter().map(|alias| &alias.name).chain([key]);
                 let attached = names.filter(|name| world.cluster.now().attachments.contains(*name));
-                let attached =
-                    attached.map(|name| Attachment { volume: name.clone(), node: "node".into(), is_deleting: false });
+                let attached = attached.map(|name| Attachment {
+                    volume: name.clone(),
+                    node: Key::from("node").into(),
+                    is_deleting: false,
+                });
                 let attached = attachments.then(|| attached.collect());
                 Update::Holders(aliases, attached)
             }
