@@ -61,6 +61,7 @@ async fn why_follows_a_claim_from_a_misspelt_class_to_a_pod_that_holds_it(w: &mu
 
 async fn why_gives_the_way_out_when_a_node_is_gone_and_the_driver_answers_not_found(w: &mut World) -> Result<()> {
     let [node, _] = w.node("node", "zone", "a").await?;
+    w.node("next", "zone", "a").await?;
     let _attacher = w.start(Attacher, NO_RETRIES).await?;
     let (_, volume) = w.bound_claim("data", json!({})).await?;
     let attachment = attached(w, "a", &volume).await?;
@@ -80,7 +81,6 @@ async fn why_gives_the_way_out_when_a_node_is_gone_and_the_driver_answers_not_fo
     attachment.until_gone().await?;
 
     // The same command must not free a later attachment of that name.
-    w.node("next", "zone", "a").await?;
     let later = w.attachment("a", &volume, "next").await?;
     later.until_field("/status/attached", true).await?;
     assert!(paste(w, &report["blocker"]["command"]).is_err());

@@ -295,6 +295,7 @@ async fn a_file_comes_back_from_a_snapshot_of_a_deleted_volume(w: &mut World) ->
 
 async fn a_secret_that_appears_ends_the_back_off_of_a_snapshot(w: &mut World) -> Result<()> {
     prepare(w, json!({})).await?;
+    w.grant(SNAPSHOTTER, "secrets", "get").await?;
     let _snapshotter = w.start(SNAPSHOTTER, NO_RETRIES).await?;
     let content = content(w, "snap", naming_secret(w, "snapshot", "account")).await?;
     until_error(&content, "account").await?;

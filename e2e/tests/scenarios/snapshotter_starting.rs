@@ -9,10 +9,10 @@ use crate::{contents::*, fixtures::warnings, prelude::*};
 
 scenarios! {
     same: [
-        bad_input_ends_the_snapshotter_with_its_cause,
         the_lease_has_upstreams_name @ Replicas,
     ],
     differs: [
+        bad_input_ends_the_snapshotter_with_its_cause,
         the_command_lines_of_drivers_charts_take_a_snapshot,
         the_retired_group_flag_sets_the_gate_with_one_warning,
         an_impossible_name_length_is_refused_at_the_start,
