@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::{
     figures::{Figures, Side, real},
     replay,
-    watch::{DELETED, field, phase, until_quiet},
+    watch::{ADDED, DELETED, field, phase, until_quiet, watching},
 };
 
 pub const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
@@ -130,19 +130,23 @@ async fn requests(world: &World) -> Result<usize> {
     Ok(audit.iter().map(|request| text(&request["auditID"])).collect::<HashSet<_>>().len())
 }
 
-/// Each claim is created once the one before has its PV.
+/// Each claim is created once the one before is bound.
 pub async fn one_at_a_time(sides: &[(Side, Binaries)], figures: &mut Figures) -> Result<()> {
     const CLAIMS: usize = 200;
     for (side, binaries) in sides {
         let (world, _sidecars) = set_up(binaries, NO_LIMIT).await?;
-        let mut waits = Vec::new();
-        for number in 0..CLAIMS {
-            let name = format!("alone-{number}");
-            let create = async |_| Ok((Instant::now(), world.claim(&name, json!({})).await?));
-            let (claims, volumes) = phase(&world.api, "PersistentVolume", &format!("{name:?}"), 1, create).await?;
-            waits.extend(volumes.into_values().map(|(seen, _)| seen - claims[0].0));
-            world.bound(&claims[0].1).await?;
-        }
+        let in_turn = async {
+            let mut created = Vec::new();
+            for number in 0..CLAIMS {
+                let started = Instant::now();
+                let claim = world.claim(&format!("alone-{number}"), json!({})).await?;
+                created.push((world.bound(&claim).await?.name, started));
+            }
+            Ok(created)
+        };
+        // One watch sees all PVs, because opening a connection for each would take longer than making the PV.
+        let (created, seen) = watching(&world.api, "PersistentVolume", ADDED, CLAIMS, in_turn).await?;
+        let mut waits: Vec<_> = created.iter().map(|(volume, started)| seen[volume].0 - *started).collect();
         waits.sort_unstable();
         for percentile in [50, 99] {
             let wait = waits[CLAIMS * percentile / 100].as_secs_f64() * 1000.;

@@ -13,18 +13,33 @@ use outrigger_e2e::{
     world::World,
 };
 
+pub const ADDED: &str = r#"{"type":"ADDED""#;
 pub const DELETED: &str = r#"{"type":"DELETED""#;
 const PHASE_LIMIT: Duration = Duration::from_mins(10);
 
-/// Runs `act` for each volume, and watches `kind` until that many objects have shown `mark`. Gives the results of
-/// `act`, and each object's event with its time. Events are searched and not parsed, to take little of the machine.
+/// Each object's event with its time, by the object's name.
+type Marked = HashMap<String, (Instant, String)>;
+
+/// Runs `act` for many volumes at once, and watches `kind` until as many objects have shown `mark`.
 pub async fn phase<T>(
     api: &Api,
     kind: &str,
     mark: &str,
     count: usize,
     act: impl AsyncFn(usize) -> Result<T>,
-) -> Result<(Vec<T>, HashMap<String, (Instant, String)>)> {
+) -> Result<(Vec<T>, Marked)> {
+    watching(api, kind, mark, count, many(count, act)).await
+}
+
+/// Does `work`, and watches `kind` until `count` objects have shown `mark`. Events are searched and not parsed, to take
+/// little of the machine.
+pub async fn watching<T>(
+    api: &Api,
+    kind: &str,
+    mark: &str,
+    count: usize,
+    work: impl Future<Output = Result<T>>,
+) -> Result<(T, Marked)> {
     let path = api.collection(kind);
     let mut version =
         text(&api.call(http::Method::GET, &format!("{path}?limit=1"), None).await?["metadata"]["resourceVersion"])
@@ -50,7 +65,7 @@ pub async fn phase<T>(
         }
         Ok(marked)
     };
-    tokio::time::timeout(PHASE_LIMIT, async { tokio::try_join!(many(count, act), watch) })
+    tokio::time::timeout(PHASE_LIMIT, async { tokio::try_join!(work, watch) })
         .await
         .with_context(|| format!("waiting for {mark}"))?
 }

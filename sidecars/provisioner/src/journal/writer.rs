@@ -30,8 +30,8 @@ use super::{
 use crate::{digest::digest, intent::Intent};
 
 const UNPROTECTED: &str = "the journal is off, so a crash can leak the volumes that are being created";
-/// Lets a burst gather between two commits. The first entry after a pause does not wait.
-const COMMIT_SPACING: Duration = Duration::from_millis(200);
+/// How long to wait after a write of a Lease has failed or met a conflict.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// How long a change that nobody waits for may stay unwritten.
 const LAZY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the journal may hold up provisioning.
@@ -51,6 +51,12 @@ pub struct Journal {
     stuck: Mutex<HashSet<String>>,
     /// The volumes that have a series in the gauge.
     named: Mutex<HashSet<String>>,
+}
+
+enum Attempt {
+    Written,
+    /// Someone else had changed the Lease, and it has been read again.
+    Outdated,
 }
 
 impl Journal {
@@ -142,7 +148,7 @@ impl Journal {
         let _ = self.failing.subscribe().wait_for(|failing| *failing || !self.state.lock().has_clearing_due()).await;
     }
 
-    /// Commits all that has gathered, one write at a time.
+    /// Writes one Lease at a time. The entries that arrive during a write share the next one.
     pub async fn run(self: Arc<Self>) {
         // Without it, a query could not tell "none" from a misspelt name.
         gauge!("csi_sidecar_journal_stuck_volume", "volume" => "").set(0);
@@ -165,7 +171,7 @@ impl Journal {
         }
     }
 
-    /// Gives how long to pause, if anything was tried.
+    /// Gives how long to pause, if a Lease could not be written.
     async fn commit(&self) -> Option<Duration> {
         let writes = self.state.lock().writes();
         // The drafts are made from these versions, and the watch may bring newer ones while we write.
@@ -180,9 +186,9 @@ impl Journal {
             if is_repeat {
                 outcome = self.write_or_refresh(write, base).await;
             }
-            pause = Some(COMMIT_SPACING);
             match outcome {
-                Ok(()) => {}
+                Ok(Attempt::Written) => continue,
+                Ok(Attempt::Outdated) => {}
                 Err(error) if error.lacks_permission() => {
                     self.failing.send_replace(true);
                     return Some(MAX_WRITE_WAIT);
@@ -193,19 +199,25 @@ impl Journal {
                 }
                 Err(error) => tracing::debug!(err = %error, "Cannot write the journal; trying again"),
             }
+            pause = Some(RETRY_PAUSE);
         }
         pause
     }
 
-    async fn write_or_refresh(&self, write: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<(), ApiError> {
+    async fn write_or_refresh(&self, write: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<Attempt, ApiError> {
         match self.write(write, base).await {
             Err(error)
                 if error.is_conflict() || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
             {
                 self.urgent.notify_one();
-                self.leases.refresh(&self.api, &write.shard).await
+                self.leases.refresh(&self.api, &write.shard).await?;
+                Ok(Attempt::Outdated)
             }
-            outcome => outcome.inspect(|()| self.recover()),
+            Err(error) => Err(error),
+            Ok(()) => {
+                self.recover();
+                Ok(Attempt::Written)
+            }
         }
     }
 
