@@ -184,22 +184,22 @@ async fn a_broken_watch_cannot_hide_that_a_class_now_retains_its_volumes(w: &mut
 
 fn refusing_classes_and_attachments(code: u16) -> impl FnMut(&str) -> Verdict {
     move |line| {
-        let is_refused = line.contains("/storageclasses?") || line.contains("/volumeattachments?");
+        let is_refused = line.contains("/storageclasses") || line.contains("/volumeattachments?");
         if is_refused { Verdict::Refuse(code) } else { Verdict::Pass }
     }
 }
 
 async fn work_that_waits_for_a_list_does_not_hold_up_a_shutdown(w: &mut World) -> Result<()> {
-    const LISTS: [&str; 2] = ["/storageclasses?limit", "/volumeattachments?limit"];
+    const READS: [&str; 2] = ["/storageclasses/", "/volumeattachments?limit"];
     let (provisioner, proxy) = w.start_behind_proxy(Provisioner, "").await?;
     let (claim, _) = provisioned(w).await?;
     proxy.judge(refusing_classes_and_attachments(503));
-    let before = LISTS.map(|list| proxy.seen(&[list]).len());
+    let before = READS.map(|read| proxy.seen(&[read]).len());
     proxy.cut_connections();
     claim.delete().await?;
     w.claim("second", json!({})).await?;
-    for (list, before) in LISTS.into_iter().zip(before) {
-        wait::until(list, || proxy.seen(&[list]).len() > before).await?;
+    for (read, before) in READS.into_iter().zip(before) {
+        wait::until(read, || proxy.seen(&[read]).len() > before).await?;
     }
     assert_eq!(provisioner.terminate().await?, Some(0));
     assert!(!provisioner.log().contains("still running"));
@@ -216,7 +216,7 @@ async fn work_that_waits_for_a_failing_list_says_why_and_goes_on_afterwards(w: &
     claim.delete().await?;
     let second = w.claim("second", json!({})).await?;
     volume.event("VolumeFailedDelete", "cannot list volumeattachments: refused by the proxy").await?;
-    second.event("ProvisioningFailed", "cannot list storageclasses: refused by the proxy").await?;
+    second.event("ProvisioningFailed", "cannot read the StorageClass: refused by the proxy").await?;
     assert!(provisioner.log().contains("Cannot watch; trying again\" kind=\"VolumeAttachment\""));
     assert_eq!((w.driver.count::<Create>(), w.driver.count::<Delete>()), (1, 0));
     proxy.judge(|_| Verdict::Pass);

@@ -217,7 +217,7 @@ async fn a_forged_entry_gets_no_secret_and_no_volume(w: &mut World) -> Result<()
     let forgeries = [
         forge(1, json!({"secrets": theirs})),
         forge(2, json!({"secrets": theirs, "class": "absent"})),
-        forge(3, json!({"class": "absent", "parameters": {"server": "mine"}})),
+        forge(3, json!({"class": "not/a/name", "parameters": {"server": "mine"}})),
         forge(4, json!({"name": "their-database"})),
         json!({format!("{ENTRY}junk"): "{]"}),
     ];
@@ -228,6 +228,7 @@ async fn a_forged_entry_gets_no_secret_and_no_volume(w: &mut World) -> Result<()
     w.api.object("PersistentVolume", "their-database").event("UnfinishedVolume", "does not derive").await?;
     until_orphaned(&volume).await?;
     provisioner.until_logged("the entry junk").await?;
+    assert!(!provisioner.log().contains("cannot read the StorageClass"));
     assert_eq!(w.driver.calls::<Create>(), vec![w.driver.call(1).await?; 2]);
     assert_eq!((w.driver.count::<Delete>(), w.driver.storage().folders()), (0, 2));
     Ok(())

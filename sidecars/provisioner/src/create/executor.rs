@@ -13,7 +13,7 @@ use outrigger_common::{
     },
     driver::Origin,
     retry::Backoff,
-    storage::{PersistentVolume, PersistentVolumeClaim},
+    storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
 };
 use outrigger_proto::csi::DeleteVolumeRequest;
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use super::{
+    class_reader::ClassReader,
     next::next,
     observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
     prepare::{Prepared, Preparer},
@@ -48,6 +49,7 @@ pub struct Creator {
     settings: Settings,
     identity: ProvisionerIdentity,
     preparer: Preparer,
+    class_reader: ClassReader<Result<Option<Arc<StorageClass>>, ApiError>>,
     releasers: Releasers,
     states: PerKey<State>,
     /// The claims for which no topology could be chosen.
@@ -78,6 +80,7 @@ impl Creator {
             settings: Settings { scope, naming, backoff, has_topology, node_election: options.node_election },
             identity,
             preparer: Preparer::new(context, options, has_topology),
+            class_reader: ClassReader::new(),
             releasers,
             states: PerKey::default(),
             awaiting_nodes: Mutex::default(),
@@ -184,8 +187,16 @@ impl Reconciliation<'_> {
         let (api, (claim_key, uid)) = (&context.term.api, split_work_key(key));
         match step {
             Step::ReadClaimAndClass(class) => {
+                let name = Key::new("", &class);
+                let get = async {
+                    match context.classes.fetch(api, &name).await {
+                        // A damaged journal entry can hold a name that no StorageClass can have.
+                        Err(ApiError::BadRequest(_)) => Ok(None),
+                        class => Ok(class?.map(Arc::new)),
+                    }
+                };
+                let class = creator.class_reader.read(&name, get).await.context("cannot read the StorageClass")?;
                 // The claim is read last, because the call to the driver rests on it.
-                let class = context.classes.sync(|classes| classes.get(&class)).await?;
                 let claim = context.claims.fetch(api, &claim_key).await.context("cannot read the claim")?;
                 self.observed.live = Some(Live { claim: ClaimState::of(claim, uid), class });
             }

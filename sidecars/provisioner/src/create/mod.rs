@@ -3,6 +3,7 @@
 //! [`next`] holds every decision and does no I/O. The executor carries out each [`Step`], notes the answer in
 //! [`Observed`], and asks again.
 
+mod class_reader;
 mod conclude;
 mod executor;
 mod failure;

@@ -77,7 +77,7 @@ pub struct Cache {
 pub struct Live {
     /// The claim of that name. It may be another than the one that is reconciled.
     pub claim: ClaimState,
-    pub class: Synced<Option<Arc<StorageClass>>>,
+    pub class: Option<Arc<StorageClass>>,
 }
 
 pub enum ClaimState {
@@ -182,7 +182,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn class(&self) -> Option<&Arc<StorageClass>> {
-        self.live.as_ref().map_or(&self.cache.class, |live| &*live.class).as_ref()
+        self.live.as_ref().map_or(&self.cache.class, |live| &live.class).as_ref()
     }
 
     /// The StorageClass, unless it is for another provisioner.

@@ -16,7 +16,7 @@ use crate::{intent::Intent, journal::Entry, records::HandleHash};
 /// Each step but `Finish` fills one field of [`Observed`](super::observed::Observed), or else its `failure`.
 #[derive(Debug)]
 pub enum Step {
-    /// Reads the claim, and syncs the store of the named StorageClass.
+    /// Reads the named StorageClass, and then the claim.
     ReadClaimAndClass(String),
     /// Reads the PV of this name.
     ReadPv(String),

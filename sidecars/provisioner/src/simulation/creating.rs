@@ -122,7 +122,7 @@ impl Reconciliation<'_> {
                 memory.class_position = cluster.position();
                 memory.claims.fetch(cluster, &claim_key);
                 let claim = ClaimState::of(cluster.now().claims.get(&claim_key).map(|it| it.object.clone()), uid);
-                self.observed.live = Some(Live { claim, class: Synced::assume(cluster.now().class.clone()) });
+                self.observed.live = Some(Live { claim, class: cluster.now().class.clone() });
             }
             Step::ReadPv(name) => {
                 memory.volumes.fetch(cluster, &name.as_str().into());
