@@ -195,7 +195,8 @@ impl Reconciliation<'_> {
                         class => Ok(class?.map(Arc::new)),
                     }
                 };
-                let class = creator.class_reader.read(&name, get).await.context("cannot read the StorageClass")?;
+                let class =
+                    creator.class_reader.read(&name, Box::pin(get)).await.context("cannot read the StorageClass")?;
                 // The claim is read last, because the call to the driver rests on it.
                 let claim = context.claims.fetch(api, &claim_key).await.context("cannot read the claim")?;
                 self.observed.live = Some(Live { claim: ClaimState::of(claim, uid), class });
