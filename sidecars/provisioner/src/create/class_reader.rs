@@ -8,27 +8,40 @@ use tokio::sync::OnceCell;
 
 /// Lets the callers that wait together share one read of a StorageClass, which begins after the last of them has asked.
 pub struct ClassReader<T> {
-    /// For each StorageClass, the read that has not begun yet.
-    next_reads: Mutex<HashMap<Key, Arc<OnceCell<T>>>>,
-    /// Held during a read.
-    turn: tokio::sync::Mutex<()>,
+    classes: Mutex<HashMap<Key, Arc<Reads<T>>>>,
+}
+
+/// The reads of one StorageClass, which run one at a time.
+struct Reads<T> {
+    running: tokio::sync::Mutex<()>,
+    /// The result of the read that has not begun yet.
+    next: Mutex<Arc<OnceCell<T>>>,
 }
 
 impl<T: Clone> ClassReader<T> {
     pub fn new() -> Self {
-        Self { next_reads: Mutex::default(), turn: tokio::sync::Mutex::default() }
+        Self { classes: Mutex::default() }
     }
 
-    /// Gives the result of `get`, or of another caller's.
+    /// Runs `get`, or drops it unstarted and gives the result of another waiting caller's.
     pub async fn read(&self, class: &Key, get: impl Future<Output = T>) -> T {
-        let next_read = self.next_reads.lock().entry(class.clone()).or_default().clone();
+        let reads = self.reads_of(class);
+        let next = reads.next.lock().clone();
         let read = || async {
-            let _turn = self.turn.lock().await;
+            let _running = reads.running.lock().await;
             // This read may miss a later change of the StorageClass, so later callers must not share it.
-            self.next_reads.lock().remove(class);
+            *reads.next.lock() = Arc::default();
             get.await
         };
-        next_read.get_or_init(read).await.clone()
+        next.get_or_init(read).await.clone()
+    }
+
+    /// Also forgets each StorageClass that nobody is reading.
+    fn reads_of(&self, class: &Key) -> Arc<Reads<T>> {
+        let mut classes = self.classes.lock();
+        classes.retain(|_, reads| Arc::strong_count(reads) > 1);
+        let new = || Arc::new(Reads { running: tokio::sync::Mutex::default(), next: Mutex::default() });
+        classes.entry(class.clone()).or_insert_with(new).clone()
     }
 }
 
@@ -53,7 +66,21 @@ mod tests {
             async { answer.send("first").unwrap() },
         );
         assert_eq!([first, second, third, other], ["first", "second", "second", "other"]);
-        assert!(reader.next_reads.lock().is_empty());
+
+        reader.read(&silver, ready("last")).await;
+        assert!(!reader.classes.lock().contains_key(&gold));
+    }
+
+    #[tokio::test]
+    async fn a_stalled_read_holds_up_no_other_class() {
+        let (reader, gold, silver) = (ClassReader::new(), Key::from("gold"), Key::from("silver"));
+        let first = tokio::select! {
+            biased;
+            result = reader.read(&gold, pending()) => result,
+            result = reader.read(&silver, ready("silver")) => result,
+            () = yield_now() => "neither",
+        };
+        assert_eq!(first, "silver");
     }
 
     #[tokio::test]
