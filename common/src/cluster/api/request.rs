@@ -141,7 +141,8 @@ fn rule_for(verb: &'static str, kind: Kind, subresource: Subresource) -> Rule {
 }
 
 fn collection_of(kind: Kind, key: &Key) -> Result<kube::core::Request, ApiError> {
-    if kind.namespaced == key.namespace().is_empty() || key.as_str().starts_with('/') {
+    // The API server answers a name that has a `%` with 400, which would be retried for ever.
+    if kind.namespaced == key.namespace().is_empty() || key.as_str().starts_with('/') || key.name().contains('%') {
         return Err(ApiError::BadRequest(format!("{:?} is not a valid name of a {}", key.as_str(), kind.name)));
     }
     collection(kind, key.namespace())
@@ -173,7 +174,7 @@ mod tests {
         let path = |kind, key: &str| Request::get(kind, &key.into()).ok().map(|request| request.http.uri().to_string());
         assert_eq!(path(secret, "ns/a?b").unwrap(), "/api/v1/namespaces/ns/secrets/a%3Fb");
         assert_eq!(path(class, "a.b").unwrap(), "/apis/storage.k8s.io/v1/storageclasses/a.b");
-        for key in ["name", "ns/", "ns/a/b", "../a", "n?s/a"] {
+        for key in ["name", "ns/", "ns/a/b", "ns/a%b", "../a", "n?s/a"] {
             assert_eq!(path(secret, key), None, "{key}");
         }
         assert_eq!([path(class, "a/b"), path(class, "/a")], [None, None]);
