@@ -40,6 +40,14 @@ pub struct Write {
     pub annotations: Option<StringMap>,
 }
 
+impl Write {
+    /// The size of the Lease's annotations.
+    pub fn bytes(&self) -> f64 {
+        let bytes: usize = self.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+        u32::try_from(bytes).unwrap_or(u32::MAX).into()
+    }
+}
+
 /// What a change of the Leases means for the work.
 #[derive(Default)]
 pub struct Diff {

@@ -20,7 +20,7 @@ use outrigger_common::{
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -32,12 +32,14 @@ use crate::{digest::digest, intent::Intent};
 const UNPROTECTED: &str = "the journal is off, so a crash can leak the volumes that are being created";
 /// How long to wait after a write of a Lease has failed or met a conflict.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// How long a change that nobody waits for may stay unwritten.
-const LAZY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a settled entry may stay in its Lease.
+const MAX_CLEAR_DELAY: Duration = Duration::from_secs(1);
+/// etcd keeps every version of a Lease until it compacts, so fast writes of a large one could fill its quota.
+const MAX_BYTES_PER_SECOND: f64 = 1024. * 1024.;
 /// How long the journal may hold up provisioning.
 const MAX_WRITE_WAIT: Duration = Duration::from_secs(10);
 /// A metric's series never go away, so only this many volumes are ever named in one.
-const MAX_NAMED: usize = 256;
+const MAX_STUCK_SERIES: usize = 256;
 
 pub struct Journal {
     pub leases: Arc<Store<Arc<Shard>>>,
@@ -50,13 +52,13 @@ pub struct Journal {
     failing: watch::Sender<bool>,
     stuck: Mutex<HashSet<String>>,
     /// The volumes that have a series in the gauge.
-    named: Mutex<HashSet<String>>,
+    stuck_series: Mutex<HashSet<String>>,
 }
 
-enum Attempt {
+enum WriteOutcome {
     Written,
-    /// Someone else had changed the Lease, and it has been read again.
-    Outdated,
+    /// Someone else has created, changed or deleted the Lease, and it has been read again.
+    Conflict,
 }
 
 impl Journal {
@@ -77,7 +79,7 @@ impl Journal {
             urgent: Notify::new(),
             failing: watch::Sender::new(false),
             stuck: Mutex::default(),
-            named: Mutex::default(),
+            stuck_series: Mutex::default(),
         }
     }
 
@@ -123,10 +125,10 @@ impl Journal {
 
     /// Notes whether the volume's entry cannot be settled, for want of its Secret.
     pub fn set_stuck(&self, volume: &str, is_stuck: bool) {
-        let (mut stuck, mut named) = (self.stuck.lock(), self.named.lock());
+        let (mut stuck, mut series) = (self.stuck.lock(), self.stuck_series.lock());
         let changed = if is_stuck { stuck.insert(volume.into()) } else { stuck.remove(volume) };
-        if changed && (named.contains(volume) || (is_stuck && named.len() < MAX_NAMED)) {
-            named.insert(volume.into());
+        if changed && (series.contains(volume) || (is_stuck && series.len() < MAX_STUCK_SERIES)) {
+            series.insert(volume.into());
             gauge!("csi_sidecar_journal_stuck_volume", "volume" => volume.to_owned()).set(u8::from(is_stuck));
         }
     }
@@ -138,7 +140,7 @@ impl Journal {
         }
         let diff = self.state.lock().observe(key, new.clone());
         diff.removed.iter().for_each(|intent| self.set_stuck(&intent.name, false));
-        self.failing.send_modify(|_| {});
+        self.wake_waiters();
         diff
     }
 
@@ -150,12 +152,12 @@ impl Journal {
 
     /// Writes one Lease at a time. The entries that arrive during a write share the next one.
     pub async fn run(self: Arc<Self>) {
-        // Without it, a query could not tell "none" from a misspelt name.
+        // One series always exists, so that a query can tell "no stuck volume" from a misspelt metric.
         gauge!("csi_sidecar_journal_stuck_volume", "volume" => "").set(0);
         let mut has_said_full = false;
         loop {
             let is_readable = self.leases.status() == Status::Ready;
-            let pause = if is_readable { self.commit().await } else { None };
+            let next_allowed = if is_readable { self.commit().await } else { Instant::now() };
             let is_full = self.state.lock().is_full;
             if is_full && !has_said_full {
                 tracing::warn!("The journal is full; further unfinished volumes are remembered in memory only");
@@ -164,20 +166,21 @@ impl Journal {
             let unsettled = self.state.lock().unsettled().count();
             gauge!("csi_sidecar_journal_unsettled_entries").set(u32::try_from(unsettled).unwrap_or(u32::MAX));
             gauge!("csi_sidecar_journal_active").set(u8::from(is_readable && !is_full && !*self.failing.borrow()));
-            if let Some(pause) = pause {
-                sleep(pause).await;
+            if next_allowed > Instant::now() {
+                sleep_until(next_allowed).await;
             }
-            let _ = timeout(LAZY_INTERVAL, self.urgent.notified()).await;
+            let _ = timeout(MAX_CLEAR_DELAY, self.urgent.notified()).await;
         }
     }
 
-    /// Gives how long to pause, if a Lease could not be written.
-    async fn commit(&self) -> Option<Duration> {
+    /// Writes each Lease that has changed, and gives the earliest time for the next writes.
+    async fn commit(&self) -> Instant {
         let writes = self.state.lock().writes();
         // The drafts are made from these versions, and the watch may bring newer ones while we write.
         let bases: Vec<_> = writes.iter().map(|write| self.leases.versioned(write.shard.as_str())).collect();
-        self.failing.send_modify(|_| {});
-        let mut pause = None;
+        self.wake_waiters();
+        let bytes: f64 = writes.iter().map(Write::bytes).sum();
+        let mut next_allowed = Instant::now() + Duration::from_secs_f64(bytes / MAX_BYTES_PER_SECOND);
         for (write, base) in writes.iter().zip(bases) {
             let mut outcome = self.write_or_refresh(write, base.clone()).await;
             // A starting API server may turn down even a good token, so only a repeat counts.
@@ -187,36 +190,40 @@ impl Journal {
                 outcome = self.write_or_refresh(write, base).await;
             }
             match outcome {
-                Ok(Attempt::Written) => continue,
-                Ok(Attempt::Outdated) => {}
+                Ok(WriteOutcome::Written) => continue,
+                Ok(WriteOutcome::Conflict) => {}
                 Err(error) if error.lacks_permission() => {
                     self.failing.send_replace(true);
-                    return Some(MAX_WRITE_WAIT);
+                    return Instant::now() + MAX_WRITE_WAIT;
                 }
                 Err(error) if is_repeat && is_rejection(&error) => {
                     self.fail(&error);
-                    return Some(MAX_WRITE_WAIT);
+                    return Instant::now() + MAX_WRITE_WAIT;
                 }
                 Err(error) => tracing::debug!(err = %error, "Cannot write the journal; trying again"),
             }
-            pause = Some(RETRY_PAUSE);
+            next_allowed = next_allowed.max(Instant::now() + RETRY_PAUSE);
         }
-        pause
+        next_allowed
     }
 
-    async fn write_or_refresh(&self, write: &Write, base: Option<Versioned<Arc<Shard>>>) -> Result<Attempt, ApiError> {
+    async fn write_or_refresh(
+        &self,
+        write: &Write,
+        base: Option<Versioned<Arc<Shard>>>,
+    ) -> Result<WriteOutcome, ApiError> {
         match self.write(write, base).await {
             Err(error)
                 if error.is_conflict() || error.is_not_found() && self.leases.get(write.shard.as_str()).is_some() =>
             {
                 self.urgent.notify_one();
                 self.leases.refresh(&self.api, &write.shard).await?;
-                Ok(Attempt::Outdated)
+                Ok(WriteOutcome::Conflict)
             }
             Err(error) => Err(error),
             Ok(()) => {
                 self.recover();
-                Ok(Attempt::Written)
+                Ok(WriteOutcome::Written)
             }
         }
     }
@@ -269,6 +276,11 @@ impl Journal {
         }
     }
 
+    /// Has those who wait for a write look at the state again.
+    fn wake_waiters(&self) {
+        self.failing.send_modify(|_| {});
+    }
+
     fn fail(&self, cause: &dyn std::fmt::Display) {
         if !self.failing.send_replace(true) {
             tracing::warn!(err = %cause, "Cannot write the journal; unfinished volumes are remembered in memory only");
@@ -285,4 +297,58 @@ impl Journal {
 /// Whether the API server turned the request itself down, and not for want of a permission.
 fn is_rejection(error: &ApiError) -> bool {
     error.code().is_some_and(|code| code.is_client_error()) && !error.lacks_permission()
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_common::cluster::api::mock;
+    use serde_json::json;
+
+    use super::*;
+    use crate::journal::testing::entry;
+
+    /// Records ten entries in turn, each with a parameter of `bytes`. Gives the time on the paused clock.
+    async fn time_to_record(bytes: usize) -> Duration {
+        let (api, mut server) = mock::pair();
+        let journal = Arc::new(Journal::new(&api, "ns", "driver", None, true));
+        let observer = journal.clone();
+        let serve = async {
+            server.expect("GET").await.reply(&json!({"metadata": {"resourceVersion": "1"}, "items": []}));
+            let mut watches = Vec::new();
+            for version in 2.. {
+                let exchange = server.expect("/leases").await;
+                if exchange.line.contains("watch=true") {
+                    watches.push(exchange.stream());
+                    continue;
+                }
+                let mut lease = exchange.body.clone();
+                lease["metadata"]["namespace"] = json!("ns");
+                lease["metadata"]["resourceVersion"] = json!(version.to_string());
+                exchange.reply(&lease);
+            }
+        };
+        let record = async {
+            journal.load().await;
+            let started = Instant::now();
+            for number in 0..10 {
+                let mut entry = entry("ns", number);
+                Arc::make_mut(&mut entry.intent).parameters.insert("padding".into(), "x".repeat(bytes));
+                assert_eq!(journal.record(entry, true, None).await, Recorded::Durably);
+            }
+            started.elapsed()
+        };
+        tokio::select! {
+            time = record => time,
+            _ = journal.leases.run_informer(&api, move |change| drop(observer.observe(change))) => unreachable!(),
+            () = journal.clone().run() => unreachable!(),
+            () = serve => unreachable!(),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_large_leases_are_written_slowly() {
+        assert!(time_to_record(0).await < Duration::from_millis(50));
+        // The tenth write waits for nine Leases, of which each holds at least one entry.
+        assert!(time_to_record(20 << 10).await.as_secs_f64() >= 9. * 20. * 1024. / MAX_BYTES_PER_SECOND);
+    }
 }
