@@ -100,7 +100,9 @@ pub trait Object: DeserializeOwned {
     fn meta(&self) -> &ObjectMeta;
 }
 
-/// Implements [`Object`] for a struct with a `metadata` field. An [`Accept`] needs [`tags!`](crate::tags) for it.
+/// Implements [`Object`] for a struct with a `metadata` field.
+///
+/// If an [`Accept`] is given, the struct must also have [`tags!`](crate::tags).
 #[macro_export]
 macro_rules! object {
     ($type:ty, $kind:expr $(, Accept::$accept:ident)?) => {

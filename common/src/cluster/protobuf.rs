@@ -103,10 +103,10 @@ pub trait Decode: Sized {
     }
 }
 
-/// Implements [`Decode`] for a struct from the tag of each field. A field without a tag does not compile, and a tag
-/// without a field is skipped. `inlined` names a message of its own whose fields JSON shows in the struct itself.
+/// Implements [`Decode`] for a struct from the tag of each field. Every field must be listed, and other tags on the wire
+/// are skipped. `inlined(N)` lists the fields that protobuf nests in field N, and that JSON shows in the struct itself.
 ///
-/// The API server writes a Go field that is no pointer even when it is empty, so only a pointer may be an `Option`.
+/// The API server writes Go's non-pointer fields even when they are empty, so use `Option` only for Go's pointers.
 /// A time is the exception: an empty one reads as `None`.
 #[macro_export]
 macro_rules! tags {

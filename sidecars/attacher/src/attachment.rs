@@ -157,8 +157,8 @@ impl Reconciliation<'_> {
                 forced: self.forced,
                 ..Observed::of(&self.attachment, self.volume.as_deref())
             };
-            if !context.first_lists.initialized() && plan::needs_first_lists(observed, &self.progress) {
-                if context.term.unless_closing(context.first_lists.wait()).await.is_none() {
+            if !context.first_lists_done.initialized() && plan::needs_first_lists(observed, &self.progress) {
+                if context.term.unless_closing(context.first_lists_done.wait()).await.is_none() {
                     return Ok(Flow::Stopped);
                 }
                 // What was read of the VolumeAttachment and its PV before the wait is out of date.

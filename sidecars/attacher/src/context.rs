@@ -35,7 +35,7 @@ pub struct Context {
     /// The driver's ID for each node, from its CSINode.
     pub node_ids: Arc<Store<Key>>,
     /// Set once the first lists of VolumeAttachments and PVs have ended.
-    pub first_lists: SetOnce<()>,
+    pub first_lists_done: SetOnce<()>,
     pub attachment_queue: Arc<Queue>,
     pub volume_queue: Arc<Queue>,
     /// By the VolumeAttachment's name.
@@ -74,7 +74,7 @@ impl Context {
             attachments: attachments.indexed(AnyAttachment::index_keys).into(),
             volumes: volumes.into(),
             node_ids: node_ids.into(),
-            first_lists: SetOnce::new(),
+            first_lists_done: SetOnce::new(),
             attachment_queue: queue("csi-attacher-va", "attachment"),
             volume_queue: queue("csi-attacher-pv", "release-volume"),
             memory: PerKey::default(),

@@ -31,7 +31,7 @@ pub async fn start(term: &Term, driver: &Driver, options: &Options, capabilities
         term.watch(&context.node_ids, &context, node_changed);
         context.node_ids.ready_or_refused().await;
     }
-    // A plain attach reads its own VolumeAttachment and PV afresh, so it need not wait for the lists of the others.
+    // An attach reads its own VolumeAttachment and PV afresh, so most need not wait for the lists of the others.
     term.work(&context.attachment_queue, &context, attachment::reconcile);
     context.attachments.ready().await;
     if context.settings.publishes {
@@ -41,7 +41,7 @@ pub async fn start(term: &Term, driver: &Driver, options: &Options, capabilities
     term.work(&context.volume_queue, &context, volume_finalizer::reconcile);
     term.retry_on_recovery(&context.attachments, &context.attachment_queue);
     term.retry_on_recovery(&context.attachments, &context.volume_queue);
-    let _ = context.first_lists.set(());
+    let _ = context.first_lists_done.set(());
     let queue = context.attachment_queue.clone();
     term.every(options.resync, move || queue.retry_parked_now());
     let lists_published_nodes =
@@ -103,7 +103,7 @@ fn volume_changed(context: &Context, Change { key, old, new }: &Change<Arc<Volum
     }
     let may_unblock = match old {
         Some(old) => old.uid != new.uid || old.csi != new.csi,
-        // A reconcile reads a PV that the first list has not reached, so that list ends no back-off.
+        // During the first list a reconcile reads its PV itself, so the PV's arrival is no reason to retry.
         None if context.volumes.status() == Status::Loading => false,
         // Another driver's PV enters the store through the reply to our own finalizer patch, which is no news.
         None => !new.protected || new_csi.is_some_and(|csi| *csi.settings.driver == *context.driver.name),

@@ -1,4 +1,4 @@
-//! What the provisioner keeps of claims and PVs. Of a bound claim that is nothing.
+//! What the provisioner keeps of claims and PVs. A bound claim is kept only as a clone's source that is being deleted.
 
 use std::{num::NonZeroU64, sync::Arc};
 

@@ -65,7 +65,7 @@ pub async fn start(term: &Term, driver: &Driver, options: &Options, profile: &Pr
     if let Some(modifier) = &this.modifier {
         modifier.start();
     }
-    // The log says "Started" only once every claim has been seen.
+    // The log says "Started" only once every claim and PV has been seen.
     this.context.claims.ready().await;
     this.context.volumes.ready().await;
 }

@@ -21,7 +21,7 @@ impl Api {
         self.accepting(O::ACCEPT).get_raw(O::KIND, key).await?.map(|object| object.object()).transpose()
     }
 
-    /// Like [`Self::get`], but leaves the object encoded.
+    /// Like [`Self::get`], but leaves the object encoded in this client's format, which is JSON by default.
     pub async fn get_raw(&self, kind: Kind, key: &Key) -> Result<Option<Encoded<'static>>, ApiError> {
         unless_not_found(self.fetch_object(&Request::get(kind, key)?).await)
     }

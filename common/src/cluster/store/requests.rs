@@ -103,7 +103,7 @@ impl<R: Record> Store<R> {
     fn apply_reply(&self, object: &Encoded, baseline: Baseline) -> Result<(), ApiError> {
         let mut observation = self.observe(object)?;
         // The write that removes a last finalizer is answered with the object, although it is gone.
-        if object.is_finalized() {
+        if object.is_fully_deleted() {
             observation.content = Content::Nothing;
         }
         if baseline.is_contradicted_by(observation.version) {

@@ -24,9 +24,10 @@ pub fn is_due(attachment: &AttachmentRecord, settings: &Settings) -> bool {
     if settings.publishes && attachment.deleting { attachment.protected } else { !attachment.attached }
 }
 
-/// Whether the next step rests on the caches of other VolumeAttachments and of PVs. Only a plain attach does not.
+/// Whether the next step rests on the caches of other VolumeAttachments and of PVs. A detach does, and so does an
+/// attach with a former node ID.
 ///
-/// One whose PV is missing also waits, because the PV's arrival in the first list would not end its back-off.
+/// An attach whose PV is missing also waits, because the PV's arrival in the first list would not end its back-off.
 pub fn needs_first_lists(observed: Observed, progress: &Progress) -> bool {
     let lacks_volume = progress.volume_is_fresh && observed.volume.is_none();
     let is_plain_attach = !observed.attachment.deleting && observed.former_node_ids().is_empty() && !lacks_volume;

@@ -48,7 +48,7 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
         return Step::ReadSecret(reference.clone());
     }
     if !may_trust_cache && observed.live.is_none() {
-        return Step::ReadClaimAndClass(intent.class.clone());
+        return Step::ReadClassThenClaim(intent.class.clone());
     }
     let claim_waits = observed.waiting_claim().is_some();
     if claim_waits && created.rejection.is_none() && observed.written.is_empty() {

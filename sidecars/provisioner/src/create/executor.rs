@@ -186,7 +186,7 @@ impl Reconciliation<'_> {
         let Self { creator, context, key, .. } = *self;
         let (api, (claim_key, uid)) = (&context.term.api, split_work_key(key));
         match step {
-            Step::ReadClaimAndClass(class) => {
+            Step::ReadClassThenClaim(class) => {
                 let name = Key::new("", &class);
                 let get = async {
                     match context.classes.fetch(api, &name).await {

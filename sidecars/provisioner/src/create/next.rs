@@ -111,13 +111,13 @@ fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step {
             return Step::ReadPv(intent.name.clone());
         }
         if observed.live.is_none() {
-            return Step::ReadClaimAndClass(intent.class.clone());
+            return Step::ReadClassThenClaim(intent.class.clone());
         }
     }
     // The cache keeps nothing of a bound claim, so only the API server can tell one from a deleted claim.
     let may_be_deleted = history.was_open && !history.has_unseen_activity && !history.had_final_error;
     if may_be_deleted && observed.cache.claim.is_none() && observed.live.is_none() {
-        return Step::ReadClaimAndClass(intent.class.clone());
+        return Step::ReadClassThenClaim(intent.class.clone());
     }
     let validated = match validate_entry(observed, found) {
         Err(Objection::Overruled(reason)) => {
@@ -246,7 +246,7 @@ fn build_afresh(observed: &Observed, state: &mut State, claim: &Arc<PersistentVo
     // The cached claim may already be deleted, and its volume retained. CreateVolume would return that volume and its
     // new PV would say `Delete`, so the claim is read first. After any later call, it is read before the PV is written.
     if state.history.has_no_calls() && observed.live.is_none() {
-        return Step::ReadClaimAndClass(intent.class.clone());
+        return Step::ReadClassThenClaim(intent.class.clone());
     }
     let is_same_class = observed.class().is_some_and(|class| class.metadata.uid == intent.class_uid);
     let is_same_node = observed.cache.claim.as_ref().is_none_or(|cached| selected_node(cached) == selected_node(claim));

@@ -17,7 +17,7 @@ use crate::{intent::Intent, journal::Entry, records::HandleHash};
 #[derive(Debug)]
 pub enum Step {
     /// Reads the named StorageClass, and then the claim.
-    ReadClaimAndClass(String),
+    ReadClassThenClaim(String),
     /// Reads the PV of this name.
     ReadPv(String),
     /// Syncs the PVs, and finds those, other than `name`, that have one of these handles.

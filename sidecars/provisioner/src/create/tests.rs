@@ -33,7 +33,7 @@ fn check(rows: &[(&[Move], &[&str])]) {
 
 #[test]
 fn the_entry_is_stored_and_the_claim_read_before_the_first_call() {
-    let steps = ["Prepare", "Record", "ReadClaimAndClass", "CreateVolume", "WritePv Usual V Delete", PROVISIONED];
+    let steps = ["Prepare", "Record", "ReadClassThenClaim", "CreateVolume", "WritePv Usual V Delete", PROVISIONED];
     assert_eq!(play(&[SUCCESS]), steps);
     check(&[
         (&[StallWatches, DeleteClaim, SUCCESS], &["Prepare", DROPPED]),

@@ -110,7 +110,7 @@ impl Reconciliation<'_> {
         let step = create::next(&self.observed, &mut self.state);
         world.tell(|| format!("{}: {}", self.key, describe(&step)));
         let is_read =
-            matches!(step, Step::ReadClaimAndClass(_) | Step::ReadPv(_) | Step::FindAliases { .. } | Step::Prepare(_));
+            matches!(step, Step::ReadClassThenClaim(_) | Step::ReadPv(_) | Step::FindAliases { .. } | Step::Prepare(_));
         if is_read && world.api_fails() {
             world.tell(|| "  which fails".into());
             self.observed.failure = Some(Failure::Error("no answer".into()));
@@ -118,7 +118,7 @@ impl Reconciliation<'_> {
         }
         let (cluster, (claim_key, uid)) = (&world.cluster, split_work_key(&self.key));
         match step {
-            Step::ReadClaimAndClass(_) => {
+            Step::ReadClassThenClaim(_) => {
                 memory.class_position = cluster.position();
                 memory.claims.fetch(cluster, &claim_key);
                 let claim = ClaimState::of(cluster.now().claims.get(&claim_key).map(|it| it.object.clone()), uid);

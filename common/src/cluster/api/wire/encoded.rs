@@ -110,7 +110,7 @@ impl<'a> Encoded<'a> {
     }
 
     /// Whether the object is deleted, and neither a finalizer nor a grace period, such as a Pod's, keeps it.
-    pub(crate) fn is_finalized(&self) -> bool {
+    pub(crate) fn is_fully_deleted(&self) -> bool {
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
         struct Lifecycle {

@@ -32,7 +32,7 @@ pub struct ProtobufList {
 }
 
 /// The header of a field, which tells how much content follows.
-struct FieldStart {
+struct FieldHeader {
     tag: u32,
     header_size: usize,
     content_size: usize,
@@ -50,7 +50,7 @@ impl ProtobufList {
             }
             self.has_prefix = true;
         }
-        while let Some(FieldStart { tag, header_size, content_size }) = header(&self.buffer)? {
+        while let Some(FieldHeader { tag, header_size, content_size }) = read_field_header(&self.buffer)? {
             let is_in_raw = self.left_in_raw > 0;
             if !is_in_raw && tag == ENVELOPE_RAW {
                 self.left_in_raw = content_size;
@@ -89,7 +89,7 @@ impl ProtobufList {
 }
 
 /// `None` until the whole header has arrived. A field that holds a number counts as a header with no content.
-fn header(buffer: &[u8]) -> Result<Option<FieldStart>, ApiError> {
+fn read_field_header(buffer: &[u8]) -> Result<Option<FieldHeader>, ApiError> {
     let mut rest = buffer;
     let (tag, content_size) = match decode_key(&mut rest).and_then(|key| Ok((key, decode_varint(&mut rest)?))) {
         Ok(((tag, WireType::LengthDelimited), length)) => (tag, length.try_into().unwrap_or(usize::MAX)),
@@ -98,7 +98,7 @@ fn header(buffer: &[u8]) -> Result<Option<FieldStart>, ApiError> {
         Err(_) if buffer.len() < MAX_HEADER_BYTES => return Ok(None),
         Ok(_) | Err(_) => return Err(malformed("has a malformed field")),
     };
-    Ok(Some(FieldStart { tag, header_size: buffer.len() - rest.len(), content_size }))
+    Ok(Some(FieldHeader { tag, header_size: buffer.len() - rest.len(), content_size }))
 }
 
 fn malformed(problem: &str) -> ApiError {

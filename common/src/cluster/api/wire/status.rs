@@ -5,14 +5,14 @@ use kube::core::{Status, response::StatusDetails};
 use crate::cluster::protobuf::{Decode, Error, Value};
 
 #[derive(Default)]
-struct Failure {
+struct StatusFields {
     message: String,
     reason: String,
     details: Option<Details>,
     code: i32,
 }
 
-crate::tags!(Failure { message: 3, reason: 4, details: 5, code: 6 });
+crate::tags!(StatusFields { message: 3, reason: 4, details: 5, code: 6 });
 
 /// Names the object that the failure is about.
 #[derive(Default)]
@@ -26,7 +26,7 @@ crate::tags!(Details { name: 1, group: 2, kind: 3 });
 
 impl Decode for Status {
     fn decode(value: Value) -> Result<Self, Error> {
-        let Failure { message, reason, details, code } = Failure::decode(value)?;
+        let StatusFields { message, reason, details, code } = StatusFields::decode(value)?;
         let details = details.map(|Details { name, group, kind }| StatusDetails {
             name,
             group,

@@ -158,10 +158,10 @@ fn a_deleted_object_is_gone_unless_a_finalizer_or_a_grace_period_keeps_it() {
             ..Default::default()
         });
         let reply = body("Pod", &core::Pod { metadata, ..Default::default() });
-        assert_eq!(Encoded::from_body(Format::Protobuf, &reply).unwrap().is_finalized(), is_gone);
+        assert_eq!(Encoded::from_body(Format::Protobuf, &reply).unwrap().is_fully_deleted(), is_gone);
     }
     let reply = body("PersistentVolume", &volume("a"));
-    assert!(!Encoded::from_body(Format::Protobuf, &reply).unwrap().is_finalized());
+    assert!(!Encoded::from_body(Format::Protobuf, &reply).unwrap().is_fully_deleted());
 }
 
 #[test]
