@@ -23,6 +23,9 @@ use crate::{
     report::Reporter,
 };
 
+/// A PV's worker calls no driver and mostly waits for a sync of the VolumeAttachments, which all who wait share.
+const PV_WORKERS: usize = 100;
+
 pub struct Context {
     pub term: Term,
     pub driver: Driver,
@@ -58,7 +61,7 @@ impl Context {
         });
         let name = driver.name.clone();
         let node_ids = Store::new(move |node: CsiNode| Some(node.into_driver(&name)?.node_id.as_str().into()));
-        let queue = |name, operation| Queue::new(name, operation, options.workers, options.common.backoff);
+        let queue = |name, operation, workers| Queue::new(name, operation, workers, options.common.backoff);
         Self {
             term: term.clone(),
             driver: driver.clone(),
@@ -75,8 +78,8 @@ impl Context {
             volumes: volumes.into(),
             node_ids: node_ids.into(),
             first_lists_done: SetOnce::new(),
-            attachment_queue: queue("csi-attacher-va", "attachment"),
-            volume_queue: queue("csi-attacher-pv", "release-volume"),
+            attachment_queue: queue("csi-attacher-va", "attachment", options.workers),
+            volume_queue: queue("csi-attacher-pv", "release-volume", options.workers.max(PV_WORKERS)),
             memory: PerKey::default(),
         }
     }

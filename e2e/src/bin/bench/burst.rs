@@ -1,7 +1,7 @@
 //! Many volumes through their whole life at once, each phase run to its end before the next.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,7 @@ use outrigger_e2e::{
     api::text, binaries::Binaries, cluster::Plane, process::cpu_seconds, roles::Role, sidecar::Sidecar, wait::many,
     world::World,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     figures::{Figures, Side, real},
@@ -20,6 +20,7 @@ use crate::{
 
 pub const NO_LIMIT: &str = "--kube-api-qps=10000 --kube-api-burst=10000";
 const NODES: usize = 10;
+const REQUEST_SORTS: [&str; 5] = ["writes of objects", "events", "GETs", "lists and watches", "journal writes"];
 
 pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Result<()> {
     // With no limit to set the pace, the machine's own speed does, and that drifts. So the sides take three turns each.
@@ -53,12 +54,17 @@ pub async fn measure(sides: &[(Side, Binaries)], figures: &mut Figures) -> Resul
             if flags != NO_LIMIT {
                 continue;
             }
-            let requests = requests(&world).await? - requests_before;
+            let mut requests = requests(&world).await?;
+            requests.retain(|id, _| !requests_before.contains_key(id));
             let (after, each) = (cpu()?, |total: f64| total / real(count));
             let calls = world.driver.callers().into_iter().filter(|(path, ..)| path.ends_with("Volume")).count();
             figures.note(*side, "One life: the sidecars' CPU", each(after[0] - before[0]) * 1000., "ms")?;
             figures.note(*side, "One life: the API server's CPU", each(after[1] - before[1]) * 1000., "ms")?;
-            figures.note(*side, "One life: API requests", each(real(requests)), "")?;
+            figures.note(*side, "One life: API requests", each(real(requests.len())), "")?;
+            for sort in REQUEST_SORTS {
+                let count = requests.values().filter(|it| **it == sort).count();
+                figures.note(*side, &format!("Of those, {sort}"), each(real(count)), "")?;
+            }
             figures.note(*side, "One life: driver calls for the volume", each(real(calls)), "")?;
             if *side == Side::Ours {
                 drop((world, sidecars));
@@ -123,11 +129,19 @@ async fn burst(world: &World, prefix: &str, count: usize, used: usize) -> Result
     Ok(claims.iter().map(|(created, claim)| bound[&claim.name].0 - *created).collect())
 }
 
-/// The sidecars' requests so far. Those that are still open, such as the informers' watches, count once.
-async fn requests(world: &World) -> Result<usize> {
+/// The sort of each of the sidecars' requests so far, by its ID in the audit log.
+async fn requests(world: &World) -> Result<HashMap<String, &'static str>> {
     until_quiet(world).await?;
     let audit = world.plane.audit(&world.name)?;
-    Ok(audit.iter().map(|request| text(&request["auditID"])).collect::<HashSet<_>>().len())
+    let [writes, events, gets, lists, journal] = REQUEST_SORTS;
+    let sort = |request: &Value| match (text(&request["verb"]), text(&request["objectRef"]["resource"])) {
+        ("get", _) => gets,
+        ("list" | "watch", _) => lists,
+        (_, "events") => events,
+        (_, "leases") => journal,
+        _ => writes,
+    };
+    Ok(audit.iter().map(|request| (text(&request["auditID"]).into(), sort(request))).collect())
 }
 
 /// Each claim is created once the one before is bound.
