@@ -347,8 +347,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_large_leases_are_written_slowly() {
-        assert!(time_to_record(0).await < Duration::from_millis(50));
+        assert!(Box::pin(time_to_record(0)).await < Duration::from_millis(50));
         // The tenth write waits for nine Leases, of which each holds at least one entry.
-        assert!(time_to_record(20 << 10).await.as_secs_f64() >= 9. * 20. * 1024. / MAX_BYTES_PER_SECOND);
+        assert!(Box::pin(time_to_record(20 << 10)).await.as_secs_f64() >= 9. * 20. * 1024. / MAX_BYTES_PER_SECOND);
     }
 }
