@@ -180,7 +180,7 @@ impl Journal {
         let bases: Vec<_> = writes.iter().map(|write| self.leases.versioned(write.shard.as_str())).collect();
         self.wake_waiters();
         let bytes: f64 = writes.iter().map(Write::bytes).sum();
-        let mut next_allowed = Instant::now() + Duration::from_secs_f64(bytes / MAX_BYTES_PER_SECOND);
+        let mut next_allowed = Instant::now() + pause_for(bytes);
         for (write, base) in writes.iter().zip(bases) {
             let mut outcome = self.write_or_refresh(write, base.clone()).await;
             // A starting API server may turn down even a good token, so only a repeat counts.
@@ -294,6 +294,11 @@ impl Journal {
     }
 }
 
+/// The pause that keeps writes to their rate. It is capped, so that no claim gives up on the journal because of it.
+fn pause_for(bytes: f64) -> Duration {
+    Duration::from_secs_f64(bytes / MAX_BYTES_PER_SECOND).min(MAX_WRITE_WAIT / 4)
+}
+
 /// Whether the API server turned the request itself down, and not for want of a permission.
 fn is_rejection(error: &ApiError) -> bool {
     error.code().is_some_and(|code| code.is_client_error()) && !error.lacks_permission()
@@ -343,6 +348,11 @@ mod tests {
             () = journal.clone().run() => unreachable!(),
             () = serve => unreachable!(),
         }
+    }
+
+    #[test]
+    fn rewriting_a_full_journal_leaves_a_claim_time_to_wait_for_its_entry() {
+        assert!(pause_for(64. * 256. * 1024.) < MAX_WRITE_WAIT / 2);
     }
 
     #[tokio::test(start_paused = true)]
