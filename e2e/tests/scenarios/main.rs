@@ -24,15 +24,18 @@ macro_rules! scenarios {
 mod aliases;
 mod attaching;
 mod auditing;
+mod bounded_waits;
 mod capacity;
 mod certificates;
 mod chart_layouts;
 mod charts;
 mod claim_metadata;
+mod comparing;
 mod contents;
 mod credentials;
 mod deleting;
 mod detaching;
+mod dialing;
 mod election;
 mod endless_objects;
 mod etcd_restores;
@@ -41,6 +44,7 @@ mod first_lists;
 mod fixtures;
 mod harness;
 mod installing;
+mod isolation;
 mod journal;
 mod journal_outages;
 mod keeping;
@@ -49,6 +53,8 @@ mod liveness;
 mod migration;
 mod modifying;
 mod node;
+mod node_changes;
+mod noise;
 mod observing;
 mod old_journals;
 mod open_calls;
@@ -61,10 +67,13 @@ mod preflight;
 mod prelude;
 mod provisioning;
 mod refusals;
+mod refused_claims;
 mod registrar;
 mod resilience;
 mod resizer_options;
+mod resizing_duties;
 mod retries;
+mod reused_names;
 mod roles;
 mod runner;
 mod shipping;
@@ -73,7 +82,11 @@ mod slow_secrets;
 mod snapshot_binding;
 mod snapshot_charts;
 mod snapshot_controller;
+mod snapshot_crds;
 mod snapshot_fixtures;
+mod snapshot_groups;
+mod snapshot_imports;
+mod snapshot_leaks;
 mod snapshot_lives;
 mod snapshot_members;
 mod snapshot_release;
@@ -107,6 +120,9 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         aliases::ALL,
         old_journals::ALL,
         open_calls::ALL,
+        refused_claims::ALL,
+        reused_names::ALL,
+        bounded_waits::ALL,
         orphans::ALL,
         retries::ALL,
         unfinished_copies::ALL,
@@ -118,6 +134,9 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         first_lists::ALL,
         stale_lists::ALL,
         refusals::ALL,
+        isolation::ALL,
+        dialing::ALL,
+        noise::ALL,
         endless_objects::ALL,
         waiting::ALL,
         claim_metadata::ALL,
@@ -132,11 +151,17 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         snapshot_sources::ALL,
         snapshot_release::ALL,
         snapshot_members::ALL,
+        snapshot_imports::ALL,
+        snapshot_leaks::ALL,
+        snapshot_groups::ALL,
+        snapshot_crds::ALL,
         snapshot_controller::ALL,
         deleting::ALL,
         attaching::ALL,
         detaching::ALL,
+        node_changes::ALL,
         expanding::ALL,
+        resizing_duties::ALL,
         modifying::ALL,
         resizer_options::ALL,
         snapshotter::ALL,
@@ -161,6 +186,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         snapshot_charts::ALL,
         chart_layouts::ALL,
         shipping::ALL,
+        comparing::ALL,
         soaking::ALL,
     ])
 }

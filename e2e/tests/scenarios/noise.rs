@@ -1,0 +1,3 @@
+scenarios! {
+    same: [],
+}
