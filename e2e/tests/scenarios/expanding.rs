@@ -23,12 +23,12 @@ scenarios! {
     ],
 }
 
-const STAGE: &str = "/status/allocatedResourceStatuses/storage";
+pub const STAGE: &str = "/status/allocatedResourceStatuses/storage";
 const CAPACITY: &str = "/status/capacity/storage";
-const EARLIER_SIZE: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
+pub const EARLIER_SIZE: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
 /// Returns a bound claim that has just asked for `size`, and its PV.
-async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> {
+pub async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> {
     if w.api.object("StorageClass", &w.own("class")).get().await?.is_none() {
         w.class(json!({})).await?;
     }
@@ -38,18 +38,18 @@ async fn growing(w: &World, name: &str, size: &str) -> Result<(Object, Object)> 
 }
 
 /// The number of calls for the volume of the claim `name`.
-fn calls_for(w: &World, name: &str) -> usize {
+pub fn calls_for(w: &World, name: &str) -> usize {
     w.driver.calls::<Expand>().iter().filter(|request| request.volume_id == format!("id-{name}")).count()
 }
 
 /// Has a new claim grow, whose calls the driver must be scripted to fail, and waits for its retries.
-async fn until_marker_retried(w: &World) -> Result<()> {
+pub async fn until_marker_retried(w: &World) -> Result<()> {
     growing(w, "marker", "2Gi").await?;
     wait::until("retries of a later claim", || calls_for(w, "marker") >= MARKER_CALLS).await
 }
 
 /// The sizes in GiB that the driver was asked for, in order, without repeats.
-fn asked(w: &World) -> Vec<i64> {
+pub fn asked(w: &World) -> Vec<i64> {
     let mut sizes: Vec<_> =
         w.driver.calls::<Expand>().iter().map(|request| request.capacity_range.unwrap().required_bytes / GIB).collect();
     sizes.dedup();
@@ -244,12 +244,12 @@ async fn a_failed_status_write_needs_no_second_call(w: &mut World) -> Result<()>
 async fn a_reply_with_too_small_a_capacity_is_an_error_and_shrinks_no_pv(w: &mut World) -> Result<()> {
     let _resizer = w.start(Resizer, QUICK_RETRIES).await?;
     w.driver.play::<Expand>(vec![
-        Act::<Expand>::Alter(|reply| reply.capacity_bytes = 0),
+        Act::<Expand>::Alter(|reply| reply.capacity_bytes = 1),
         Act::<Expand>::Alter(|reply| reply.capacity_bytes = 512),
         Act::Hold,
     ]);
     let (claim, volume) = growing(w, "data", "2Gi").await?;
-    claim.event("VolumeResizeFailed", "size of 0 bytes, less than").await?;
+    claim.event("VolumeResizeFailed", "size of 1 bytes, less than").await?;
     claim.event("VolumeResizeFailed", "size of 512 bytes, less than").await?;
     w.driver.call::<Expand>(3).await?;
     assert_eq!(volume.read().await?["spec"]["capacity"]["storage"], "1Gi");

@@ -7,6 +7,7 @@ use outrigger_common::cluster::{
     Key, ResourceVersion,
     api::{Patch, Subresource},
     events::{ObjectReference, Severity},
+    fingerprint,
     queue::{Outcome, PerKey, Queue},
     secrets::{Secret, SecretRef},
     store::{Record, Store, Versioned},
@@ -119,15 +120,36 @@ impl<'a> Reconcile<'a> {
     }
 
     /// Logs and records the Event that ends the reconcile, if there is one.
-    pub fn finish(&self, End { outcome, event }: End) -> Outcome {
+    pub fn finish(&self, End { outcome, event }: End, warnings: &LoggedWarnings) -> Outcome {
+        let key = &self.claim_reference.key;
+        if matches!(outcome, Outcome::Idle | Outcome::Done(_)) {
+            warnings.forget(key);
+        }
         if let Some(Event { severity, reason, message }) = event {
-            match severity {
-                Severity::Warning => tracing::warn!(reason, err = message, "The claim's request is not met"),
-                Severity::Normal => tracing::debug!(reason, "{message}"),
+            if severity == Severity::Warning && warnings.is_new(key, &message) {
+                tracing::warn!(reason, err = message, "The claim's request is not met");
+            } else {
+                tracing::debug!(reason, "{message}");
             }
             self.context.term.events.record(&self.claim_reference, severity, reason, &message);
         }
         outcome
+    }
+}
+
+/// The last warning that was logged for each claim, so that one which lasts is logged once.
+#[derive(Default)]
+pub struct LoggedWarnings(PerKey<u64>);
+
+impl LoggedWarnings {
+    /// Remembers `message`, and tells whether it differs from the one before.
+    pub fn is_new(&self, key: &Key, message: &str) -> bool {
+        let id = fingerprint(message);
+        self.0.update(key, |last| std::mem::replace(last, id) != id)
+    }
+
+    pub fn forget(&self, key: &Key) {
+        self.0.set(key, 0);
     }
 }
 

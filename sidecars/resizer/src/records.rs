@@ -81,7 +81,9 @@ pub struct VolumeRecord {
     pub capacity: Bytes,
     pub origin: Origin,
     pub has_node_affinity: bool,
-    /// The PV's claim, but only while the PV has the annotation [`PRE_RESIZE_CAPACITY`].
+    /// It has the annotation [`PRE_RESIZE_CAPACITY`].
+    pub has_pre_resize_capacity: bool,
+    /// The PV's claim, but only while the PV has that annotation.
     pub pre_resize_claim: Option<Box<Key>>,
     pub csi: Result<CsiVolume, Box<SourceError>>,
     /// The fingerprint of `claimRef.uid`.
@@ -107,6 +109,7 @@ impl VolumeRecord {
             capacity: storage_size(&volume.spec.capacity).unwrap_or_default(),
             origin: if volume.spec.csi.is_some() { Origin::Native } else { Origin::Migrated },
             has_node_affinity: !volume.spec.affinity().is_empty(),
+            has_pre_resize_capacity: is_annotated,
             pre_resize_claim: claim.filter(|_| is_annotated).map(|claim| Box::new(claim.key())),
             claim_uid: fingerprint(claim.map(|claim| claim.uid.as_str())),
             csi: migration::resolve(volume).map(to_csi_volume).map_err(Box::new),

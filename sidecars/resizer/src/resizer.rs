@@ -140,6 +140,7 @@ impl Resizer {
 fn differs_only_by_expansion(old: &VolumeRecord, new: &VolumeRecord) -> bool {
     let mut old = old.clone();
     old.capacity = new.capacity;
+    old.has_pre_resize_capacity = new.has_pre_resize_capacity;
     old.pre_resize_claim.clone_from(&new.pre_resize_claim);
     old == *new
 }

@@ -3,7 +3,7 @@
 //! Before the driver is called, the PV is read, then the Secret, and then the claim is patched under its version. The
 //! plan is made again after each of these, so the call never rests on a cached object.
 
-use std::fmt::Display;
+use std::{fmt::Display, sync::Arc};
 
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::api::resource::Quantity};
 use outrigger_common::{
@@ -20,7 +20,7 @@ use outrigger_proto::csi::{CapacityRange, ControllerExpandVolumeRequest, Control
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::plan::{self, ExpandError, Expanded, Plan, RetryState, Settings};
+use super::plan::{self, Call, ExpandError, Expanded, Plan, RetryState, Settings};
 use crate::{
     records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord},
     status::Status,
@@ -40,12 +40,12 @@ pub enum Step {
     MarkResizing(Status),
     /// The executor adds the Secret to the request. [`Attempt::called`].
     Call {
-        target: Bytes,
+        call: Call,
         origin: Origin,
         request: Box<ControllerExpandVolumeRequest>,
     },
     /// Stands in for the call, with a driver that expands only on the node. [`Attempt::skipped_call`].
-    SkipCall(Bytes),
+    SkipCall(Call),
     /// Patches the claim's status. [`Attempt::marked_failed`].
     MarkFailed(Status),
     /// [`Attempt::patched_volume`].
@@ -70,8 +70,8 @@ struct Preparation {
     target: Option<Bytes>,
     pods: Option<PodUse>,
     secret: Option<SecretRead>,
-    /// The claim's capacity when it was marked as resizing, once that has been done.
-    capacity_when_marked: Option<Bytes>,
+    /// The claim has been marked as resizing since the Secret was read.
+    is_marked: bool,
 }
 
 enum Phase {
@@ -88,6 +88,8 @@ pub struct Attempt<'a> {
     state: RetryState,
     preparation: Preparation,
     phase: Phase,
+    /// The handle of the volume that the driver has expanded in this reconcile.
+    expanded_handle: Option<Arc<str>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -99,6 +101,7 @@ impl<'a> Attempt<'a> {
             state,
             preparation: Preparation::default(),
             phase: Phase::Preparing,
+            expanded_handle: None,
         }
     }
 
@@ -127,7 +130,7 @@ impl<'a> Attempt<'a> {
 
     /// Whatever prevents the call is reported only after the claim has been marked, as upstream leaves it.
     fn prepare_call(&self, target: Bytes, claim: &ClaimRecord, volume: &VolumeRecord, observed: Observed) -> Step {
-        let Preparation { target: prepared_for, pods, secret, capacity_when_marked } = &self.preparation;
+        let Preparation { target: prepared_for, pods, secret, is_marked } = &self.preparation;
         if *prepared_for != Some(target) {
             return Step::GetVolume(target);
         }
@@ -142,18 +145,19 @@ impl<'a> Attempt<'a> {
         {
             return Step::ReadSecret(csi.settings.expand_secret.clone());
         }
-        if capacity_when_marked.is_none() {
+        if !is_marked {
             return Step::MarkResizing(plan::started(claim.status.clone(), target, self.settings, observed.timestamp));
         }
         if is_in_use {
             let message = "the driver cannot expand the volume while it is in use; waiting for its pods to end";
             return Step::Finish(End::warning(Outcome::Wait(self.settings.slow_retry), RESIZE_FAILED, message.into()));
         }
+        let call = Call::new(target, claim, volume);
         if self.settings.node_only {
-            return Step::SkipCall(target);
+            return Step::SkipCall(call);
         }
         match self.request(target, volume) {
-            Ok(request) => Step::Call { target, origin: volume.origin, request: request.into() },
+            Ok(request) => Step::Call { call, origin: volume.origin, request: request.into() },
             Err(error) => Step::Finish(self.failure(error)),
         }
     }
@@ -172,7 +176,7 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// The PV comes first, and gets its size even if the claim has been deleted meanwhile.
+    /// The PV comes first, and gets its size even if the claim has been deleted or replaced meanwhile.
     fn record(&self, expanded: Expanded, observed: Observed) -> Step {
         if let Some(patch) = observed.volume.and_then(|volume| self.volume_patch(expanded, volume)) {
             return Step::PatchVolume(patch);
@@ -188,7 +192,11 @@ impl<'a> Attempt<'a> {
     }
 
     fn volume_patch(&self, expanded: Expanded, volume: &VolumeRecord) -> Option<Value> {
-        if !volume.is_bound_to(&self.claim_uid) {
+        let is_same_volume = match &self.expanded_handle {
+            Some(handle) => volume.has_handle(handle),
+            None => volume.is_bound_to(&self.claim_uid),
+        };
+        if !is_same_volume {
             return None;
         }
         let mut patch = core::PersistentVolume::default();
@@ -196,7 +204,7 @@ impl<'a> Attempt<'a> {
             let capacity = [("storage".into(), Quantity(expanded.size.to_string()))];
             patch.spec.get_or_insert_default().capacity = Some(capacity.into());
         }
-        if self.settings.annotates && expanded.node_expansion_required && volume.pre_resize_claim.is_none() {
+        if self.settings.annotates && expanded.node_expansion_required && !volume.has_pre_resize_capacity {
             patch.metadata.annotations = Some([(PRE_RESIZE_CAPACITY.into(), expanded.from.to_string())].into());
         }
         (patch != core::PersistentVolume::default()).then(|| json!(patch))
@@ -235,34 +243,34 @@ impl<'a> Attempt<'a> {
 
     pub fn read_secret(&mut self, read: SecretRead) {
         self.preparation.secret = Some(read);
-        self.preparation.capacity_when_marked = None;
+        self.preparation.is_marked = false;
     }
 
-    pub fn marked_resizing(&mut self, status: &Status, patched: Patched) {
+    pub fn marked_resizing(&mut self, patched: Patched) {
         match patched {
-            Patched::Applied => self.preparation.capacity_when_marked = Some(status.capacity),
+            Patched::Applied => self.preparation.is_marked = true,
             Patched::Outdated => {}
             Patched::Failed(error) => self.fail(format!("cannot mark the claim as resizing: {error}")),
         }
     }
 
-    pub fn called(&mut self, target: Bytes, reply: Result<ControllerExpandVolumeResponse, CallError>, now: Instant) {
-        let from = self.preparation.capacity_when_marked.unwrap_or_default();
-        match reply.map_err(ExpandError::from).and_then(|reply| plan::check_reply(from, target, reply)) {
+    pub fn called(&mut self, call: Call, reply: Result<ControllerExpandVolumeResponse, CallError>, now: Instant) {
+        match reply.map_err(ExpandError::from).and_then(|reply| plan::check_reply(&call, reply)) {
             Ok(expanded) => {
-                self.state = RetryState { expanded: Some(expanded), ..RetryState::default() };
+                self.state = RetryState::after_success(expanded, &call, self.settings, now);
+                self.expanded_handle = call.handle;
                 self.phase = Phase::Expanded(expanded);
             }
             Err(error) => {
-                self.state = RetryState::after(&error, target, self.settings, now);
+                self.state = RetryState::after(&error, call.target, self.settings, now);
                 self.phase = Phase::Failed(error);
             }
         }
     }
 
-    pub fn skipped_call(&mut self, target: Bytes, now: Instant) {
-        let reply = ControllerExpandVolumeResponse { capacity_bytes: target.0, node_expansion_required: true };
-        self.called(target, Ok(reply), now);
+    pub fn skipped_call(&mut self, call: Call, now: Instant) {
+        let reply = ControllerExpandVolumeResponse { capacity_bytes: call.target.0, node_expansion_required: true };
+        self.called(call, Ok(reply), now);
     }
 
     pub fn marked_failed(&mut self, patched: Patched) {
@@ -294,6 +302,12 @@ impl<'a> Attempt<'a> {
 
     /// What the next reconcile of the claim begins with.
     pub fn state_after(&self, end: &End) -> RetryState {
-        if matches!(end.outcome, Outcome::Idle | Outcome::Done(_)) { RetryState::default() } else { self.state }
+        match end.outcome {
+            // The kubelet has yet to answer, and may call the size infeasible again.
+            Outcome::Idle | Outcome::Done(_) => {
+                RetryState { slow_retry: self.state.slow_retry, ..RetryState::default() }
+            }
+            _ => self.state,
+        }
     }
 }

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     records::{PRE_RESIZE_CAPACITY, VolumeRecord, fixtures},
     simulation::{Cluster, Fate},
+    status::Status,
 };
 
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ enum Event {
     /// The new process begins with lists that are this many versions old.
     Crash(usize),
     Kubelet,
+    /// The claim begins again with no status but its size, as its successor on the same PV would.
+    ClaimIsReplaced,
 }
 
 struct Simulation<'a> {
@@ -50,6 +53,7 @@ fn apply(patch: &Value, volume: &mut VolumeRecord) {
         volume.capacity = size;
     }
     if patch["metadata"]["annotations"][PRE_RESIZE_CAPACITY].is_string() {
+        volume.has_pre_resize_capacity = true;
         volume.pre_resize_claim = Some(Box::new("ns/claim".into()));
     }
 }
@@ -61,15 +65,19 @@ impl Simulation<'_> {
             Step::GetVolume(target) => current.got_volume(target, cluster.volume.get(fate)),
             Step::SyncPods => current.synced_pods(fate.result().map(|()| PodUse::Known(Synced::assume(false)))),
             Step::ReadSecret(reference) => current.read_secret(fate.of_secret(reference)),
-            Step::MarkResizing(status) => current.marked_resizing(&status, cluster.patch_claim(fate, &status)),
-            Step::Call { target, .. } => {
+            Step::MarkResizing(status) => current.marked_resizing(cluster.patch_claim(fate, &status)),
+            Step::Call { call, .. } => {
+                let target = call.target;
                 if self.settings.recovers {
                     assert_eq!(cluster.claim.live().status.allocated, Some(target), "the claim must record the target");
                 }
                 if fate != Fate::Fails {
                     self.disk = self.disk.max(target);
                 }
-                let node_expansion_required = self.node_expansion_required;
+                // Some drivers ask for the node step only once. That is safe if the PV notes it.
+                let volume = cluster.volume.live();
+                let is_noted = volume.has_pre_resize_capacity && volume.capacity == self.disk;
+                let node_expansion_required = self.node_expansion_required && !is_noted;
                 let reply = match fate {
                     Fate::Succeeds => {
                         Ok(ControllerExpandVolumeResponse { capacity_bytes: self.disk.0, node_expansion_required })
@@ -77,7 +85,7 @@ impl Simulation<'_> {
                     Fate::Fails => Err(CallError::answer(Code::FAILED_PRECONDITION, "in use")),
                     Fate::LosesReply => Err(CallError::unanswered(Code::DEADLINE_EXCEEDED, "")),
                 };
-                current.called(target, reply, Instant::now());
+                current.called(call, reply, Instant::now());
             }
             Step::SkipCall(_) => panic!("this driver has a controller"),
             Step::MarkFailed(status) => current.marked_failed(cluster.patch_claim(fate, &status)),
@@ -112,6 +120,12 @@ impl Simulation<'_> {
                 self.cluster.list_stale(staleness);
             }
             Event::Kubelet => self.kubelet(),
+            Event::ClaimIsReplaced => {
+                self.cluster.claim.edit(|claim| {
+                    claim.status = Status { capacity: claim.status.capacity, ..Status::default() };
+                });
+                self.attempt = attempt(self.settings, RetryState::default());
+            }
         }
         let usable = if self.node_expansion_required { self.file_system } else { self.disk };
         assert!(self.cluster.claim.live().status.capacity <= usable, "the claim shows a size too early");
@@ -126,6 +140,7 @@ fn event() -> impl Strategy<Value = Event> {
         2 => Just(Event::WatchesCatchUp),
         1 => (0..6_usize).prop_map(Event::Crash),
         2 => Just(Event::Kubelet),
+        1 => Just(Event::ClaimIsReplaced),
     ]
 }
 

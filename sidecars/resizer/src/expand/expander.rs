@@ -23,7 +23,7 @@ use crate::{
     context::Context,
     options::{ANNOTATE_FS_RESIZE, Options, RECOVER_EXPANSION_FAILURE},
     profile::{Expansion, Profile},
-    reconcile::{MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
+    reconcile::{LoggedWarnings, MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
     records::ClaimRecord,
     step::End,
 };
@@ -35,6 +35,7 @@ pub struct Expander {
     settings: Settings,
     pods: PodWatches,
     states: PerClaim<RetryState>,
+    warnings: LoggedWarnings,
 }
 
 impl Expander {
@@ -60,6 +61,7 @@ impl Expander {
             driver: driver.with_timeout(options.resize_timeout),
             pods: PodWatches::new(&context.term, &queue),
             states: PerClaim::default(),
+            warnings: LoggedWarnings::default(),
             queue,
         })
     }
@@ -93,12 +95,15 @@ impl Expander {
         if self.settings.annotates
             && let Err(error) = annotation::remove_if_obsolete(&self.context, &key).await
         {
-            tracing::warn!(err = %error, "Cannot remove the pre-resize capacity from the PV");
+            if self.warnings.is_new(&key, &error.to_string()) {
+                tracing::warn!(err = %error, "Cannot remove the pre-resize capacity from the PV");
+            }
             return Outcome::Retry;
         }
         let is_retry_requested = self.states.take_retry_request(&key);
         let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
             self.states.remove(&key);
+            self.warnings.forget(&key);
             self.pods.release(&key);
             return Outcome::Idle;
         };
@@ -117,7 +122,7 @@ impl Expander {
             // The next reconcile starts to watch the pods, so that the end of the last one need not wait for a back-off.
             self.queue.enqueue_now(&key);
         }
-        reconcile.finish(end)
+        reconcile.finish(end, &self.warnings)
     }
 
     async fn execute(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
@@ -130,16 +135,16 @@ impl Expander {
                     attempt.synced_pods(result.map_err(|error| error.to_string()));
                 }
                 Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference, &self.queue).await),
-                Step::MarkResizing(status) => attempt.marked_resizing(&status, reconcile.patch_claim(&status).await),
-                Step::Call { target, origin, mut request } => {
-                    announce(reconcile, target);
+                Step::MarkResizing(status) => attempt.marked_resizing(reconcile.patch_claim(&status).await),
+                Step::Call { call, origin, mut request } => {
+                    announce(reconcile, call.target);
                     request.secrets = std::mem::take(&mut reconcile.secret).into_request_field();
                     let reply = self.driver.call(origin, *request).await;
-                    attempt.called(target, reply, Instant::now());
+                    attempt.called(call, reply, Instant::now());
                 }
-                Step::SkipCall(target) => {
-                    announce(reconcile, target);
-                    attempt.skipped_call(target, Instant::now());
+                Step::SkipCall(call) => {
+                    announce(reconcile, call.target);
+                    attempt.skipped_call(call, Instant::now());
                 }
                 Step::MarkFailed(status) => attempt.marked_failed(reconcile.patch_claim(&status).await),
                 Step::PatchVolume(patch) => attempt.patched_volume(reconcile.patch_volume(patch).await),

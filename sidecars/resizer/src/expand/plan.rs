@@ -1,6 +1,6 @@
 //! Which size a volume is expanded to next, and what each stage writes to the claim.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use outrigger_common::{
@@ -55,6 +55,36 @@ pub struct RetryState {
     pub expanded: Option<Expanded>,
 }
 
+/// A call that is about to be made, with what its answer is judged by.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    /// The claim's capacity.
+    pub from: Bytes,
+    pub target: Bytes,
+    /// None if the PV has no usable source, which a driver that expands only on the node does not need.
+    pub handle: Option<Arc<str>>,
+    /// An earlier answer asked for a node step that has not been done. A driver need not ask again, because the volume
+    /// has its size already.
+    pub node_step_is_due: bool,
+    /// The kubelet has called this size infeasible.
+    pub is_refused_by_node: bool,
+}
+
+impl Call {
+    pub fn new(target: Bytes, claim: &ClaimRecord, volume: &VolumeRecord) -> Self {
+        let status = &claim.status;
+        let is_refused_by_node = status.resize_stage == NODE_INFEASIBLE;
+        let volume_records_node_step = volume.has_pre_resize_capacity && status.capacity < volume.capacity;
+        Self {
+            from: status.capacity,
+            target,
+            handle: volume.csi.as_ref().ok().map(|csi| csi.handle.clone()),
+            node_step_is_due: volume_records_node_step || is_refused_by_node || is_filesystem_pending(status),
+            is_refused_by_node,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expanded {
     /// The claim's capacity when the driver was called.
@@ -66,7 +96,7 @@ pub struct Expanded {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plan {
     Nothing,
-    /// The driver has called the target infeasible, and is not asked again for this long.
+    /// The driver or the kubelet has called the target infeasible, and is not asked again for this long.
     Wait(Duration),
     Expand(Bytes),
     /// Write the answer of an earlier call to the PV and the claim.
@@ -92,6 +122,15 @@ impl ExpandError {
 }
 
 impl RetryState {
+    /// Recording the answer has the kubelet try again. If it refuses once more, the next try is a slow one.
+    pub fn after_success(expanded: Expanded, call: &Call, settings: &Settings, now: Instant) -> Self {
+        let mut state = Self { expanded: Some(expanded), ..Self::default() };
+        if call.is_refused_by_node {
+            state.slow_retry = SlowRetry::new(call.target, now + settings.slow_retry);
+        }
+        state
+    }
+
     pub fn after(error: &ExpandError, target: Bytes, settings: &Settings, now: Instant) -> Self {
         let finality = error.finality();
         let is_in_use = matches!(error, ExpandError::Call(error) if error.code == Code::FAILED_PRECONDITION);
@@ -128,12 +167,14 @@ fn target(claim: &ClaimRecord, volume_capacity: Bytes, state: &RetryState, setti
         return requested_unless_pending;
     }
     let allocated = status.allocated.unwrap_or(requested);
+    // With no call open the request counts, but a request that was lowered too late cannot undo what the PV has got.
+    let afresh = requested.max(allocated.min(volume_capacity));
     match (status.resize_stage.as_str(), volume_is_too_small) {
-        ("", false) => status.allocated.or(requested_unless_pending),
-        (IN_PROGRESS, true) if state.last_error_was_final => Some(requested),
-        (INFEASIBLE, true) => Some(requested),
+        ("", false) if status.allocated.is_some() => Some(afresh),
+        (IN_PROGRESS, _) if state.last_error_was_final => Some(afresh),
         (NODE_INFEASIBLE, false) if settings.node_only => Some(requested),
-        (IN_PROGRESS | INFEASIBLE | NODE_INFEASIBLE, _) => Some(allocated),
+        (INFEASIBLE, _) | (NODE_INFEASIBLE, false) => Some(afresh),
+        (IN_PROGRESS | NODE_INFEASIBLE, _) => Some(allocated),
         (NODE_PENDING | NODE_IN_PROGRESS, _) => {
             (volume_is_too_small && volume_capacity < allocated).then_some(allocated)
         }
@@ -150,12 +191,14 @@ pub fn deciding_fields(status: &Status) -> (Bytes, &str, bool) {
     (status.capacity, &status.resize_stage, is_filesystem_pending(status))
 }
 
-pub fn check_reply(from: Bytes, asked: Bytes, reply: ControllerExpandVolumeResponse) -> Result<Expanded, ExpandError> {
-    let size = Bytes(reply.capacity_bytes);
-    if size < asked {
-        return Err(ExpandError::TooSmall { asked, got: size });
+pub fn check_reply(call: &Call, reply: ControllerExpandVolumeResponse) -> Result<Expanded, ExpandError> {
+    // In CSI a size of 0 is an unknown one.
+    let size = if reply.capacity_bytes == 0 { call.target } else { Bytes(reply.capacity_bytes) };
+    if size < call.target {
+        return Err(ExpandError::TooSmall { asked: call.target, got: size });
     }
-    Ok(Expanded { from, size, node_expansion_required: reply.node_expansion_required })
+    let node_expansion_required = reply.node_expansion_required || call.node_step_is_due;
+    Ok(Expanded { from: call.from, size, node_expansion_required })
 }
 
 pub fn started(mut status: Status, target: Bytes, settings: &Settings, now: Timestamp) -> Status {

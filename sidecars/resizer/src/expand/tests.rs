@@ -63,14 +63,14 @@ fn the_target_depends_on_the_stage_and_on_whether_the_volume_has_grown() {
     let rows: [(&str, _, &[&str], _); 12] = [
         ("", None, &[], [r, r, r]),
         ("", None, &[FILESYSTEM_PENDING], [r, r, None]),
-        ("", a, &[FILESYSTEM_PENDING], [r, r, a]),
+        ("", a, &[FILESYSTEM_PENDING], [r, r, r]),
         (IN_PROGRESS, a, &[], [a, a, a]),
         (IN_PROGRESS, None, &[], [r, r, r]),
-        (INFEASIBLE, a, &[], [r, r, a]),
+        (INFEASIBLE, a, &[], [r, r, r]),
         (NODE_PENDING, a, &[], [a, None, None]),
         (NODE_IN_PROGRESS, a, &[], [a, None, None]),
         (NODE_PENDING, None, &[], [r, r, None]),
-        (NODE_INFEASIBLE, a, &[], [a, a, a]),
+        (NODE_INFEASIBLE, a, &[], [a, a, r]),
         ("Newer", a, &[], [r, r, r]),
         ("Newer", a, &[FILESYSTEM_PENDING], [r, r, None]),
     ];
@@ -92,7 +92,9 @@ fn the_target_depends_on_the_stage_and_on_whether_the_volume_has_grown() {
         );
     }
     let after_final_error = RetryState { last_error_was_final: true, ..RetryState::default() };
-    assert_eq!(targets(claim(IN_PROGRESS, a, &[]), after_final_error, settings(true)), [r, r, a]);
+    assert_eq!(targets(claim(IN_PROGRESS, a, &[]), after_final_error, settings(true)), [r, r, r]);
+    let lowered_too_late = claim(INFEASIBLE, Some(40), &[]);
+    assert_eq!(target(&lowered_too_late, &fixtures::volume(40), RetryState::default(), &settings(true)), Some(40));
     let node_only = Settings { node_only: true, ..settings(true) };
     assert_eq!(targets(claim(NODE_INFEASIBLE, a, &[]), RetryState::default(), node_only), [a, a, r]);
 }
@@ -203,15 +205,32 @@ fn without_recovery_only_conditions_and_capacity_are_written() {
 
 #[test]
 fn a_reply_below_the_target_is_a_final_error_that_gives_both_sizes() {
-    for capacity_bytes in [-1, 0, 29] {
+    for capacity_bytes in [-1, 1, 29] {
         let error = check_reply(
-            Bytes(10),
-            Bytes(30),
+            &Call::new(Bytes(30), &claim("", None, &[]), &fixtures::volume(10)),
             ControllerExpandVolumeResponse { capacity_bytes, node_expansion_required: true },
         )
         .unwrap_err();
         assert_eq!(error.finality(), Finality::Final);
         assert!(error.to_string().contains(&format!("{capacity_bytes} bytes, less than the 30")));
+    }
+}
+
+#[test]
+fn a_node_step_that_the_pv_or_the_claim_records_outlasts_an_answer_without_one() {
+    let rows: [(&str, &[&str], _, _, _); 5] = [
+        ("", &[], true, REQUESTED, true),
+        ("", &[], true, 10, false),
+        ("", &[], false, REQUESTED, false),
+        ("", &[FILESYSTEM_PENDING], false, REQUESTED, true),
+        (NODE_INFEASIBLE, &[], false, REQUESTED, true),
+    ];
+    for (row, (stage, conditions, is_annotated, capacity, expected)) in rows.into_iter().enumerate() {
+        let mut volume = fixtures::volume(capacity);
+        volume.has_pre_resize_capacity = is_annotated;
+        let call = Call::new(Bytes(REQUESTED), &claim(stage, None, conditions), &volume);
+        let reply = ControllerExpandVolumeResponse { capacity_bytes: REQUESTED, node_expansion_required: false };
+        assert_eq!(check_reply(&call, reply).unwrap().node_expansion_required, expected, "row {row}");
     }
 }
 
@@ -251,7 +270,7 @@ fn prepare(attempt: &mut Attempt, cluster: &mut Cluster, is_used: bool, secret: 
                 names.push("Secret");
             }
             Step::MarkResizing(status) => {
-                attempt.marked_resizing(&status, cluster.patch_claim(Fate::Succeeds, &status));
+                attempt.marked_resizing(cluster.patch_claim(Fate::Succeeds, &status));
                 names.push("claim");
             }
             other => return (names, other),
@@ -287,9 +306,9 @@ fn the_pv_gets_its_size_and_its_annotation_although_the_claim_is_deleted_during_
     let settings = Settings { annotates: true, ..settings(true) };
     let mut attempt = Attempt::new(&settings, "u", &"pv".into(), RetryState::default());
     let mut cluster = Cluster::new(claim("", None, &[]), fixtures::volume(10));
-    prepare(&mut attempt, &mut cluster, false, Fate::Succeeds);
+    let (_, Step::Call { call, .. }) = prepare(&mut attempt, &mut cluster, false, Fate::Succeeds) else { panic!() };
     let reply = ControllerExpandVolumeResponse { capacity_bytes: 32, node_expansion_required: true };
-    attempt.called(Bytes(REQUESTED), Ok(reply), Instant::now());
+    attempt.called(call, Ok(reply), Instant::now());
     let Step::PatchVolume(patch) = attempt.next(Observed { claim: None, ..cluster.observe() }) else { panic!() };
     assert_eq!(patch["spec"], json!({"capacity": {"storage": "32"}}));
     assert_eq!(patch["metadata"], json!({"annotations": {PRE_RESIZE_CAPACITY: "10"}}));

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     context::Context,
     options::Options,
-    reconcile::{MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
+    reconcile::{LoggedWarnings, MAX_STEPS, PerClaim, Reconcile, TOO_MANY_STEPS},
     records::{ClaimRecord, class_index_key},
     step::End,
 };
@@ -33,6 +33,7 @@ pub struct Modifier {
     settings: Settings,
     classes: Classes,
     states: PerClaim<RetryState>,
+    warnings: LoggedWarnings,
 }
 
 impl Modifier {
@@ -47,6 +48,7 @@ impl Modifier {
             },
             classes: Classes::default(),
             states: PerClaim::default(),
+            warnings: LoggedWarnings::default(),
         })
     }
 
@@ -88,6 +90,7 @@ impl Modifier {
         let is_retry_requested = self.states.take_retry_request(&key);
         let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
             self.states.remove(&key);
+            self.warnings.forget(&key);
             return Outcome::Idle;
         };
         let mut state = self.states.get(&reconcile.claim_reference);
@@ -97,7 +100,7 @@ impl Modifier {
         let mut attempt = Attempt::new(&self.settings, &key, &reconcile.volume_name, state);
         let end = self.execute(&mut attempt, &mut reconcile).await;
         self.states.set(&reconcile.claim_reference, attempt.state_after(&end));
-        reconcile.finish(end)
+        reconcile.finish(end, &self.warnings)
     }
 
     async fn execute(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
