@@ -35,12 +35,12 @@ scenarios! {
     ],
 }
 
-const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
+pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 const LATER_NODE_IDS: &str = "attacher.outrigger/later-node-ids";
-const LISTS: [ControllerRpc; 2] = [ControllerRpc::ListVolumes, ControllerRpc::ListVolumesPublishedNodes];
+pub const LISTS: [ControllerRpc; 2] = [ControllerRpc::ListVolumes, ControllerRpc::ListVolumesPublishedNodes];
 
 /// Attaches the new volume `id-v` to the new node `n`, and returns the VolumeAttachment and the PV.
-async fn attached(w: &World) -> Result<(Object, Object)> {
+pub async fn attached(w: &World) -> Result<(Object, Object)> {
     let (attachment, volume) = attaching(w).await?;
     attachment.until_field("/status/attached", true).await?;
     Ok((attachment, volume))
@@ -63,7 +63,7 @@ pub async fn register(w: &World, node: &str, id: &str) -> Result<()> {
 }
 
 /// Replaces the machine of the node `n`, and waits until the attacher knows its ID `id-new`.
-async fn replace_machine(w: &World) -> Result<()> {
+pub async fn replace_machine(w: &World) -> Result<()> {
     register(w, "n", "id-new").await?;
     // Once the attacher has used a later CSINode, it has seen that one.
     register(w, "later", "id-later").await?;
@@ -75,16 +75,16 @@ pub fn published_on(w: &World, volume: &str) -> Vec<String> {
     w.driver.storage().volumes[volume].published_on.iter().cloned().collect()
 }
 
-async fn until_error(attachment: &Object, field: &str, part: &str) -> Result<Value> {
+pub async fn until_error(attachment: &Object, field: &str, part: &str) -> Result<Value> {
     attachment.until(part, |it| text(&it["status"][field]["message"]).contains(part)).await
 }
 
-fn fail_unpublish_from(w: &World, node_id: &'static str, code: Code) {
+pub fn fail_unpublish_from(w: &World, node_id: &'static str, code: Code) {
     w.driver.script(move |request: &Unpublish| if request.node_id == node_id { Act::fail(code) } else { Act::Serve });
 }
 
 /// Leaves `id-v` published on `id-n`, although the driver has answered with an error.
-async fn half_attached(w: &World) -> Result<(Object, Object)> {
+pub async fn half_attached(w: &World) -> Result<(Object, Object)> {
     w.driver.script(|request: &Publish| match request.node_id.as_str() {
         "id-n" => Act::ServeThenFail(Code::DeadlineExceeded),
         _ => Act::Serve,

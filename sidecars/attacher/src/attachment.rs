@@ -8,10 +8,9 @@ use outrigger_common::{
         api::{ApiError, Patch, Subresource},
         finalizers,
         queue::Outcome,
-        secrets::{Secret, SecretError},
-        store::{SyncError, Versioned},
+        secrets::Secret,
+        store::Versioned,
     },
-    driver::CallError,
     storage::{CsiVolume, PersistentVolume, VolumeAttachment},
 };
 use outrigger_proto::csi::{ControllerPublishVolumeRequest, ControllerUnpublishVolumeRequest};
@@ -19,36 +18,14 @@ use serde_json::json;
 
 use crate::{
     context::Context,
+    error::Error,
     memory::Memory,
     node_ids,
-    plan::{self, Observed, Problem, Progress, Publication, Step},
-    records::{AttachmentRecord, Source, VolumeRecord},
-    report::Failure,
+    plan::{self, Observed, Progress, Publication, Step},
+    records::{AttachmentRecord, VolumeRecord},
+    report::{Trouble, Warning},
     status,
 };
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Problem(#[from] Problem),
-    #[error(transparent)]
-    Secret(#[from] SecretError),
-    #[error(transparent)]
-    Publish(#[from] CallError),
-    #[error(transparent)]
-    Api(#[from] ApiError),
-    #[error(transparent)]
-    Sync(#[from] SyncError),
-    /// This error is not written to the status, because a write of the status is what failed.
-    #[error("cannot record the result: {0}")]
-    Unrecorded(ApiError),
-}
-
-impl Error {
-    fn is_failed_unpublish(&self) -> bool {
-        matches!(self, Self::Problem(Problem::Unpublish(_) | Problem::UnpublishFormer(..)))
-    }
-}
 
 /// What follows a step.
 enum Flow {
@@ -81,7 +58,8 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
         context.memory.update(&key, |memory| (std::mem::take(&mut memory.forced), memory.vanished.clone()));
     let is_undo = vanished.is_some();
     let Some(attachment) = vanished.or_else(|| context.attachment(&key)) else { return forget(&context, &key).await };
-    let operation = if attachment.deleting && context.settings.publishes { "detach" } else { "attach" };
+    let is_detach = plan::is_detaching(&attachment, &context.settings);
+    let operation = if is_detach { "detach" } else { "attach" };
     let node = attachment.node.clone();
     let mut reconciliation = Reconciliation {
         context: &context,
@@ -96,16 +74,18 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
     };
     let result = reconciliation.run().await;
     if !result.as_ref().is_err_and(Error::is_failed_unpublish) {
-        reconciliation.warn_of_failed_unpublishes();
+        reconciliation.warn_of_failed_unpublishes().await;
     }
     let outcome = match result {
         Ok(Flow::Finished) => {
             tracing::debug!(%node, "Finished the {operation}");
+            context.memory.update(&key, |memory| memory.extra_failures = 0);
+            context.reporter.logged.forget(&key);
             Outcome::Done(operation)
         }
         Ok(Flow::Stopped | Flow::Continue) => Outcome::Idle,
         Err(error) => {
-            reconciliation.report(operation, &error).await;
+            reconciliation.warn(error.trouble(is_detach), None, &error.to_string()).await;
             reconciliation.record_error(&error).await;
             Outcome::Retry
         }
@@ -114,25 +94,35 @@ pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
     if let Some((attachment, volume)) = &reconciliation.unreported
         && context.attachment(&key).is_none()
     {
-        context.memory.update(&key, |memory| memory.attachment_vanished(attachment, Some(volume)));
+        context.attachment_vanished(&key, attachment, Some(volume));
+    }
+    if let Err(error) = context.note_volumes(&key).await {
+        warn_once(&context, &key, "Cannot note the volume of a PersistentVolume that has gone", &error);
+        return Outcome::Retry;
     }
     outcome
 }
 
 /// Drops what is remembered of a VolumeAttachment that has left the cache, unless it exists and does not decode.
 async fn forget(context: &Context, key: &Key) -> Outcome {
-    if context.memory.get(key) == Memory::default() {
-        return Outcome::Idle;
-    }
-    match context.attachments.fetch::<VolumeAttachment>(context.api(), key).await {
-        Ok(None) => context.memory.set(key, Memory::default()),
-        Ok(Some(_)) => {}
-        Err(error) => {
-            tracing::warn!(err = %error, "Cannot tell whether the VolumeAttachment is gone");
-            return Outcome::Retry;
+    if context.memory.get(key) != Memory::default() {
+        match context.attachments.fetch::<VolumeAttachment>(context.api(), key).await {
+            Ok(None) => context.memory.set(key, Memory::default()),
+            Ok(Some(_)) => {}
+            Err(error) => {
+                warn_once(context, key, "Cannot tell whether the VolumeAttachment is gone", &error);
+                return Outcome::Retry;
+            }
         }
     }
+    context.reporter.logged.forget(key);
     Outcome::Idle
+}
+
+fn warn_once(context: &Context, key: &Key, summary: &str, error: &ApiError) {
+    if context.reporter.logged.is_new(key, (summary, error.to_string())) {
+        tracing::warn!(err = %error, "{summary}");
+    }
 }
 
 impl Reconciliation<'_> {
@@ -149,13 +139,17 @@ impl Reconciliation<'_> {
             let Some(current) = current.filter(is_same_request) else {
                 return Ok(if self.progress.finalizer_was_removed { Flow::Finished } else { Flow::Stopped });
             };
-            self.attachment = current;
+            self.attachment = current.clone();
+            let volume = self.volume.clone();
             let node_id = context.node_ids.get(self.attachment.node.as_str());
             let observed = Observed {
                 remembered: &memory.volumes,
                 node_id: node_id.as_ref().map(Key::as_str),
                 forced: self.forced,
-                ..Observed::of(&self.attachment, self.volume.as_deref())
+                is_undo: self.is_undo,
+                extra_failures: memory.extra_failures,
+                is_detach_unrecorded: memory.is_detach_unrecorded,
+                ..Observed::of(&current, volume.as_deref())
             };
             if !context.first_lists_done.initialized() && plan::needs_first_lists(observed, &self.progress) {
                 if context.term.unless_closing(context.first_lists_done.wait()).await.is_none() {
@@ -167,9 +161,20 @@ impl Reconciliation<'_> {
             }
             let used_by_others = &context.used_by_others(observed);
             let step = plan::next(Observed { used_by_others, ..observed }, &self.progress, &context.settings);
-            match self.carry_out(step.clone()).await? {
-                Flow::Continue => self.progress.completed(&step),
-                end => return Ok(end),
+            match self.carry_out(step.clone()).await {
+                Ok(Flow::Continue) => self.progress.completed(&step),
+                Ok(end) => return Ok(end),
+                Err(error) => {
+                    let after = plan::after_failure(&step, observed, error.is_refusal());
+                    context.memory.update(self.key, |memory| {
+                        memory.extra_failures = after.extra_failures;
+                        memory.is_detach_unrecorded |= matches!(step, Step::RemoveFinalizer | Step::RecordDetached);
+                    });
+                    if !after.goes_on {
+                        return Err(error);
+                    }
+                    self.progress.attachment_is_fresh = false;
+                }
             }
         }
     }
@@ -194,6 +199,16 @@ impl Reconciliation<'_> {
             Step::ProtectAttachment(node_ids) => return Ok(self.protect_attachment(&node_ids).await?),
             Step::Publish(volume, request) => self.publish(&volume, *request).await?,
             Step::Unpublish(publication) => self.unpublish(publication).await,
+            Step::GiveUp(publications) => {
+                // Those that this reconcile has tried are done, or get a warning with the driver's error.
+                for publication in publications.iter().filter(|it| self.progress.unpublish_result(it).is_none()) {
+                    self.warn_of_leftover(publication, "the tries to unpublish it are used up").await;
+                }
+            }
+            Step::SkipUnpublish => {
+                let cause = "the volume may still be published, but the driver no longer has PUBLISH_UNPUBLISH_VOLUME";
+                self.warn(Trouble::LeftPublished, None, cause).await;
+            }
             Step::RemoveFinalizer => {
                 let patch = finalizers::remove_strategic(&attachment.uid, &context.reducer.finalizer);
                 self.patch(Subresource::None, &Patch::Strategic(patch)).await?;
@@ -206,7 +221,10 @@ impl Reconciliation<'_> {
                 if self.is_undo {
                     self.end_undo();
                 } else {
-                    self.patch(Subresource::Status, &status::detached(&attachment.uid)).await?;
+                    self.patch(Subresource::Status, &status::detached(&attachment.uid))
+                        .await
+                        .map_err(Error::Unrecorded)?;
+                    context.memory.update(self.key, |memory| memory.is_detach_unrecorded = false);
                 }
                 return Ok(Flow::Finished);
             }
@@ -253,7 +271,7 @@ impl Reconciliation<'_> {
         }
     }
 
-    async fn publish(&mut self, volume: &CsiVolume, request: ControllerPublishVolumeRequest) -> Result<(), CallError> {
+    async fn publish(&mut self, volume: &CsiVolume, request: ControllerPublishVolumeRequest) -> Result<(), Error> {
         let cached = self.context.volume_of(&self.attachment);
         let cached_handle = cached.as_ref().and_then(|cached| Some(&cached.csi.as_ref().ok()?.handle));
         // The PV may have been replaced before an earlier publish, or since this reconcile read it.
@@ -263,6 +281,7 @@ impl Reconciliation<'_> {
                 memory.remember(volume);
             }
         });
+        self.context.note_volumes(self.key).await?;
         self.unreported = Some((self.attachment.clone(), volume.clone()));
         let request = ControllerPublishVolumeRequest { secrets: self.secrets_for(volume), ..request };
         let reply = self.context.driver.call(volume.settings.origin, request).await?;
@@ -304,12 +323,17 @@ impl Reconciliation<'_> {
     }
 
     /// A failure on a former node ID or handle need not fail the reconcile, and would otherwise leave no trace.
-    fn warn_of_failed_unpublishes(&self) {
-        for (Publication { volume, node_id }, result) in &self.progress.unpublished {
+    async fn warn_of_failed_unpublishes(&self) {
+        for (publication, result) in &self.progress.unpublished {
             if let Err(error) = result {
-                tracing::warn!(volume = &*volume.handle, node_id, err = %error, "Going on after a failed unpublish");
+                self.warn_of_leftover(publication, &error.to_string()).await;
             }
         }
+    }
+
+    async fn warn_of_leftover(&self, Publication { volume, node_id }: &Publication, why: &str) {
+        let cause = format!("the volume may still be published on the node ID {node_id}: {why}");
+        self.warn(Trouble::LeftPublished, Some(volume), &cause).await;
     }
 
     fn end_undo(&self) {
@@ -320,13 +344,13 @@ impl Reconciliation<'_> {
         });
     }
 
-    async fn report(&self, operation: &'static str, error: &Error) {
+    /// `volume` is the one that the warning is about, if that may not be the VolumeAttachment's own.
+    async fn warn(&self, trouble: Trouble, volume: Option<&CsiVolume>, cause: &str) {
         let Self { context, key, attachment, .. } = self;
         let remembered = context.memory.get(key).volumes;
-        let volume = Observed::of(attachment, self.volume.as_deref()).csi_volume().ok().or(remembered.last());
-        let pv = if let Source::Volume(name) = &attachment.source { Some(name) } else { None };
-        let failure = Failure { key, attachment, operation, pv, handle: volume.map(|volume| &*volume.handle) };
-        context.reporter.failed(failure, error).await;
+        let own = Observed::of(attachment, self.volume.as_deref()).csi_volume().ok().or(remembered.last());
+        let handle = volume.or(own).map(|volume| &*volume.handle);
+        context.reporter.warn(Warning { key, attachment, trouble, handle, cause }).await;
     }
 
     async fn record_error(&self, error: &Error) {
@@ -337,17 +361,10 @@ impl Reconciliation<'_> {
             }
             return;
         }
-        let (uid, message) = (&self.attachment.uid, error.to_string());
-        let patch = match error {
-            Error::Unrecorded(_) => return,
-            _ if self.attachment.deleting => status::detach_error(uid, &message),
-            Error::Publish(call) if self.context.records_error_codes => {
-                status::attach_error(uid, &message, Some(call.code))
-            }
-            _ => status::attach_error(uid, &message, None),
-        };
-        if let Err(error) = self.patch(Subresource::Status, &patch).await {
-            tracing::warn!(err = %error, "Cannot record the error");
+        if let Some(patch) = error.status_patch(&self.attachment, self.context.records_error_codes)
+            && let Err(error) = self.patch(Subresource::Status, &patch).await
+        {
+            warn_once(self.context, self.key, "Cannot record the error", &error);
         }
     }
 

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use outrigger_common::{
     cluster::{
         Key,
-        api::Api,
+        api::{Api, ApiError, Patch, Subresource},
         queue::{Direction, Lane, PerKey, Queue, Trigger},
         store::Store,
     },
     controller::{Driver, Term},
     driver::{Capabilities, ControllerRpc},
-    storage::{CsiNode, PersistentVolume},
+    storage::{CsiNode, CsiVolume, PersistentVolume},
 };
+use serde_json::json;
 use tokio::sync::SetOnce;
 
 use crate::{
+    logged::Logged,
     memory::Memory,
+    noted_volumes,
     options::{ERROR_CODES, Options},
     plan::{self, InUse, Observed, Settings},
     records::{AnyAttachment, AttachmentRecord, Reducer, Source, VolumeRecord},
@@ -32,6 +35,8 @@ pub struct Context {
     pub settings: Settings,
     pub records_error_codes: bool,
     pub reporter: Reporter,
+    /// By the PV's name.
+    pub volume_warnings: Logged,
     pub reducer: Arc<Reducer>,
     pub attachments: Arc<Store<AnyAttachment>>,
     pub volumes: Arc<Store<Arc<VolumeRecord>>>,
@@ -52,13 +57,18 @@ impl Context {
             let reducer = reducer.clone();
             move |attachment| reducer.attachment(attachment)
         });
-        let volumes = Store::new({
+        let publishes = capabilities.can(ControllerRpc::PublishUnpublishVolume);
+        let mut volumes = Store::new({
             let (reducer, driver) = (reducer.clone(), driver.clone());
             move |volume: PersistentVolume| {
-                let is_ours = driver.serves(&volume.spec) || volume.metadata.has_finalizer(&reducer.finalizer);
+                let is_ours =
+                    (publishes && driver.serves(&volume.spec)) || volume.metadata.has_finalizer(&reducer.finalizer);
                 is_ours.then(|| reducer.volume(volume))
             }
         });
+        if !publishes {
+            volumes = volumes.optional("a PV that the driver once attached keeps the attacher's finalizer");
+        }
         let name = driver.name.clone();
         let node_ids = Store::new(move |node: CsiNode| Some(node.into_driver(&name)?.node_id.as_str().into()));
         let queue = |name, operation, workers| Queue::new(name, operation, workers, options.common.backoff);
@@ -66,13 +76,14 @@ impl Context {
             term: term.clone(),
             driver: driver.clone(),
             settings: Settings {
-                publishes: capabilities.can(ControllerRpc::PublishUnpublishVolume),
+                publishes,
                 honours_read_only: capabilities.can(ControllerRpc::PublishReadonly),
                 single_node_multi_writer: capabilities.can(ControllerRpc::SingleNodeMultiWriter),
                 default_fs_type: options.default_fs_type.clone(),
             },
             records_error_codes: options.common.gates.is_on(ERROR_CODES),
             reporter: Reporter::new(term),
+            volume_warnings: Logged::default(),
             reducer,
             attachments: attachments.indexed(AnyAttachment::index_keys).into(),
             volumes: volumes.into(),
@@ -101,17 +112,17 @@ impl Context {
         }
     }
 
-    /// What the other cached VolumeAttachments need on the former node IDs of the `observed` one.
+    /// What the other cached VolumeAttachments need on the node IDs that the `observed` one may have to leave alone.
     ///
     /// Our own patch notes an ID before each publish, and its reply is cached, so this shows a publish that is under way.
     pub fn used_by_others(&self, observed: Observed) -> Vec<InUse> {
-        let former_ids = observed.former_node_ids();
-        if former_ids.is_empty() {
+        let node_ids = observed.shareable_node_ids();
+        if node_ids.is_empty() {
             return Vec::new();
         }
         let others = self.attachments.collect(|key, other| {
             let other = other.ours.as_ref().filter(|other| other.uid != observed.attachment.uid)?;
-            let shares_id = other.noted_node_ids.as_deref().ok()?.iter().any(|id| former_ids.contains(&id));
+            let shares_id = other.notes.node_ids.as_ref().ok()?.iter().any(|id| node_ids.contains(&id.as_str()));
             shares_id.then(|| (key.clone(), other.clone()))
         });
         let mut in_use = Vec::new();
@@ -126,6 +137,32 @@ impl Context {
         let direction = if attachment.deleting { Direction::Detach } else { Direction::Attach };
         let lane = self.settings.publishes.then(|| Lane { direction, node: (*attachment.node).clone() });
         self.attachment_queue.trigger(key, trigger, lane);
+    }
+
+    /// Notes that `attachment` has left the cache. If it has done so in spite of our finalizer, the log names what may be
+    /// published, because an undo is lost in a restart and an attach that was reported gets none.
+    pub fn attachment_vanished(&self, key: &Key, attachment: &AttachmentRecord, volume: Option<&CsiVolume>) {
+        let is_undone = self.memory.update(key, |memory| {
+            memory.attachment_vanished(attachment, volume);
+            memory.vanished.is_some()
+        });
+        if attachment.protected
+            && !attachment.deleting
+            && self.attachments.check_decodes(key.as_str()).is_ok()
+            && self.reporter.logged.is_new(key, &attachment.uid)
+        {
+            let volume = volume.map(|volume| &*volume.handle);
+            let outcome = if is_undone { "will be unpublished" } else { "stays published" };
+            tracing::warn!(object = %key, node = %attachment.node, volume, "A VolumeAttachment has gone without a detach; its volume {outcome}");
+        }
+    }
+
+    /// Stores the remembered volumes on the VolumeAttachment, so that a later leader can unpublish them too.
+    pub async fn note_volumes(&self, key: &Key) -> Result<(), ApiError> {
+        let Some(attachment) = self.attachment(key) else { return Ok(()) };
+        let Some(volumes) = self.memory.get(key).volumes_to_note(&attachment) else { return Ok(()) };
+        let patch = json!({"metadata": {"uid": attachment.uid, "annotations": noted_volumes::patch(&volumes)}});
+        self.attachments.patch(self.api(), key, Subresource::None, &Patch::Strategic(patch)).await.map(drop)
     }
 
     /// Has the driver called for `attachment` once, whatever its status says.

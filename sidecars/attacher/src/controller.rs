@@ -26,8 +26,9 @@ use crate::{
 pub async fn start(term: &Term, driver: &Driver, options: &Options, capabilities: &Capabilities) {
     let context = Arc::new(Context::new(term, driver, options, capabilities));
     term.watch(&context.attachments, &context, attachment_changed);
+    // A driver that does not publish may once have done so, and its PVs then still have our finalizer.
+    term.watch(&context.volumes, &context, volume_changed);
     if context.settings.publishes {
-        term.watch(&context.volumes, &context, volume_changed);
         term.watch(&context.node_ids, &context, node_changed);
         context.node_ids.ready_or_refused().await;
     }
@@ -61,6 +62,10 @@ fn attachment_changed(context: &Context, Change { key, old, new }: &Change<AnyAt
                 if before.or(vanished.as_deref()).is_some_and(|earlier| earlier.uid != after.uid) {
                     *memory = Memory::default();
                 }
+                if before.is_some_and(|before| before.deleting != after.deleting) {
+                    memory.extra_failures = 0;
+                }
+                memory.restore_volumes(after);
             });
             if plan::is_due(after, &context.settings) {
                 let is_same_request = before.is_some_and(|before| {
@@ -74,7 +79,7 @@ fn attachment_changed(context: &Context, Change { key, old, new }: &Change<AnyAt
             if context.settings.publishes {
                 let volume = context.volume_of(before);
                 let volume = volume.as_ref().and_then(|volume| volume.csi.as_ref().ok());
-                context.memory.update(key, |memory| memory.attachment_vanished(before, volume));
+                context.attachment_vanished(key, before, volume);
             }
             // This also ends a back-off, which the next VolumeAttachment of this name must not inherit.
             context.enqueue(key, before, Trigger::ResetBackoff);
@@ -94,6 +99,9 @@ fn volume_changed(context: &Context, Change { key, old, new }: &Change<Arc<Volum
         for name in context.attachments.lookup(key) {
             if let Some(attachment) = context.attachment(&name) {
                 context.memory.update(&name, |memory| memory.volume_changed(&attachment, old_csi, new_csi));
+                if context.memory.get(&name).volumes_to_note(&attachment).is_some() {
+                    context.enqueue(&name, &attachment, Trigger::ResetBackoff);
+                }
             }
         }
     }

@@ -2,15 +2,23 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use outrigger_common::{cluster::Key, driver::Origin, migration};
+use outrigger_common::{
+    cluster::{Key, api::Subresource},
+    driver::Origin,
+    migration,
+    retry::LastError,
+};
 use outrigger_proto::csi::list_volumes_response::Entry;
 
-use crate::{context::Context, plan::Observed};
+use crate::{context::Context, plan::Observed, records::AttachmentRecord, status};
 
 pub async fn run(context: Arc<Context>, pause: Duration, max_entries: i32) {
+    let mut last_error = LastError::default();
     loop {
-        if let Err(error) = compare(&context, max_entries).await {
-            tracing::warn!(err = %error, "Dropping a ListVolumes round");
+        match compare(&context, max_entries).await {
+            Ok(()) => last_error.clear(),
+            Err(error) if last_error.is_new(&error) => tracing::warn!(err = %error, "Dropping a ListVolumes round"),
+            Err(_) => {}
         }
         tokio::time::sleep(pause.max(Duration::from_millis(10))).await;
     }
@@ -31,12 +39,29 @@ async fn compare(context: &Context, max_entries: i32) -> anyhow::Result<()> {
 
     for ((key, before), published) in round.results() {
         // A VolumeAttachment that changed during the round may have been listed before or after the change.
-        if published != before.attached && context.attachment(&key).as_ref() == Some(&before) {
+        if context.attachment(&key).as_ref() != Some(&before) {
+            continue;
+        }
+        if published != before.attached {
             tracing::info!(object = %key, attached = before.attached, published, "The driver disagrees with an attachment");
             context.force(&key, &before);
+        } else if before.is_attached_with_error {
+            clear_attach_error(context, &key, &before).await;
         }
     }
     Ok(())
+}
+
+/// The publish that failed was not needed after all, so no later one will clear its error. The next round tries again.
+async fn clear_attach_error(context: &Context, key: &Key, attachment: &AttachmentRecord) {
+    let patch = status::no_attach_error(&attachment.uid);
+    match context.attachments.patch(context.api(), key, Subresource::Status, &patch).await {
+        Ok(_) => context.reporter.logged.forget(key),
+        Err(error) if context.reporter.logged.is_new(key, error.to_string()) => {
+            tracing::warn!(object = %key, err = %error, "Cannot clear the attachError");
+        }
+        Err(_) => {}
+    }
 }
 
 /// The handle and node ID under which the driver would list a VolumeAttachment, if they are known.

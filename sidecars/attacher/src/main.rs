@@ -3,9 +3,13 @@
 mod attachment;
 mod context;
 mod controller;
+mod error;
 mod list_volumes;
+mod logged;
 mod memory;
 mod node_ids;
+mod noted_volumes;
+mod object;
 mod options;
 mod plan;
 mod records;

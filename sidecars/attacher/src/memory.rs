@@ -1,10 +1,10 @@
-//! What the attacher remembers of a VolumeAttachment beyond what the API server holds. A restart loses it.
+//! What the attacher remembers of a VolumeAttachment beyond what the API server holds. Only its volumes outlive a restart.
 
 use std::sync::Arc;
 
 use outrigger_common::storage::CsiVolume;
 
-use crate::records::AttachmentRecord;
+use crate::{noted_volumes::NotedVolume, records::AttachmentRecord};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Memory {
@@ -16,9 +16,29 @@ pub struct Memory {
     may_be_mounted: bool,
     /// The volumes that may have been published for it, oldest first. It is empty while its PV is enough to tell.
     pub volumes: Vec<CsiVolume>,
+    /// How many reconciles of the present attach or detach have failed on a step that upstream does not take.
+    pub extra_failures: u32,
+    /// The volume has been unpublished, but a write that follows has failed.
+    pub is_detach_unrecorded: bool,
 }
 
 impl Memory {
+    /// Takes up the volumes that an earlier leader has noted on `attachment`.
+    pub fn restore_volumes(&mut self, attachment: &AttachmentRecord) {
+        if self.volumes.is_empty() {
+            self.volumes = attachment.notes.volumes.iter().map(CsiVolume::from).collect();
+        }
+    }
+
+    /// The volumes, if `attachment` should note them and does not.
+    ///
+    /// An unfinished attach gets no note, because upstream could take over and publish a new PV's volume unnoted.
+    pub fn volumes_to_note(&self, attachment: &AttachmentRecord) -> Option<Vec<NotedVolume>> {
+        let volumes: Vec<_> = self.volumes.iter().map(NotedVolume::from).collect();
+        let needs_note = attachment.protected && (attachment.attached || attachment.deleting) && !volumes.is_empty();
+        (needs_note && volumes != attachment.notes.volumes).then_some(volumes)
+    }
+
     /// Notes a volume that may be published, with the newest settings for its handle.
     pub fn remember(&mut self, volume: &CsiVolume) {
         self.volumes.retain(|known| known.handle != volume.handle);

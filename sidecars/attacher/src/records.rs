@@ -6,11 +6,15 @@ use outrigger_common::{
     cluster::{Interner, Key, fingerprint},
     driver::Origin,
     migration::{self, Resolved, SourceError},
-    storage::{CsiVolume, PersistentVolume, VolumeAttachment, VolumeSettings, annotation::MIGRATED_TO},
+    storage::{CsiVolume, PersistentVolume, VolumeSettings, annotation::MIGRATED_TO},
     text::sanitize,
 };
 
-use crate::node_ids::{self, NodeIds};
+use crate::{
+    node_ids::{self, NodeIds},
+    noted_volumes::{self, NotedVolume},
+    object::Attachment,
+};
 
 /// A VolumeAttachment of any attacher. One of another attacher also keeps our finalizer on the PV that it names.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,11 +25,12 @@ pub struct AnyAttachment {
 
 /// A VolumeAttachment that names our driver as its attacher.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own about the object")]
 pub struct AttachmentRecord {
     pub uid: Box<str>,
     pub node: Arc<Key>,
     pub source: Source,
-    pub noted_node_ids: Arc<NodeIds>,
+    pub notes: Arc<Notes>,
     pub finalizers: Arc<Vec<String>>,
     /// A fingerprint of the labels and of others' annotations. A person changes one to ask for a retry.
     pub user_metadata: u64,
@@ -33,6 +38,15 @@ pub struct AttachmentRecord {
     /// It has our finalizer.
     pub protected: bool,
     pub attached: bool,
+    /// It is attached and has an `attachError`, as a repeated publish that failed leaves it.
+    pub is_attached_with_error: bool,
+}
+
+/// What our annotations on a VolumeAttachment say.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Notes {
+    pub node_ids: NodeIds,
+    pub volumes: Vec<NotedVolume>,
 }
 
 /// A VolumeAttachment's `spec.source`.
@@ -76,7 +90,7 @@ pub struct Reducer {
     settings: Interner<VolumeSettings>,
     finalizers: Interner<Vec<String>>,
     nodes: Interner<Key>,
-    node_ids: Interner<NodeIds>,
+    notes: Interner<Notes>,
 }
 
 impl Reducer {
@@ -87,12 +101,12 @@ impl Reducer {
             settings: Interner::default(),
             finalizers: Interner::default(),
             nodes: Interner::default(),
-            node_ids: Interner::default(),
+            notes: Interner::default(),
         }
     }
 
-    pub fn attachment(&self, attachment: VolumeAttachment) -> Option<AnyAttachment> {
-        let VolumeAttachment { metadata: mut meta, spec, status } = attachment;
+    pub fn attachment(&self, attachment: Attachment) -> Option<AnyAttachment> {
+        let Attachment { metadata: mut meta, spec, status } = attachment;
         let volume = spec.source.persistent_volume_name.as_deref().map(Key::from);
         if spec.attacher != *self.driver {
             return volume.is_some().then_some(AnyAttachment { volume, ours: None });
@@ -107,15 +121,19 @@ impl Reducer {
             }
             _ => Source::Ambiguous,
         };
-        let noted_node_ids = self.node_ids.share(node_ids::take(&mut meta.annotations));
+        let notes = Notes {
+            node_ids: node_ids::take(&mut meta.annotations),
+            volumes: noted_volumes::take(&mut meta.annotations),
+        };
         let ours = AttachmentRecord {
             node: self.nodes.share(spec.node_name.as_str().into()),
             source,
-            noted_node_ids,
+            notes: self.notes.share(notes),
             user_metadata: fingerprint((&meta.labels, &meta.annotations)),
             deleting: meta.is_deleting(),
             protected: meta.has_finalizer(&self.finalizer),
             attached: status.attached,
+            is_attached_with_error: status.attached && status.attach_error.is_some(),
             uid: meta.uid.into(),
             finalizers: self.finalizers.share(meta.finalizers),
         };

@@ -32,9 +32,17 @@ pub fn detached(uid: &str) -> Patch {
     replace(uid, &VolumeAttachmentStatus::default(), &["attached", "attachmentMetadata", "detachError"])
 }
 
-pub fn attach_error(uid: &str, message: &str, code: Option<Code>) -> Patch {
+/// It fails unless `status.attached` is still `attached`. Nothing would clear an error that came after a success.
+pub fn attach_error(uid: &str, attached: bool, message: &str, code: Option<Code>) -> Patch {
     let error = VolumeError { error_code: code.and_then(|code| code.0.try_into().ok()), ..volume_error(message) };
-    replace(uid, &VolumeAttachmentStatus { attach_error: Some(error), ..Default::default() }, &["attachError"])
+    let status = VolumeAttachmentStatus { attach_error: Some(error), ..Default::default() };
+    let mut operations = operations(uid, &status, &["attachError"]);
+    operations.0.push(json_patch::test(&["status", "attached"], attached));
+    Patch::Json(operations)
+}
+
+pub fn no_attach_error(uid: &str) -> Patch {
+    replace(uid, &VolumeAttachmentStatus::default(), &["attachError"])
 }
 
 pub fn detach_error(uid: &str, message: &str) -> Patch {
@@ -52,8 +60,12 @@ fn volume_error(message: &str) -> VolumeError {
 
 /// Gives `fields` their values in `status`, and clears those that it lacks, on the VolumeAttachment with this `uid`.
 fn replace(uid: &str, status: &VolumeAttachmentStatus, fields: &[&str]) -> Patch {
+    Patch::Json(operations(uid, status, fields))
+}
+
+fn operations(uid: &str, status: &VolumeAttachmentStatus, fields: &[&str]) -> json_patch::Patch {
     let status = json!(status);
     let mut operations = vec![json_patch::test(&["metadata", "uid"], uid)];
     operations.extend(fields.iter().map(|field| json_patch::set(&["status", field], status.get(field))));
-    Patch::Json(json_patch::Patch(operations))
+    json_patch::Patch(operations)
 }

@@ -1,25 +1,42 @@
-//! Removes our finalizer from a PV that no longer needs it.
+//! Removes our finalizer from a PV that no longer needs it, or says why it stays.
 
 use std::sync::Arc;
 
-use outrigger_common::cluster::{Key, api::Subresource, finalizers, queue::Outcome};
+use outrigger_common::{
+    cluster::{Key, Object, api::Subresource, events::Severity, finalizers, queue::Outcome},
+    storage::PersistentVolume,
+};
 
-use crate::{context::Context, plan, records::VolumeRecord};
+use crate::{context::Context, plan, records::VolumeRecord, report};
 
 pub async fn reconcile(context: Arc<Context>, key: Key) -> Outcome {
-    match remove_finalizer(&context, &key).await {
-        Ok(()) => Outcome::Idle,
-        Err(error) => {
+    let Some(volume) = context.volumes.get(key.as_str()).filter(|volume| plan::awaits_finalizer_removal(volume)) else {
+        context.volume_warnings.forget(&key);
+        return Outcome::Idle;
+    };
+    let object = report::reference(PersistentVolume::KIND, &key, &volume.uid);
+    let finalizer = &context.reducer.finalizer;
+    if let Err(error) = remove_finalizer(&context, &key, &volume).await {
+        let message = format!("Cannot remove the finalizer {finalizer}: {error}");
+        if context.volume_warnings.is_new(&key, &message) {
             tracing::warn!(err = %error, "Cannot remove the PersistentVolume's finalizer");
-            Outcome::Retry
         }
+        context.reporter.record(&object, Severity::Warning, "FailedRemoveFinalizer", &message).await;
+        return Outcome::Retry;
     }
+    context.volume_warnings.forget(&key);
+    if volume.deleting
+        && let Some(attachment) = context.attachments.lookup(&key).first()
+    {
+        let message = format!("The finalizer {finalizer} stays while the VolumeAttachment {attachment} names the PV");
+        context.reporter.record(&object, Severity::Normal, "WaitingForDetach", &message).await;
+    }
+    Outcome::Idle
 }
 
-async fn remove_finalizer(context: &Context, key: &Key) -> anyhow::Result<()> {
-    let Some(volume) = context.volumes.get(key.as_str()) else { return Ok(()) };
+async fn remove_finalizer(context: &Context, key: &Key, volume: &VolumeRecord) -> anyhow::Result<()> {
     // A cached VolumeAttachment enqueues the PV when it goes, so there is no need to sync yet.
-    if !plan::awaits_finalizer_removal(&volume) || context.attachments.has_any(key) {
+    if context.attachments.has_any(key) {
         return Ok(());
     }
     let sync = context.attachments.sync(|attachments| attachments.has_any(key));

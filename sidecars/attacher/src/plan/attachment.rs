@@ -9,6 +9,7 @@ use outrigger_proto::csi::ControllerPublishVolumeRequest;
 
 use super::{
     observed::{Observed, Settings},
+    publications::{Publications, is_essential},
     step::{Problem, Progress, Publication, Step},
 };
 use crate::{
@@ -21,7 +22,12 @@ const MAX_PATCHES: u32 = 10;
 
 /// Whether the VolumeAttachment waits for an attach or a detach.
 pub fn is_due(attachment: &AttachmentRecord, settings: &Settings) -> bool {
-    if settings.publishes && attachment.deleting { attachment.protected } else { !attachment.attached }
+    if is_detaching(attachment, settings) { attachment.protected } else { !attachment.attached }
+}
+
+/// For a driver that does not publish, a deletion matters only if our finalizer is left from a time when it did.
+pub fn is_detaching(attachment: &AttachmentRecord, settings: &Settings) -> bool {
+    attachment.deleting && (settings.publishes || attachment.protected)
 }
 
 /// Whether the next step rests on the caches of other VolumeAttachments and of PVs. A detach does, and so does an
@@ -38,14 +44,18 @@ pub fn next(observed: Observed, progress: &Progress, settings: &Settings) -> Ste
     if let Some(publish_context) = &progress.publish_context {
         return Step::RecordAttached(publish_context.clone());
     }
-    if progress.finalizer_was_removed {
+    if progress.finalizer_was_removed || (observed.is_detach_unrecorded && !observed.attachment.protected) {
         return Step::RecordDetached;
     }
     if !is_due(observed.attachment, settings) && !observed.forced {
         return Step::Stop;
     }
     if !settings.publishes {
-        return Step::RecordAttached(StringMap::new());
+        return if is_detaching(observed.attachment, settings) {
+            release(progress)
+        } else {
+            Step::RecordAttached(StringMap::new())
+        };
     }
     let step =
         if observed.attachment.deleting { detach(observed, progress) } else { attach(observed, progress, settings) };
@@ -74,9 +84,14 @@ fn attach(observed: Observed, progress: &Progress, settings: &Settings) -> Resul
     let mut node_ids = noted.to_vec();
     // A pod may be using an attached volume, and a former ID may be another name for the very same machine.
     if !attachment.attached {
-        let Some(publications) = publications(observed, progress, node_id)? else { return Ok(Step::SyncAttachments) };
-        let mut still_published = Vec::new();
-        for former in publications.into_iter().filter(|publication| publication.node_id != node_id) {
+        let formers = Publications::of(observed, node_id)?.except_on(node_id).unless_in_use(observed, progress);
+        let Some(Publications { due, given_up }) = formers else { return Ok(Step::SyncAttachments) };
+        if !given_up.is_empty() && !progress.has_warned {
+            return Ok(Step::GiveUp(given_up));
+        }
+        // Their IDs stay noted, so that the detach tries them again.
+        let mut still_published: Vec<_> = given_up.into_iter().map(|former| former.node_id).collect();
+        for former in due {
             let Some(result) = progress.unpublish_result(&former) else { return Ok(unpublish(former, progress)) };
             let Err(error) = result else { continue };
             match finality_for_former(error) {
@@ -117,26 +132,29 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
     {
         return Ok(Step::FetchVolume(name.clone()));
     }
-    let latest_volume = observed.published_volumes()?.pop();
+    observed.published_volumes()?;
     observed.noted_node_ids()?;
     let node_id = observed.latest_node_id().ok_or_else(|| Problem::NoNodeId((*attachment.node).clone()))?;
-    let Some(publications) = publications(observed, progress, node_id)? else { return Ok(Step::SyncAttachments) };
+    let publications = Publications::of(observed, node_id)?.unless_in_use(observed, progress);
+    let Some(Publications { due, given_up }) = publications else { return Ok(Step::SyncAttachments) };
 
     // Every publication is tried, so that a failure on a replaced machine does not hold the volume on the present one.
     let mut problem = None;
-    for publication in publications {
-        let is_latest = Some(&publication.volume) == latest_volume && publication.node_id == node_id;
+    for publication in due {
         match progress.unpublish_result(&publication) {
             None => return Ok(unpublish(publication, progress)),
-            Some(Err(error)) if is_latest => problem = Some(Problem::Unpublish(error.clone())),
+            Some(Err(error)) if is_essential(observed, &publication) => {
+                problem = Some(Problem::Unpublish(error.clone()))
+            }
             Some(Err(error)) if finality_for_former(error) != Finality::Infeasible => {
-                problem = Some(Problem::UnpublishFormer(publication, error.clone()));
+                problem.get_or_insert(Problem::UnpublishFormer(publication, error.clone()));
             }
             Some(_) => {}
         }
     }
     match problem {
         Some(problem) => Err(problem),
+        None if !given_up.is_empty() && !progress.has_warned => Ok(Step::GiveUp(given_up)),
         // If every publication is left to other VolumeAttachments, nothing has confirmed the deletion yet.
         None if progress.unpublished.is_empty() && !progress.attachment_is_fresh => Ok(Step::FetchAttachment),
         None if attachment.protected => Ok(Step::RemoveFinalizer),
@@ -144,26 +162,9 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
     }
 }
 
-/// Each volume that may have been published, on each noted node ID and on `node_id`, oldest first.
-///
-/// A former ID may have passed to another node since, so what that node's VolumeAttachment uses is left out. Upstream
-/// unpublishes only from `node_id`. For any other ID, this gives `None` until the VolumeAttachments have been synced.
-fn publications(observed: Observed, progress: &Progress, node_id: &str) -> Result<Option<Vec<Publication>>, Problem> {
-    let mut node_ids: Vec<_> =
-        observed.noted_node_ids()?.iter().map(String::as_str).filter(|id| *id != node_id).collect();
-    if !node_ids.is_empty() && progress.attachments_synced.is_none() {
-        return Ok(None);
-    }
-    node_ids.push(node_id);
-    let mut publications = Vec::new();
-    for volume in observed.published_volumes()? {
-        publications.extend(node_ids.iter().map(|id| Publication { volume: volume.clone(), node_id: (*id).into() }));
-    }
-    publications.retain(|publication| {
-        observed.node_id == Some(&publication.node_id)
-            || !observed.used_by_others.iter().any(|in_use| in_use.may_be(publication))
-    });
-    Ok(Some(publications))
+/// A driver that no longer publishes cannot be asked to unpublish, and the finalizer would stay for ever.
+fn release(progress: &Progress) -> Step {
+    if progress.has_warned { Step::RemoveFinalizer } else { Step::SkipUnpublish }
 }
 
 /// A driver that no longer knows a former node ID or handle never will, so waiting for it would block for ever.

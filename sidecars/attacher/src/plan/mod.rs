@@ -2,6 +2,7 @@
 
 mod attachment;
 mod observed;
+mod publications;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -10,8 +11,9 @@ mod volume_finalizer;
 mod world;
 
 pub use self::{
-    attachment::{is_due, needs_first_lists, next},
+    attachment::{is_detaching, is_due, needs_first_lists, next},
     observed::{InUse, Observed, Settings},
+    publications::after_failure,
     step::{Problem, Progress, Publication, Step},
     volume_finalizer::{awaits_finalizer_removal, may_remove_finalizer},
 };

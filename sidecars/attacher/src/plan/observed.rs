@@ -27,16 +27,32 @@ pub struct Observed<'a> {
     pub remembered: &'a [CsiVolume],
     /// The driver's ID for the node, from its CSINode.
     pub node_id: Option<&'a str>,
-    /// What other VolumeAttachments need on this one's former node IDs.
+    /// What other VolumeAttachments need on [`Self::shareable_node_ids`].
     pub used_by_others: &'a [InUse],
     /// The driver is to be called whatever the status says.
     pub forced: bool,
+    /// The VolumeAttachment has vanished in the middle of its attach, and `attachment` stands in for it.
+    pub is_undo: bool,
+    /// See [`Memory::extra_failures`](crate::memory::Memory::extra_failures).
+    pub extra_failures: u32,
+    /// See [`Memory::is_detach_unrecorded`](crate::memory::Memory::is_detach_unrecorded).
+    pub is_detach_unrecorded: bool,
 }
 
 impl<'a> Observed<'a> {
     /// A VolumeAttachment and its PV, with nothing else known.
     pub fn of(attachment: &'a AttachmentRecord, volume: Option<&'a VolumeRecord>) -> Self {
-        Self { attachment, volume, remembered: &[], node_id: None, used_by_others: &[], forced: false }
+        Self {
+            attachment,
+            volume,
+            remembered: &[],
+            node_id: None,
+            used_by_others: &[],
+            forced: false,
+            is_undo: false,
+            extra_failures: 0,
+            is_detach_unrecorded: false,
+        }
     }
 
     /// The volume that the VolumeAttachment names now.
@@ -61,7 +77,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn noted_node_ids(&self) -> Result<&'a [String], Problem> {
-        Ok(self.attachment.noted_node_ids.as_deref().map_err(|error| *error)?)
+        Ok(self.attachment.notes.node_ids.as_deref().map_err(|error| *error)?)
     }
 
     /// The CSINode's ID, or without one the ID that was noted last.
@@ -70,22 +86,31 @@ impl<'a> Observed<'a> {
     }
 
     /// The noted IDs that the node's CSINode does not give now. Each may have passed to another node.
-    pub fn former_node_ids(&self) -> Vec<&'a String> {
-        self.noted_node_ids().unwrap_or_default().iter().filter(|id| Some(id.as_str()) != self.node_id).collect()
+    pub fn former_node_ids(&self) -> Vec<&'a str> {
+        let noted = self.noted_node_ids().unwrap_or_default();
+        noted.iter().map(String::as_str).filter(|id| Some(*id) != self.node_id).collect()
     }
 
-    /// What this VolumeAttachment needs to stay published.
+    /// The IDs on which another VolumeAttachment may need what this one has published. The CSINode's own is one of them
+    /// if this VolumeAttachment or its PV has gone, because others may have been made for the volume in their place.
+    pub fn shareable_node_ids(&self) -> Vec<&'a str> {
+        let mut ids = self.former_node_ids();
+        if self.is_undo || !self.remembered.is_empty() {
+            ids.extend(self.node_id);
+        }
+        ids
+    }
+
+    /// What this VolumeAttachment needs to stay published. If its volume is unknown, that is nothing.
     pub fn in_use(&self) -> Vec<InUse> {
         if !self.attachment.protected || self.attachment.deleting {
             return Vec::new();
         }
-        let handles = match self.published_volumes() {
-            Ok(volumes) => volumes.iter().map(|volume| Some(volume.handle.clone())).collect(),
-            Err(_) => vec![None],
-        };
+        let volumes = self.published_volumes().unwrap_or_default();
         let mut in_use = Vec::new();
         for node_id in self.noted_node_ids().unwrap_or_default() {
-            in_use.extend(handles.iter().map(|handle| InUse { handle: handle.clone(), node_id: node_id.clone() }));
+            in_use
+                .extend(volumes.iter().map(|volume| InUse { handle: volume.handle.clone(), node_id: node_id.clone() }));
         }
         in_use
     }
@@ -93,13 +118,12 @@ impl<'a> Observed<'a> {
 
 /// A volume on a node ID, as a VolumeAttachment needs it. Handles are compared, because two PVs can name one volume.
 pub struct InUse {
-    /// None if the VolumeAttachment's PV is gone or does not decode, so that it may be any volume.
-    handle: Option<Arc<str>>,
+    handle: Arc<str>,
     node_id: String,
 }
 
 impl InUse {
-    pub(super) fn may_be(&self, Publication { volume, node_id }: &Publication) -> bool {
-        self.node_id == *node_id && self.handle.as_ref().is_none_or(|handle| *handle == volume.handle)
+    pub(super) fn is(&self, Publication { volume, node_id }: &Publication) -> bool {
+        self.node_id == *node_id && self.handle == volume.handle
     }
 }

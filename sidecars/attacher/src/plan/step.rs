@@ -16,7 +16,7 @@ pub enum Step {
     FetchVolume(Key),
     /// Add our finalizer to the PV.
     ProtectVolume(Key),
-    /// Sync the VolumeAttachments, so that the cache lacks none that uses a former node ID.
+    /// Sync the VolumeAttachments, so that the cache lacks none that needs what we would unpublish.
     SyncAttachments,
     ReadSecret(SecretRef),
     /// Read the VolumeAttachment from the API server.
@@ -26,6 +26,10 @@ pub enum Step {
     /// The request lacks only its secrets.
     Publish(CsiVolume, Box<ControllerPublishVolumeRequest>),
     Unpublish(Publication),
+    /// Warn that the work goes on without unpublishing these, because their tries are used up.
+    GiveUp(Vec<Publication>),
+    /// Warn that the VolumeAttachment goes without a call, because the driver no longer publishes volumes.
+    SkipUnpublish,
     /// Remove our finalizer from the VolumeAttachment.
     RemoveFinalizer,
     /// Write the status with this `attachmentMetadata`, and finish.
@@ -72,6 +76,7 @@ pub enum Problem {
 
 /// What the steps of one reconcile have achieved so far.
 #[derive(Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each stands for a step of its own")]
 pub struct Progress {
     /// The PV at hand is the API server's answer, and not the cache's.
     pub volume_is_fresh: bool,
@@ -86,6 +91,8 @@ pub struct Progress {
     /// Each `ControllerUnpublishVolume` that was made, with its result.
     pub unpublished: Vec<(Publication, Result<(), CallError>)>,
     pub publish_context: Option<StringMap>,
+    /// A warning has named what stays published.
+    pub has_warned: bool,
     pub finalizer_was_removed: bool,
 }
 
@@ -98,13 +105,14 @@ impl Progress {
             Step::ProtectVolume(_) => (self.volume_is_fresh, self.volume_was_patched) = (true, true),
             Step::ReadSecret(reference) => self.secret = Some(reference.clone()),
             Step::ProtectAttachment(_) => self.attachment_patches += 1,
+            Step::GiveUp(_) | Step::SkipUnpublish => self.has_warned = true,
             Step::RemoveFinalizer => self.finalizer_was_removed = true,
             _ => {}
         }
     }
 
     /// The driver's answer to the unpublish of `publication`, if that has been tried.
-    pub(super) fn unpublish_result(&self, publication: &Publication) -> Option<&Result<(), CallError>> {
+    pub fn unpublish_result(&self, publication: &Publication) -> Option<&Result<(), CallError>> {
         self.unpublished.iter().find(|(tried, _)| tried == publication).map(|(_, result)| result)
     }
 }

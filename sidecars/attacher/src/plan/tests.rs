@@ -7,11 +7,15 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{
+    publications::EXTRA_TRIES,
     step::{Progress, Step},
     volume_finalizer::may_remove_finalizer,
     world::{DELETED, DRIVER, FINALIZER, World, attachment_record, has_finalizer},
 };
-use crate::node_ids::{LATER_NODE_IDS, MAX_NODE_IDS};
+use crate::{
+    memory::Memory,
+    node_ids::{LATER_NODE_IDS, MAX_NODE_IDS},
+};
 
 /// A change to the world, and the steps of the reconcile that follows.
 type Case = (fn(&mut World), &'static str);
@@ -30,6 +34,10 @@ fn describe(step: &Step) -> String {
         Step::Unpublish(it) => format!("Unpublish({}@{})", it.volume.handle, it.node_id),
         Step::ProtectAttachment(ids) => format!("Note({})", ids.join(",")),
         Step::ReadSecret(reference) => format!("Secret({})", reference.name),
+        Step::GiveUp(all) => {
+            let all: Vec<_> = all.iter().map(|it| format!("{}@{}", it.volume.handle, it.node_id)).collect();
+            format!("GiveUp({})", all.join(","))
+        }
         Step::FetchAttachment => "Get".into(),
         Step::SyncAttachments => "Sync".into(),
         Step::Fail(problem) => variant(format!("!{problem:?}")),
@@ -196,10 +204,17 @@ fn a_detach_unpublishes_from_every_noted_node_id_that_no_other_attachment_uses()
 }
 
 #[test]
-fn a_former_node_id_is_left_to_any_attachment_that_may_have_the_same_volume_there() {
+fn a_former_node_id_is_left_to_any_attachment_that_has_the_same_volume_there() {
     const LEFT: &str = "Sync Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
     let cases: &[Case] = &[
-        (|w| w.other.as_mut().unwrap().1 = Value::Null, LEFT),
+        (|_| {}, LEFT),
+        (
+            |w| {
+                w.node_id = None;
+                w.other.as_mut().unwrap().1 = Value::Null;
+            },
+            "Get Unpublish(vol@i-0) RemoveFinalizer RecordDetached",
+        ),
         (|w| w.other.as_mut().unwrap().0["spec"]["source"] = json!({"inlineVolumeSpec": w.volume["spec"]}), LEFT),
         (|w| w.node_id = None, "Get RemoveFinalizer RecordDetached"),
         // The CSINode's own ID is unpublished, as upstream does.
@@ -210,9 +225,12 @@ fn a_former_node_id_is_left_to_any_attachment_that_may_have_the_same_volume_ther
 
 #[test]
 fn a_detach_unpublishes_the_remembered_volume_if_its_pv_was_forced_away() {
-    const REMEMBERED: &str = "Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
+    const REMEMBERED: &str = "Sync Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached";
     let cases: &[Case] = &[
-        (|w| w.replace_volume(None), "FetchVolume Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached"),
+        (
+            |w| w.replace_volume(None),
+            "FetchVolume Sync Secret(old) Get Unpublish(vol@i-1) RemoveFinalizer RecordDetached",
+        ),
         (|w| w.replace_volume(Some(json!({"volumeHandle": "stranger"}))), REMEMBERED),
         (
             |w| {
@@ -235,10 +253,58 @@ fn a_detach_unpublishes_the_remembered_volume_if_its_pv_was_forced_away() {
                 let published = w.csi_volume().unwrap();
                 w.memory.remember(&published);
             },
-            "Secret(old) Get Unpublish(vol@i-1) Get Unpublish(published-too@i-1) RemoveFinalizer RecordDetached",
+            "Sync Secret(old) Get Unpublish(vol@i-1) Get Unpublish(published-too@i-1) RemoveFinalizer RecordDetached",
+        ),
+        (
+            |w| {
+                w.replace_volume(None);
+                let World { attachment, volume, .. } = World::noted("i-1");
+                w.other = Some((attachment, volume));
+            },
+            "FetchVolume Sync Get RemoveFinalizer RecordDetached",
         ),
     ];
     check(&World::noted("i-1").with(World::delete).with(|w| use_secret(w, "old")), cases);
+}
+
+#[test]
+fn only_what_upstream_would_wait_for_is_tried_without_a_bound() {
+    let used_up = World::noted("i-0").with(|w| w.memory.extra_failures = EXTRA_TRIES);
+    check(&used_up, &[(|_| {}, "FetchVolume GiveUp(vol@i-0) Note(i-0,i-1) Publish(vol@i-1) RecordAttached")]);
+    let cases: &[Case] = &[
+        (|_| {}, "Get Unpublish(vol@i-1) GiveUp(vol@i-0) RemoveFinalizer RecordDetached"),
+        (|w| w.refuses = Some(("i-1", Code::INTERNAL)), "Get Unpublish(vol@i-1) !Unpublish"),
+        (
+            |w| {
+                w.node_id = None;
+                w.refuses = Some(("i-0", Code::INTERNAL));
+            },
+            "Get Unpublish(vol@i-0) !Unpublish",
+        ),
+        (
+            |w| {
+                w.replace_volume(None);
+                w.refuses = Some(("i-1", Code::INTERNAL));
+            },
+            "FetchVolume Sync Get Unpublish(vol@i-1) !Unpublish",
+        ),
+        (
+            |w| w.replace_volume(Some(json!({"volumeHandle": "stranger"}))),
+            "GiveUp(vol@i-0,vol@i-1) Get RemoveFinalizer RecordDetached",
+        ),
+    ];
+    check(&used_up.with(World::delete), cases);
+}
+
+#[test]
+fn a_former_node_id_holds_up_an_attach_and_a_detach_for_all_tries_but_the_last() {
+    for mut world in [World::noted("i-0"), World::noted("i-0").with(World::delete)] {
+        world.refuses = Some(("i-0", Code::ABORTED));
+        for _ in 1..EXTRA_TRIES {
+            assert!(matches!(world.reconcile().last(), Some(Step::Fail(_))));
+        }
+        assert!(matches!(world.reconcile().last(), Some(Step::RecordAttached(_) | Step::RecordDetached)));
+    }
 }
 
 #[test]
@@ -259,9 +325,16 @@ fn only_an_attach_that_began_and_was_not_reported_is_undone_when_its_attachment_
 #[test]
 fn a_driver_that_does_not_publish_only_has_its_attachments_marked() {
     let cases: &[Case] = &[(|w| w.volume = Value::Null, "RecordAttached"), (mark_attached, "Stop")];
-    for world in [World::new(), World::noted("i-1").with(World::delete)] {
+    for world in [World::new(), World::noted("i-1"), World::new().with(World::delete)] {
         check(&world.with(|w| w.settings.publishes = false), cases);
     }
+}
+
+#[test]
+fn a_driver_that_no_longer_publishes_lets_a_deleted_attachment_go_with_a_warning() {
+    const RELEASED: &str = "SkipUnpublish RemoveFinalizer RecordDetached";
+    let world = World::noted("i-1").with(World::delete).with(|w| w.settings.publishes = false);
+    check(&world, &[(|w| w.volume = Value::Null, RELEASED), (mark_attached, RELEASED)]);
 }
 
 fn publish_request(mut world: World) -> (Origin, Value) {
@@ -321,7 +394,7 @@ fn reconcile_and_crash(world: &mut World, length: usize, deleted_at: usize) {
             return;
         }
         let (_, goes_on) = world.step(&mut progress);
-        let noted = attachment_record(&world.attachment).noted_node_ids.as_ref().clone().unwrap();
+        let noted = attachment_record(&world.attachment).notes.node_ids.clone().unwrap();
         for (_, node_id) in &world.published {
             assert!(has_finalizer(&world.attachment) && has_finalizer(&world.volume), "a publication is unprotected");
             assert!(noted.contains(node_id), "a publication is not noted");
@@ -350,6 +423,8 @@ proptest! {
     ) {
         let mut world = World::new();
         for (length, deleted_at, node_id, refuses, forced) in reconciles {
+            // The crash before it has wiped the memory.
+            world.memory = Memory::default();
             (world.node_id, world.refuses, world.memory.forced) = (node_id, refuses, forced);
             reconcile_and_crash(&mut world, length, deleted_at);
         }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{
     attachment::next,
     observed::{Observed, Settings},
+    publications::after_failure,
     step::{Progress, Publication, Step},
 };
 use crate::{
@@ -131,8 +132,19 @@ impl World {
             remembered: &self.memory.volumes,
             node_id: self.node_id,
             forced: self.memory.forced,
+            is_undo: false,
+            extra_failures: self.memory.extra_failures,
+            is_detach_unrecorded: self.memory.is_detach_unrecorded,
         };
         let step = next(observed, progress, &self.settings);
+        if matches!(step, Step::Fail(_)) {
+            let after = after_failure(&step, observed, false);
+            self.memory.extra_failures = after.extra_failures;
+            if after.goes_on {
+                progress.attachment_is_fresh = false;
+                return (step, true);
+            }
+        }
         match &step {
             Step::FetchVolume(_) | Step::FetchAttachment => (self.on_fetch)(self),
             Step::ProtectVolume(_) => self.volume["metadata"]["finalizers"] = json!([FINALIZER]),
@@ -148,7 +160,7 @@ impl World {
             Step::RemoveFinalizer => self.attachment["metadata"]["finalizers"] = json!([]),
             Step::RecordAttached(_) => self.attachment["status"]["attached"] = json!(true),
             Step::RecordDetached => self.attachment["status"]["attached"] = json!(false),
-            Step::ReadSecret(_) | Step::Fail(_) | Step::Stop => {}
+            Step::ReadSecret(_) | Step::GiveUp(_) | Step::SkipUnpublish | Step::Fail(_) | Step::Stop => {}
         }
         progress.completed(&step);
         let is_last = matches!(step, Step::RecordAttached(_) | Step::RecordDetached | Step::Fail(_) | Step::Stop);
