@@ -36,7 +36,7 @@ scenarios! {
 }
 
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
-const LATER_NODE_IDS: &str = "attacher.outrigger/later-node-ids";
+const FORMER_NODE_IDS: &str = "attacher.outrigger/former-node-ids";
 pub const LISTS: [ControllerRpc; 2] = [ControllerRpc::ListVolumes, ControllerRpc::ListVolumesPublishedNodes];
 
 /// Attaches the new volume `id-v` to the new node `n`, and returns the VolumeAttachment and the PV.
@@ -128,7 +128,7 @@ async fn a_node_id_stays_noted_across_a_restart_while_its_unpublish_fails(w: &mu
     fail_unpublish_from(w, "id-n", Code::Internal);
     register(w, "n", "id-new").await?;
     let stored = attachment.until_field("/status/attached", true).await?;
-    assert_eq!(stored["metadata"]["annotations"], json!({NODE_ID: "id-n", LATER_NODE_IDS: r#"["id-new"]"#}));
+    assert_eq!(stored["metadata"]["annotations"], json!({NODE_ID: "id-new", FORMER_NODE_IDS: r#"["id-n"]"#}));
     assert_eq!(published_on(w, "id-v"), ["id-n", "id-new"]);
 
     attacher.kill();

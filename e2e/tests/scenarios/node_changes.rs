@@ -4,7 +4,8 @@ use outrigger_proto::csi::{ListVolumesRequest, ListVolumesResponse};
 
 use crate::{
     detaching::{
-        LISTS, attached, fail_unpublish_from, half_attached, published_on, register, replace_machine, until_error,
+        LISTS, NODE_ID, attached, fail_unpublish_from, half_attached, published_on, register, replace_machine,
+        until_error,
     },
     fixtures::{is_list, warnings},
     prelude::*,
@@ -20,6 +21,7 @@ scenarios! {
         a_detach_gives_up_on_the_id_of_a_replaced_machine_with_a_warning,
         an_attach_gives_up_on_the_id_of_a_replaced_machine_and_leaves_it_to_the_detach,
         a_former_id_is_tried_again_while_the_driver_refuses_to_publish,
+        the_node_ids_that_an_earlier_release_noted_are_unpublished,
         an_outage_of_the_storage_uses_up_no_tries_on_a_former_id,
         a_detach_from_a_replaced_machine_ends_while_attachments_cannot_be_listed,
         a_detach_gives_up_on_the_volume_of_a_replaced_pv_whose_secret_is_gone,
@@ -142,6 +144,18 @@ async fn a_former_id_is_tried_again_while_the_driver_refuses_to_publish(w: &mut 
     wait::until("the unpublish", || published_on(w, "id-v").is_empty()).await?;
     w.driver.release();
     attachment.until_field("/status/attached", true).await.map(drop)
+}
+
+async fn the_node_ids_that_an_earlier_release_noted_are_unpublished(w: &mut World) -> Result<()> {
+    let attachment = w.attachment("a", &w.volume("v", json!({})).await?, "n").await?;
+    let annotations = json!({NODE_ID: "id-n", "attacher.outrigger/later-node-ids": r#"["id-new"]"#});
+    attachment.patch(json!({"metadata": {"annotations": annotations, "finalizers": [attacher_finalizer(w)]}})).await?;
+    attachment.delete().await?;
+    let _attacher = w.start(Attacher, NO_RETRIES).await?;
+    attachment.until_gone().await?;
+    let node_ids: Vec<_> = w.driver.calls::<Unpublish>().into_iter().map(|request| request.node_id).collect();
+    assert_eq!(node_ids, ["id-n", "id-new"]);
+    Ok(())
 }
 
 async fn an_outage_of_the_storage_uses_up_no_tries_on_a_former_id(w: &mut World) -> Result<()> {

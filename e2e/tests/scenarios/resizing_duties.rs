@@ -2,7 +2,7 @@
 
 use crate::{
     expanding::{EARLIER_SIZE, STAGE, asked, calls_for, growing, until_marker_retried},
-    fixtures::{CAPACITY, CURRENT_CLASS, expand, warnings},
+    fixtures::{CAPACITY, CURRENT_CLASS, expand, is_list, warnings},
     prelude::*,
 };
 
@@ -18,6 +18,7 @@ scenarios! {
         a_claim_whose_pv_was_grown_by_hand_gets_the_size_that_it_requests @ Since(32),
         a_pv_that_was_grown_by_hand_ends_an_infeasible_expansion @ Since(32),
         a_reply_of_size_0_stands_for_the_size_that_was_asked_for,
+        a_volume_that_was_in_use_is_tried_again_while_pods_cannot_be_listed,
         the_resizer_logs_a_lasting_failure_once_and_nothing_else,
     ],
 }
@@ -154,6 +155,13 @@ async fn a_passing_error_on_the_secret_sends_no_expansion_or_modification_withou
     assert!(w.driver.calls::<Expand>().iter().all(|request| request.secrets == secret_data("x")));
     assert!(w.driver.calls::<Modify>().iter().all(|request| request.secrets == secret_data("x")));
     Ok(())
+}
+
+async fn a_volume_that_was_in_use_is_tried_again_while_pods_cannot_be_listed(w: &mut World) -> Result<()> {
+    let (_resizer, proxy) = w.start_behind_proxy(Resizer, QUICK_RETRIES).await?;
+    proxy.judge(|line| if is_list(line, "pods") { Verdict::Refuse(500) } else { Verdict::Pass });
+    w.driver.play::<Expand>(vec![Act::fail(Code::FailedPrecondition)]);
+    growing(w, "data", "2Gi").await?.0.until_field(CAPACITY, "2Gi").await.map(drop)
 }
 
 async fn the_resizer_logs_a_lasting_failure_once_and_nothing_else(w: &mut World) -> Result<()> {

@@ -3,9 +3,11 @@
 use outrigger_common::cluster::StringMap;
 use serde_json::{Value, json};
 
-/// Holds the oldest ID. Upstream reads it too, so it always holds exactly one.
+/// Holds the latest ID, as upstream leaves it. Upstream unpublishes from this one alone if the CSINode is gone.
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
-/// Holds the later IDs as a JSON list, and is absent unless the node's ID has changed.
+/// Holds the former IDs as a JSON list, and is absent unless the node's ID has changed.
+pub const FORMER_NODE_IDS: &str = "attacher.outrigger/former-node-ids";
+/// An earlier release kept the oldest ID in [`NODE_ID`], and the others in this list.
 pub const LATER_NODE_IDS: &str = "attacher.outrigger/later-node-ids";
 pub const MAX_NODE_IDS: usize = 32;
 
@@ -13,33 +15,35 @@ pub const MAX_NODE_IDS: usize = 32;
 pub type NodeIds = Result<Vec<String>, UnreadableNodeIds>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-#[error("the annotation {LATER_NODE_IDS} is not a JSON list of fewer than {MAX_NODE_IDS} strings")]
-pub struct UnreadableNodeIds;
+#[error("the annotation {0} is not a JSON list of fewer than {MAX_NODE_IDS} strings")]
+pub struct UnreadableNodeIds(&'static str);
 
-/// Removes both annotations from `annotations`, and reads them.
+/// Removes the annotations from `annotations`, and reads them.
 pub fn take(annotations: &mut StringMap) -> NodeIds {
-    let oldest = annotations.remove(NODE_ID);
-    let later: Vec<String> = match annotations.remove(LATER_NODE_IDS) {
-        Some(list) => serde_json::from_str(&list).map_err(|_| UnreadableNodeIds)?,
-        None => Vec::new(),
-    };
-    if later.len() >= MAX_NODE_IDS {
-        return Err(UnreadableNodeIds);
-    }
+    let former = take_list(annotations, FORMER_NODE_IDS);
+    let single = annotations.remove(NODE_ID);
+    let later = take_list(annotations, LATER_NODE_IDS);
     let mut ids = Vec::new();
-    for id in oldest.into_iter().chain(later) {
+    for id in former?.into_iter().chain(single).chain(later?) {
         // An empty `node_id` would ask the driver to unpublish the volume from every node.
-        if !id.is_empty() && !ids.contains(&id) {
+        if !id.is_empty() {
+            ids.retain(|known| *known != id);
             ids.push(id);
         }
     }
     Ok(ids)
 }
 
+fn take_list(annotations: &mut StringMap, name: &'static str) -> NodeIds {
+    let Some(list) = annotations.remove(name) else { return Ok(Vec::new()) };
+    let ids = serde_json::from_str::<Vec<String>>(&list).ok();
+    ids.filter(|ids| ids.len() < MAX_NODE_IDS).ok_or(UnreadableNodeIds(name))
+}
+
 /// The `annotations` of a merge patch that notes exactly `ids`.
 pub fn patch(ids: &[String]) -> Value {
-    let later = ids.get(1..).filter(|later| !later.is_empty());
-    json!({NODE_ID: ids.first(), LATER_NODE_IDS: later.map(|later| json!(later).to_string())})
+    let former = ids.split_last().map(|(_, former)| former).filter(|former| !former.is_empty());
+    json!({NODE_ID: ids.last(), FORMER_NODE_IDS: former.map(|former| json!(former).to_string()), LATER_NODE_IDS: null})
 }
 
 #[cfg(test)]
@@ -55,8 +59,9 @@ mod tests {
             (json!({NODE_ID: "a,b"}), Ok("a,b")),
             (json!({NODE_ID: "b", LATER_NODE_IDS: r#"["b", "", "c"]"#}), Ok("b c")),
             (json!({LATER_NODE_IDS: r#"["b"]"#}), Ok("b")),
-            (json!({NODE_ID: "a", LATER_NODE_IDS: "b"}), Err(UnreadableNodeIds)),
-            (json!({NODE_ID: "a", LATER_NODE_IDS: too_many}), Err(UnreadableNodeIds)),
+            (json!({NODE_ID: "a", LATER_NODE_IDS: "b"}), Err(UnreadableNodeIds(LATER_NODE_IDS))),
+            (json!({NODE_ID: "a", FORMER_NODE_IDS: too_many}), Err(UnreadableNodeIds(FORMER_NODE_IDS))),
+            (json!({NODE_ID: "a", FORMER_NODE_IDS: r#"["a", "b"]"#}), Ok("b a")),
         ] {
             let ids = take(&mut serde_json::from_value(annotations.clone()).unwrap());
             assert_eq!(ids.map(|ids| ids.join(" ")), expected.map(String::from), "{annotations}");
@@ -64,8 +69,11 @@ mod tests {
     }
 
     #[test]
-    fn upstreams_annotation_holds_one_id_however_many_are_noted() {
-        assert_eq!(patch(&["a".into()]), json!({NODE_ID: "a", LATER_NODE_IDS: null}));
-        assert_eq!(patch(&["a", "b", "c"].map(String::from)), json!({NODE_ID: "a", LATER_NODE_IDS: r#"["b","c"]"#}));
+    fn upstreams_annotation_holds_the_latest_id_however_many_are_noted() {
+        assert_eq!(patch(&["a".into()]), json!({NODE_ID: "a", FORMER_NODE_IDS: null, LATER_NODE_IDS: null}));
+        assert_eq!(
+            patch(&["a", "b", "c"].map(String::from)),
+            json!({NODE_ID: "c", FORMER_NODE_IDS: r#"["a","b"]"#, LATER_NODE_IDS: null})
+        );
     }
 }

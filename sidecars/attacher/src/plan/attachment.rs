@@ -101,11 +101,10 @@ fn attach(observed: Observed, progress: &Progress, settings: &Settings) -> Resul
                 Finality::Infeasible => {}
             }
         }
-        node_ids.retain(|id| id == node_id || still_published.contains(id));
+        node_ids.retain(|id| still_published.contains(id));
     }
-    if !node_ids.contains(&request.node_id) {
-        node_ids.push(node_id.into());
-    }
+    node_ids.retain(|id| id != node_id);
+    node_ids.push(node_id.into());
 
     if let Some(step) = read_secret(volume, progress) {
         Ok(step)
@@ -144,7 +143,7 @@ fn detach(observed: Observed, progress: &Progress) -> Result<Step, Problem> {
         match progress.unpublish_result(&publication) {
             None => return Ok(unpublish(publication, progress)),
             Some(Err(error)) if is_essential(observed, &publication) => {
-                problem = Some(Problem::Unpublish(error.clone()))
+                problem = Some(Problem::Unpublish(error.clone()));
             }
             Some(Err(error)) if finality_for_former(error) != Finality::Infeasible => {
                 problem.get_or_insert(Problem::UnpublishFormer(publication, error.clone()));

@@ -1,6 +1,8 @@
 //! What to do about a VolumeAttachment or a PV's finalizer, decided without I/O.
 
 mod attachment;
+#[cfg(test)]
+mod crash_tests;
 mod observed;
 mod publications;
 mod step;

@@ -8,7 +8,7 @@ use outrigger_common::{
 };
 use outrigger_proto::csi::ControllerPublishVolumeRequest;
 
-use crate::node_ids::{LATER_NODE_IDS, MAX_NODE_IDS, UnreadableNodeIds};
+use crate::node_ids::{FORMER_NODE_IDS, MAX_NODE_IDS, UnreadableNodeIds};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -58,7 +58,7 @@ pub enum Problem {
     VolumeDeleting(Key),
     #[error("CSINode \"{0}\" does not exist or does not list the driver")]
     NoNodeId(Key),
-    #[error("the volume may be published on {MAX_NODE_IDS} node IDs already; see the annotation {LATER_NODE_IDS}")]
+    #[error("the volume may be published on {MAX_NODE_IDS} node IDs already; see the annotation {FORMER_NODE_IDS}")]
     TooManyNodeIds,
     #[error("the finalizer and the node ID are not stored, because something else keeps changing the attachment")]
     Contended,

@@ -59,8 +59,8 @@ pub enum Step {
 pub enum PodUse {
     /// Whether a pod that has not ended names the claim.
     Known(Synced<bool>),
-    /// The role may not list pods, so only the driver can tell whether the volume is in use.
-    Forbidden,
+    /// The pods cannot be read, so only the driver can tell whether the volume is in use.
+    Unknown,
 }
 
 /// What has been done so far towards a call for one target size.
@@ -234,11 +234,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn synced_pods(&mut self, result: Result<PodUse, String>) {
-        match result {
-            Ok(pods) => self.preparation.pods = Some(pods),
-            Err(error) => self.fail(format!("cannot tell whether a pod uses the volume: {error}")),
-        }
+    pub fn synced_pods(&mut self, pods: PodUse) {
+        self.preparation.pods = Some(pods);
     }
 
     pub fn read_secret(&mut self, read: SecretRead) {

@@ -63,7 +63,9 @@ impl Simulation<'_> {
         let Self { cluster, attempt: current, .. } = self;
         match current.next(cluster.observe()) {
             Step::GetVolume(target) => current.got_volume(target, cluster.volume.get(fate)),
-            Step::SyncPods => current.synced_pods(fate.result().map(|()| PodUse::Known(Synced::assume(false)))),
+            Step::SyncPods => {
+                current.synced_pods(fate.result().map_or(PodUse::Unknown, |()| PodUse::Known(Synced::assume(false))));
+            }
             Step::ReadSecret(reference) => current.read_secret(fate.of_secret(reference)),
             Step::MarkResizing(status) => current.marked_resizing(cluster.patch_claim(fate, &status)),
             Step::Call { call, .. } => {

@@ -131,8 +131,8 @@ impl Expander {
                 Step::GetVolume(target) => attempt.got_volume(target, reconcile.get_volume().await),
                 Step::SyncPods => {
                     let sync = self.pods.sync(&reconcile.claim_reference.key);
-                    let Some(result) = self.context.term.unless_closing(sync).await else { return End::IDLE };
-                    attempt.synced_pods(result.map_err(|error| error.to_string()));
+                    let Some(pods) = self.context.term.unless_closing(sync).await else { return End::IDLE };
+                    attempt.synced_pods(pods);
                 }
                 Step::ReadSecret(reference) => attempt.read_secret(reconcile.read_secret(reference, &self.queue).await),
                 Step::MarkResizing(status) => attempt.marked_resizing(reconcile.patch_claim(&status).await),

@@ -14,7 +14,7 @@ use outrigger_common::{
         Key, Kind, ObjectMeta,
         api::Selector,
         queue::Queue,
-        store::{Change, Store, SyncError},
+        store::{Change, Store},
     },
     controller::Term,
     object, tags,
@@ -123,16 +123,13 @@ impl PodWatches {
     }
 
     /// Finds out whether a pod uses `claim` now. Until [`Self::release`], the end of its last pod enqueues the claim.
-    pub async fn sync(&self, claim: &Key) -> Result<PodUse, SyncError> {
+    pub async fn sync(&self, claim: &Key) -> PodUse {
         let (watch, moved) = self.waiting.lock().add(claim, |namespace| self.start(namespace));
         // The new watch would not report a pod that ends before its first list.
         for other in &moved {
             self.queue.enqueue(other);
         }
-        match watch.pods.sync(|pods| pods.has_any(claim)).await {
-            Err(SyncError::List(_, error)) if error.is_forbidden() => Ok(PodUse::Forbidden),
-            result => result.map(PodUse::Known),
-        }
+        watch.pods.sync(|pods| pods.has_any(claim)).await.map_or(PodUse::Unknown, PodUse::Known)
     }
 
     /// Says that `claim` no longer waits for its pods.

@@ -262,7 +262,7 @@ fn prepare(attempt: &mut Attempt, cluster: &mut Cluster, is_used: bool, secret: 
                 names.push("PV");
             }
             Step::SyncPods => {
-                attempt.synced_pods(Ok(PodUse::Known(Synced::assume(is_used))));
+                attempt.synced_pods(PodUse::Known(Synced::assume(is_used)));
                 names.push("pods");
             }
             Step::ReadSecret(reference) => {
