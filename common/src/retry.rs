@@ -1,6 +1,15 @@
 //! What every loop that tries again needs: a growing pause, and a log that does not repeat itself.
 
-use std::{fmt::Display, time::Duration};
+use std::{
+    collections::VecDeque,
+    fmt::Display,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+const QUIET_PERIOD: Duration = Duration::from_mins(10);
 
 /// An exponential back-off.
 #[derive(Clone, Copy, Debug)]
@@ -20,22 +29,47 @@ impl Backoff {
     }
 }
 
-/// Remembers the last error of a loop, so that an error is logged once for as long as it lasts.
-#[derive(Debug, Default)]
-pub struct LastError(Option<String>);
+/// Remembers the latest errors of a loop, so that each is logged once for as long as the trouble lasts.
+///
+/// An error that names a request or a time is new each time. So once it has remembered enough, it lets only one more
+/// through in ten minutes.
+#[derive(Debug)]
+pub struct LastError {
+    limit: usize,
+    hashes: VecDeque<u64>,
+    last_new: Option<Instant>,
+}
+
+impl Default for LastError {
+    fn default() -> Self {
+        Self::remembering(5)
+    }
+}
 
 impl LastError {
-    /// Remembers `error`, and tells whether its text differs from that of the one before.
-    pub fn is_new(&mut self, error: &impl Display) -> bool {
-        let text = Some(error.to_string());
-        let is_new = self.0 != text;
-        self.0 = text;
-        is_new
+    /// Remembers up to `limit` errors.
+    pub const fn remembering(limit: usize) -> Self {
+        Self { limit, hashes: VecDeque::new(), last_new: None }
     }
 
-    /// Forgets the last error. Call it after a success.
+    /// Remembers `error`, and tells whether it is to be logged.
+    pub fn is_new(&mut self, error: &impl Display) -> bool {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(error.to_string());
+        let is_full = self.hashes.len() >= self.limit;
+        if self.hashes.contains(&hash) || (is_full && self.last_new.is_some_and(|at| at.elapsed() < QUIET_PERIOD)) {
+            return false;
+        }
+        if is_full {
+            self.hashes.pop_front();
+        }
+        self.hashes.push_back(hash);
+        self.last_new = Some(Instant::now());
+        true
+    }
+
+    /// Forgets the errors. Call it after a success.
     pub fn clear(&mut self) {
-        self.0 = None;
+        self.hashes.clear();
     }
 }
 
@@ -51,10 +85,18 @@ mod tests {
     }
 
     #[test]
-    fn an_error_is_new_when_it_changes_or_follows_a_success() {
+    fn an_error_is_new_only_once_until_a_success() {
         let mut last = LastError::default();
-        assert_eq!(["a", "a", "b", "a"].map(|error| last.is_new(&error)), [true, false, true, true]);
+        assert_eq!(["a", "a", "b", "a"].map(|error| last.is_new(&error)), [true, false, true, false]);
         last.clear();
         assert!(last.is_new(&"a"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn errors_that_all_differ_are_thinned_out() {
+        let mut last = LastError::remembering(3);
+        assert_eq!((0..100).filter(|error| last.is_new(error)).count(), 3);
+        tokio::time::advance(QUIET_PERIOD).await;
+        assert_eq!((100..200).filter(|error| last.is_new(error)).count(), 1);
     }
 }

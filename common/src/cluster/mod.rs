@@ -13,6 +13,7 @@ pub mod protobuf;
 pub mod queue;
 pub mod secrets;
 pub mod store;
+mod time;
 mod token_bucket;
 
 pub use self::{
@@ -23,4 +24,5 @@ pub use self::{
         Accept, FromProtobuf, Key, Kind, Object, ObjectMeta, ResourceVersion, StringMap, fingerprint, non_empty,
         null_as_default,
     },
+    time::decode_json,
 };

@@ -7,6 +7,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use serde::de::{DeserializeOwned, value::StrDeserializer};
 
+use super::time;
+
 /// Why a message does not decode. It never quotes a field, except for a version or the name of an enum's variant.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -235,7 +237,7 @@ impl Decode for Option<Timestamp> {
             return Ok(None);
         }
         let Time { seconds, nanos } = Time::decode(value)?;
-        Timestamp::new(seconds, nanos).map(Some).map_err(|_| Error::Value("a time is out of range".into()))
+        Ok(Some(time::from_seconds(seconds, nanos)))
     }
 }
 

@@ -18,6 +18,7 @@ use crate::{
     driver::{self, Address, CallError, Connection, Dialer, OtherDriver},
     migration,
     process::{Fatal, Shutdown},
+    retry::LastError,
 };
 
 const IDENTIFY_RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -128,10 +129,13 @@ fn local_dialer(options: &driver::Options) -> anyhow::Result<Dialer> {
 
 /// Learns the driver's name and profile. It waits for a driver that is unreachable or busy; only a final error is fatal.
 async fn wait_for_driver<S: Sidecar>(sidecar: &S, dialer: &Dialer) -> Result<(String, Session<S>), Fatal> {
+    let mut last_error = LastError::default();
     loop {
         match identify(sidecar, dialer).await {
             Err(fatal) if fatal.cause().is_some_and(CallError::may_be_running) => {
-                tracing::warn!(err = %fatal, "The CSI driver is not usable yet");
+                if last_error.is_new(&fatal) {
+                    tracing::warn!(err = %fatal, "The CSI driver is not usable yet");
+                }
             }
             outcome => return outcome,
         }
@@ -168,7 +172,8 @@ async fn stay_connected<S: Sidecar>(
         publish(Some(session.clone()));
         session.0.closed().await;
         publish(None);
-        tracing::warn!("Lost the connection to the CSI driver; waiting for it to return");
+        // The driver stops with the rest of its pod, too. The dialer warns if it stays away.
+        tracing::info!("Lost the connection to the CSI driver; waiting for it to return");
         session = match dialer.reconnect(name, async |connection| sidecar.inspect(connection).await).await {
             Ok(session) => session,
             Err(other_driver) => return other_driver,

@@ -119,14 +119,17 @@ impl Dialer {
 
     /// Waits, without a limit, until the socket accepts a connection. The log says what is awaited.
     pub async fn wait(&self) -> Connection {
+        const WAITING: &str = "Still connecting to the CSI driver's socket";
         let mut next_reminder = Instant::now();
+        let mut reminders = 0_u32;
         loop {
             match self.connect_before(next_reminder).await {
                 Ok(connection) => return connection,
-                Err(error) => {
-                    tracing::warn!(address = %self.address, err = %error, "Still connecting to the CSI driver's socket");
-                }
+                // A pod's containers start in any order, so only a wait that lasts is warned of, and only once.
+                Err(error) if reminders == 1 => tracing::warn!(address = %self.address, err = %error, "{WAITING}"),
+                Err(error) => tracing::info!(address = %self.address, err = %error, "{WAITING}"),
             }
+            reminders = reminders.saturating_add(1);
             next_reminder = Instant::now() + REMINDER_INTERVAL;
         }
     }
@@ -135,16 +138,18 @@ impl Dialer {
     ///
     /// A driver that is slow, unavailable or restarting is waited for. Only a final error from `Probe` is returned.
     pub async fn wait_until_ready(&self) -> anyhow::Result<Connection> {
+        let mut last_reason = LastError::default();
         loop {
             let connection = self.wait().await;
-            match connection.is_ready().await {
+            let reason = match connection.is_ready().await {
                 Ok(true) => return Ok(connection),
-                Ok(false) => tracing::info!("The CSI driver is not ready"),
-                Err(CallError { code: Code::DEADLINE_EXCEEDED, .. }) => {
-                    tracing::info!("The CSI driver's probe timed out");
-                }
-                Err(error) if error.may_be_running() => tracing::info!(err = %error, "The CSI driver is not ready"),
+                Ok(false) => "its Probe says so".into(),
+                Err(CallError { code: Code::DEADLINE_EXCEEDED, .. }) => "its Probe timed out".into(),
+                Err(error) if error.may_be_running() => error.to_string(),
                 Err(error) => return Err(error).context("the CSI driver failed its Probe"),
+            };
+            if last_reason.is_new(&reason) {
+                tracing::info!(reason, "The CSI driver is not ready");
             }
             sleep(PROBE_INTERVAL).await;
         }

@@ -29,14 +29,23 @@ pub enum VolumeMode {
     #[default]
     Filesystem,
     Block,
+    /// A mode that is newer than this code. A snapshot's content may give any text as its mode.
+    #[serde(other)]
+    Unknown,
 }
 
 crate::string_enums!(AccessMode, VolumeMode);
 
-/// A volume's access modes have no counterpart in CSI.
+/// The way in which a volume is to be used has no counterpart in CSI.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("CSI has no access mode for {0:?}")]
-pub struct AccessError(Vec<AccessMode>);
+pub enum AccessError {
+    /// The access modes cannot be combined, or are not known.
+    #[error("CSI has no access mode for {0:?}")]
+    AccessModes(Vec<AccessMode>),
+    /// The volume mode is not known.
+    #[error("the volume mode is neither Filesystem nor Block")]
+    VolumeMode,
+}
 
 /// How a volume is to be used. The provisioner's journal stores this as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,7 +75,7 @@ impl Usage {
         modes: &[AccessMode],
         single_node_multi_writer: bool,
     ) -> Result<VolumeCapability, AccessError> {
-        let mode = combined(modes, single_node_multi_writer).ok_or_else(|| AccessError(modes.into()))?;
+        let mode = combined(modes, single_node_multi_writer).ok_or_else(|| AccessError::AccessModes(modes.into()))?;
         let access_type = match self.volume_mode {
             VolumeMode::Block => AccessType::Block(BlockVolume {}),
             VolumeMode::Filesystem => AccessType::Mount(MountVolume {
@@ -74,6 +83,7 @@ impl Usage {
                 mount_flags: self.mount_options.clone(),
                 volume_mount_group: String::new(),
             }),
+            VolumeMode::Unknown => return Err(AccessError::VolumeMode),
         };
         let access_mode = Some(volume_capability::AccessMode { mode: mode.into() });
         Ok(VolumeCapability { access_type: Some(access_type), access_mode })

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use rcgen::{CertificateParams, DnType, KeyPair};
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use super::{service::Service, tools};
 use crate::{
     api::Api,
-    process::{self, Signal},
+    process::{self, Process, Signal},
     wait,
 };
 
@@ -70,6 +71,7 @@ pub struct Plane {
     /// The 34 of Kubernetes 1.34.
     pub minor_version: u32,
     url: String,
+    etcd_url: String,
     api_server: Service,
     manager: Service,
     etcd: Service,
@@ -137,7 +139,7 @@ impl Plane {
         let manager = Service::start(manager, &folder)?;
         let account = api.object("ServiceAccount", "default");
         wait::find("the controller manager", async || manager.ensure_running().and(account.get().await)).await?;
-        Ok(Self { api, folder, admin_kubeconfig, minor_version, url, api_server, manager, etcd })
+        Ok(Self { api, folder, admin_kubeconfig, minor_version, url, etcd_url, api_server, manager, etcd })
     }
 
     pub fn kubeconfig(&self, user: Value) -> Value {
@@ -151,6 +153,31 @@ impl Plane {
             Ok(self.api.call(Method::GET, "/readyz", None).await.ok().map(drop))
         };
         wait::find("the API server", is_ready).await
+    }
+
+    /// Starts another API server on the same etcd, which runs until its process is dropped. Gives that, and its URL.
+    pub async fn second_api_server(&self) -> Result<(Process, String)> {
+        let port = process::free_port()?;
+        let flags = [format!("--secure-port={port}"), "--audit-log-path=second-audit.jsonl".into()];
+        let process = self.api_server.start_twin(&flags)?;
+        let url = format!("https://127.0.0.1:{port}");
+        let mut config = client_config(&self.admin_kubeconfig).await?;
+        config.cluster_url = url.parse()?;
+        let api = Api { client: config.try_into()?, namespace: String::new() };
+        let is_ready = async || {
+            process.ensure_running()?;
+            Ok(api.call(Method::GET, "/readyz", None).await.ok())
+        };
+        wait::find("the second API server", is_ready).await?;
+        Ok((process, url))
+    }
+
+    /// Deletes from etcd, in one request, each object whose key starts with `/registry/` and then `prefix`.
+    pub async fn delete_range(&self, prefix: &str) -> Result<()> {
+        let start = format!("/registry/{prefix}");
+        let range = json!({"key": BASE64.encode(&start), "range_end": BASE64.encode(format!("{start}~"))});
+        let etcd = Api { client: kube::Config::new(self.etcd_url.parse()?).try_into()?, namespace: String::new() };
+        etcd.call(Method::POST, "/v3/kv/deleterange", Some(&range)).await.map(drop)
     }
 
     pub fn stop_controllers(&self) {

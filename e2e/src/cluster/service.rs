@@ -20,6 +20,14 @@ impl Service {
         Ok(Self { command: command.into(), process: process.into() })
     }
 
+    /// Runs the same program again beside this one, with more flags.
+    pub fn start_twin(&self, flags: &[String]) -> Result<Process> {
+        let command = self.command.lock();
+        let mut twin = Command::new(command.get_program());
+        twin.args(command.get_args()).args(flags).current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+        Process::spawn(&mut twin, &self.process.lock().log_file.with_extension("twin.log"))
+    }
+
     pub fn id(&self) -> u32 {
         self.process.lock().id()
     }

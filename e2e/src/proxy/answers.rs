@@ -111,6 +111,10 @@ fn forbidden(request: &Attributes, user: &str) -> String {
     format!("{subject} is forbidden: User {user:?} cannot {verb} resource {resource:?} in API group {group:?} {scope}")
 }
 
+pub(super) fn cut_watch() -> Result<Response<Body>> {
+    answer(200, "application/vnd.kubernetes.protobuf;stream=watch", whole(&b"\0\0\x01\0\x0a\x05ADDED"[..]))
+}
+
 /// Falls silent after 1 GiB, so that a client with no limit does not take the machine's memory.
 pub(super) fn endless(code: u16, request: &Attributes) -> Result<Response<Body>> {
     let wrapper = match request.verb {

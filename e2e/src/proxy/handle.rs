@@ -53,6 +53,15 @@ impl Proxy {
         Ok(Self { kubeconfig, server, _listener: listener })
     }
 
+    /// Acts as a balancer that sends the connection of the watches to the API server at `url`.
+    pub async fn send_watches_to(&self, direct: &Path, url: &str) -> Result<()> {
+        let mut config = cluster::client_config(direct).await?;
+        config.default_retry = false;
+        config.cluster_url = url.parse()?;
+        *self.server.upstream_of_watches.lock() = config.try_into()?;
+        Ok(())
+    }
+
     /// `judge` gets each request as `METHOD /path?query`. A watch's query starts with `watch=true`.
     pub fn judge(&self, judge: impl FnMut(&str) -> Verdict + Send + 'static) {
         *self.server.judge.lock() = Box::new(judge);

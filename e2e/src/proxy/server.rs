@@ -1,6 +1,9 @@
 //! Serves HTTP/2 over TLS, and carries out the verdict on each request.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use anyhow::Result;
 use http::{HeaderValue, Request, Response, Version, header};
@@ -31,6 +34,8 @@ type Judge = Box<dyn FnMut(&str) -> Verdict + Send>;
 
 pub(super) struct Server {
     upstream: kube::Client,
+    /// Where a connection goes whose first request is a watch.
+    pub upstream_of_watches: Mutex<kube::Client>,
     /// The name under which the API server knows the sidecar.
     user: String,
     pub judge: Mutex<Judge>,
@@ -61,6 +66,7 @@ pub(super) fn tls() -> Result<(TlsAcceptor, String)> {
 impl Server {
     pub fn new(upstream: kube::Client, user: String) -> Self {
         Self {
+            upstream_of_watches: upstream.clone().into(),
             upstream,
             user,
             judge: Mutex::new(Box::new(|_| Verdict::Pass)),
@@ -86,17 +92,23 @@ impl Server {
         let stream = TokioIo::new(tls.accept(stream).await?);
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.max_concurrent_streams(*self.stream_limit.lock());
-        Ok(http.serve_connection(stream, service_fn(move |request| self.clone().answer(request))).await?)
+        let upstream = OnceLock::new();
+        let answer = move |request: Request<Incoming>| {
+            let is_watch = Attributes::of(&line::of(request.method(), request.uri())).verb == "watch";
+            let choose = || if is_watch { self.upstream_of_watches.lock().clone() } else { self.upstream.clone() };
+            self.clone().answer(upstream.get_or_init(choose).clone(), request)
+        };
+        Ok(http.serve_connection(stream, service_fn(answer)).await?)
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
+    async fn answer(self: Arc<Self>, upstream: kube::Client, request: Request<Incoming>) -> Result<Response<Body>> {
         let line = line::of(request.method(), request.uri());
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, body.collect().await?.to_bytes().into());
         self.seen.lock().push((Instant::now(), line.clone()));
         let verdict = (self.judge.lock())(&line);
         match verdict {
-            Verdict::Pass => self.forward(request, line, None).await,
+            Verdict::Pass => self.forward(&upstream, request, line, None).await,
             Verdict::Refuse(code) => answers::refusal(code, &Attributes::of(&line), &self.user),
             Verdict::Throttle(retry_after) => answers::throttled(retry_after),
             Verdict::Json(code, body) => answers::json(code, &body),
@@ -104,20 +116,22 @@ impl Server {
             Verdict::Swallow => std::future::pending().await,
             Verdict::HoldRequest => {
                 self.releases.subscribe().changed().await?;
-                self.forward(request, line, None).await
+                self.forward(&upstream, request, line, None).await
             }
             Verdict::HoldAnswer => {
-                let response = self.forward(request, line, None).await;
+                let response = self.forward(&upstream, request, line, None).await;
                 self.releases.subscribe().changed().await?;
                 response
             }
-            Verdict::Rewrite(rewrite) => self.forward(request, line, Some(rewrite)).await,
+            Verdict::Rewrite(rewrite) => self.forward(&upstream, request, line, Some(rewrite)).await,
+            Verdict::CutWatch => answers::cut_watch(),
             Verdict::Endless(code) => answers::endless(code, &Attributes::of(&line)),
         }
     }
 
     async fn forward(
         &self,
+        upstream: &kube::Client,
         mut request: Request<kube::client::Body>,
         line: String,
         rewrite: Option<Rewrite>,
@@ -138,7 +152,7 @@ impl Server {
             request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static("application/json"));
         }
 
-        let (mut head, body) = self.upstream.send(request).await?.into_parts();
+        let (mut head, body) = upstream.send(request).await?.into_parts();
         let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default();
         let is_json = content_type.starts_with("application/json");
         self.answered.lock().push((line.clone(), content_type.into()));

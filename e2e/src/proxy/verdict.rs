@@ -24,6 +24,8 @@ pub enum Verdict {
     Rewrite(Rewrite),
     /// Answers with this code and an object that never ends: a watch's event, a list's item, or the whole answer.
     Endless(u16),
+    /// Answers with a protobuf watch that ends inside its first frame.
+    CutWatch,
 }
 
 impl Verdict {

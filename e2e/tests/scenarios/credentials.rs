@@ -4,6 +4,7 @@ use std::{fs, path::Path};
 
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 use http::Method;
+use jiff::{SignedDuration, Timestamp};
 use outrigger_e2e::{api::Api, cluster, process};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufStream},
@@ -20,6 +21,9 @@ scenarios! {
         a_bare_address_with_no_authority_gets_http_and_no_token,
         a_rotated_token_file_fails_no_request,
         a_plugins_revoked_token_is_renewed_and_fails_no_request,
+        a_plugin_runs_again_only_once_its_token_has_expired,
+        what_a_kubeconfig_does_not_use_or_leaves_empty_does_no_harm,
+        an_empty_namespace_in_the_context_is_the_default_one,
     ],
 }
 
@@ -167,6 +171,64 @@ async fn a_plugins_revoked_token_is_renewed_and_fails_no_request(w: &mut World) 
     survives_a_revoked_token(w, user, |token| replace(&file, &json!({"status": {"token": token}}).to_string())).await?;
     assert_eq!(fs::read_to_string(file.with_extension("runs"))?, "..", "the plugin runs once for each token");
     Ok(())
+}
+
+async fn a_plugin_runs_again_only_once_its_token_has_expired(w: &mut World) -> Result<()> {
+    let kubeconfig = w.kubeconfig(Provisioner).await?;
+    let token = w.token(Provisioner, json!({})).await?;
+    let file = w.folder.join("credential");
+    let issue = |expires: Timestamp| {
+        replace(&file, &json!({"status": {"token": token, "expirationTimestamp": expires}}).to_string())
+    };
+    let runs = || fs::read(file.with_extension("runs")).map_or(0, |dots| dots.len());
+    let user = plugin(r#"printf . >>"$0.runs"; sleep 1; cat "$0""#, &file.to_string_lossy());
+    fs::write(kubeconfig, w.plane.kubeconfig(user).to_string())?;
+    w.class(json!({})).await?;
+    let expires = Timestamp::now() + SignedDuration::from_secs(40);
+    issue(expires)?;
+    let provisioner = w.start(Provisioner, &format!("{NO_RETRIES} --leader-election")).await?;
+    w.bound(&w.claim("before", json!({})).await?).await?;
+
+    issue(expires + SignedDuration::from_hours(1))?;
+    wait::until("the second run", || runs() > 1).await?;
+    assert!(Timestamp::now() >= expires, "the plugin ran again before its token had expired");
+    w.bound(&w.claim("after", json!({})).await?).await?;
+    assert_eq!(runs(), 2);
+    assert!(!provisioner.log().contains("Stopped leading"));
+    Ok(())
+}
+
+async fn what_a_kubeconfig_does_not_use_or_leaves_empty_does_no_harm(w: &mut World) -> Result<()> {
+    let kubeconfig = w.kubeconfig(Provisioner).await?;
+    let mut config: Value = serde_json::from_slice(&fs::read(&kubeconfig)?)?;
+    for (list, unused) in [
+        ("users", json!({"name": "old", "user": {"auth-provider": {"name": "gcp", "config": null}}})),
+        ("users", json!({"name": "older", "user": {"exec": {"interactiveMode": "", "provideClusterInfo": null}}})),
+        ("contexts", json!({"name": "unfinished", "context": {"user": "old"}})),
+    ] {
+        config[list].as_array_mut().unwrap().insert(0, unused);
+    }
+    fs::write(kubeconfig, config.to_string())?;
+    // No proxy applies to a server on loopback.
+    let launch = w.launch(Provisioner).await?.env("HTTPS_PROXY", "http://not a url").env("HTTP_PROXY", "%");
+    let _provisioner = launch.start().await?;
+    w.class(json!({})).await?;
+    w.bound(&w.claim("data", json!({})).await?).await.map(drop)
+}
+
+async fn an_empty_namespace_in_the_context_is_the_default_one(w: &mut World) -> Result<()> {
+    let mut config = admin_kubeconfig(w)?;
+    config["contexts"][0]["context"]["namespace"] = json!("");
+    fs::write(w.folder.join("config"), config.to_string())?;
+    let special = json!({"metadata": {"name": w.own("claim")}, "spec": {"accessModes": ["ReadWriteOnce"]}});
+    let claim = merged(merged(special, sized("1Gi")), json!({"spec": {"storageClassName": w.own("absent")}}));
+    let claim = w.api.within("default").create("PersistentVolumeClaim", &w.own("claim"), claim).await?;
+
+    let mut why = std::process::Command::new(w.binaries.own("kubectl-outrigger"));
+    why.args(["why", &format!("pvc/{}", claim.name), "--after=0"]).env("KUBECONFIG", w.folder.join("config"));
+    let said = crate::plugin::output(why).await?;
+    assert!(said.stdout.contains(&w.own("absent")), "{}{}", said.stdout, said.stderr);
+    claim.delete().await
 }
 
 /// Starts a provisioner as `user`, hands it a second token through `issue`, and revokes the first.

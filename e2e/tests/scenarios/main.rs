@@ -56,6 +56,7 @@ mod node;
 mod node_changes;
 mod noise;
 mod observing;
+mod odd_values;
 mod old_journals;
 mod open_calls;
 mod orphans;
@@ -137,6 +138,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         isolation::ALL,
         dialing::ALL,
         noise::ALL,
+        odd_values::ALL,
         endless_objects::ALL,
         waiting::ALL,
         claim_metadata::ALL,

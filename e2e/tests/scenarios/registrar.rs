@@ -17,7 +17,7 @@ use outrigger_proto::{
 };
 use prost::Message;
 
-use crate::prelude::*;
+use crate::{fixtures::warnings, prelude::*};
 
 scenarios! {
     same: [
@@ -33,6 +33,7 @@ scenarios! {
         idle_clients_of_the_registration_socket_give_way_to_the_kubelet,
         the_registrar_is_healthy_and_not_ready_while_it_waits_for_the_driver,
         a_restarted_driver_is_registered_again_only_if_the_kubelet_can_accept_it,
+        a_kubelet_that_never_calls_is_reported_once_with_the_folder,
     ],
 }
 
@@ -295,4 +296,26 @@ async fn a_restarted_driver_is_registered_again_only_if_the_kubelet_can_accept_i
     registrar.until_metric(CONFLICT, &[r#"key="zone""#], 1).await?;
     Client::connect(&socket)?.call("", &ACCEPTED)?;
     registrar.until_metric(CONFLICT, &[], 0).await
+}
+
+async fn a_kubelet_that_never_calls_is_reported_once_with_the_folder(w: &mut World) -> Result<()> {
+    // This one starts first, so its time is up by the other's warning.
+    let (called, socket) = start(w).await?;
+    Client::connect(&socket)?.call("", &ACCEPTED)?;
+    let folder = w.folder.join("unwatched");
+    std::fs::create_dir(&folder)?;
+    let uncalled = registrar(w).0.path("--plugin-registration-path", &folder).spawn()?;
+    // The health check calls the socket too, and must not pass for the kubelet.
+    until_serving(&uncalled).await?;
+    uncalled.until_logged("The kubelet has not called").await?;
+
+    let socket = folder.join(socket.file_name().unwrap());
+    std::fs::remove_file(&socket)?;
+    uncalled.until_logged("Made the registration socket again").await?;
+    Client::connect(&socket)?.call("", &ACCEPTED)?;
+    uncalled.until_status("/readyz", 200).await?;
+    let said = warnings(&uncalled);
+    assert!(said.len() == 1 && said[0].contains(&format!("folder={folder:?}")), "{said:?}");
+    assert_eq!(warnings(&called), [""; 0]);
+    Ok(())
 }

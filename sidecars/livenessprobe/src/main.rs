@@ -1,6 +1,6 @@
 //! Turns a CSI driver's `Probe` into an HTTP health check.
 
-use std::{process::ExitCode, time::Duration};
+use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use http::StatusCode;
@@ -11,10 +11,11 @@ use outrigger_common::{
         flags::{Flags, StrayWord},
         http::{Health, Routes},
     },
+    retry::LastError,
     text,
 };
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     time::{Instant, timeout_at},
 };
 
@@ -66,7 +67,7 @@ async fn start(options: &Options) -> anyhow::Result<()> {
 
     let mut dialer = Dialer::new(&options.driver)?;
     let (report_name, has_name) = watch::channel(false);
-    let checker = Checker { dialer: dialer.clone(), has_name };
+    let checker = Checker { dialer: dialer.clone(), has_name, last_error: Arc::default() };
     let check = |failure| {
         let checker = checker.clone();
         move || checker.clone().check(failure)
@@ -95,20 +96,26 @@ struct Checker {
     dialer: Dialer,
     /// Whether the driver has given its name. As with upstream, it is not healthy before that.
     has_name: watch::Receiver<bool>,
+    last_error: Arc<Mutex<LastError>>,
 }
 
 impl Checker {
     async fn check(mut self, failure: StatusCode) -> Health {
-        self.probe().await.map_err(|error| {
-            let reason = text::with_causes(&*error);
+        let Err(error) = self.probe().await else {
+            self.last_error.lock().await.clear();
+            return Ok(());
+        };
+        let reason = text::with_causes(&*error);
+        // The first wait for the driver has its own lines in the log.
+        if *self.has_name.borrow() && self.last_error.lock().await.is_new(&reason) {
             tracing::warn!(err = reason, "The health check failed");
-            (failure, reason)
-        })
+        }
+        Err((failure, reason))
     }
 
     /// Each check connects anew, so it also shows that the driver still accepts connections.
     async fn probe(&mut self) -> anyhow::Result<()> {
-        let Self { dialer, has_name } = self;
+        let Self { dialer, has_name, .. } = self;
         let deadline = Instant::now() + dialer.timeout;
         let is_known = matches!(timeout_at(deadline, has_name.wait_for(|yes| *yes)).await, Ok(Ok(_)));
         ensure!(is_known, "still waiting for the CSI driver at {}", dialer.address);

@@ -24,7 +24,7 @@ impl From<NodeGetInfoResponse> for NodeInfo {
 }
 
 /// A reason for which the kubelet would refuse a registration.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Conflict {
     /// The Node has a label of this key with another value, and the kubelet never changes one.
     ChangedValue {

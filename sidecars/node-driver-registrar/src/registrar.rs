@@ -13,7 +13,7 @@ use outrigger_common::{
 use outrigger_proto::csi::NodeGetInfoRequest;
 use tokio::{
     sync::mpsc,
-    time::{MissedTickBehavior, interval, sleep, timeout},
+    time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout},
 };
 
 use crate::{
@@ -25,6 +25,8 @@ use crate::{
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// The kubelet calls within a second or two of a socket's creation.
+const KUBELET_PATIENCE: Duration = Duration::from_secs(30);
 const MAX_CONNECTIONS: usize = 32;
 /// The HTTP endpoint opens after the driver's first answer, or after this long.
 const HTTP_DELAY: Duration = Duration::from_secs(1);
@@ -76,11 +78,35 @@ async fn start(options: &Options, endpoint: &str, dialer: &Dialer) -> anyhow::Re
 
 struct Registrar {
     driver: String,
+    folder: String,
     socket: Socket,
     service: Service,
     registration: Registration,
     /// The topology keys for which the conflict metric is 1.
     conflicting_keys: Vec<String>,
+    /// The conflicts that the log has already.
+    conflicts: Vec<Conflict>,
+}
+
+/// Whether the kubelet has answered the latest socket.
+#[derive(Clone, Copy, PartialEq)]
+enum Kubelet {
+    AwaitedUntil(Instant),
+    Overdue,
+    Answered,
+}
+
+impl Kubelet {
+    fn awaited() -> Self {
+        Self::AwaitedUntil(Instant::now() + KUBELET_PATIENCE)
+    }
+
+    async fn until_overdue(self) {
+        match self {
+            Self::AwaitedUntil(deadline) => sleep_until(deadline).await,
+            Self::Overdue | Self::Answered => std::future::pending().await,
+        }
+    }
 }
 
 impl Registrar {
@@ -91,7 +117,15 @@ impl Registrar {
         tracing::info!(driver, socket = path, "Waiting for the kubelet");
         let service = Service::new(&driver, endpoint);
         checks.set_served(Served { path, driver: driver.clone(), status: service.status() });
-        Ok(Self { driver, socket, service, registration: Registration::default(), conflicting_keys: Vec::new() })
+        Ok(Self {
+            driver,
+            folder: folder.into(),
+            socket,
+            service,
+            registration: Registration::default(),
+            conflicting_keys: Vec::new(),
+            conflicts: Vec::new(),
+        })
     }
 
     /// Returns when the kubelet refuses the driver. The restart that follows the exit brings a new attempt.
@@ -101,6 +135,7 @@ impl Registrar {
         let mut socket_checks = interval(CHECK_INTERVAL);
         socket_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_error = LastError::default();
+        let mut kubelet = Kubelet::awaited();
         loop {
             let renewed = tokio::select! {
                 // The kubelet's answer must be noted before a later report of the driver.
@@ -109,14 +144,21 @@ impl Registrar {
                     match &*status.borrow() {
                         Status::Refused(reason) => return refusal(reason),
                         Status::Registered => {
+                            kubelet = Kubelet::Answered;
                             self.registration.kubelet_accepted();
                             self.report_conflicts(&[]);
                         }
+                        Status::Pending if kubelet == Kubelet::Answered => kubelet = Kubelet::awaited(),
                         Status::Pending => {}
                     }
                     continue;
                 }
                 Some(info) = reported.recv() => self.driver_reported(info),
+                () = kubelet.until_overdue() => {
+                    kubelet = Kubelet::Overdue;
+                    self.report_silent_kubelet();
+                    continue;
+                }
                 _ = socket_checks.tick() => self.socket.repair().await,
                 accepted = self.socket.accept() => {
                     match accepted {
@@ -143,6 +185,15 @@ impl Registrar {
         }
     }
 
+    fn report_silent_kubelet(&self) {
+        // The kubelet calls a newer registrar that has taken the path, and not this one.
+        if self.socket.is_ours() {
+            let remedy =
+                "mount the plugins_registry folder of the kubelet's --root-dir there, and see the kubelet's log";
+            tracing::warn!(folder = self.folder, remedy, "The kubelet has not called to register the driver");
+        }
+    }
+
     /// Tells whether the socket was made anew.
     fn driver_reported(&mut self, info: NodeInfo) -> std::io::Result<bool> {
         let node_id = info.id.clone();
@@ -158,9 +209,13 @@ impl Registrar {
         Ok(false)
     }
 
-    /// Warns of each conflict, and makes the metric show exactly these.
+    /// Warns of the conflicts unless they are those of last time, and makes the metric show exactly these.
     fn report_conflicts(&mut self, conflicts: &[Conflict]) {
         const KEEPING: &str = "Keeping the old registration, because the kubelet would refuse a new one";
+        if self.conflicts == conflicts {
+            return;
+        }
+        self.conflicts = conflicts.to_vec();
         let short = |text: &str| text::prefix(text, MAX_LABEL_TEXT).to_owned();
         for key in self.conflicting_keys.drain(..) {
             gauge!("csi_sidecar_topology_conflict", "key" => key).set(0);

@@ -74,7 +74,7 @@ impl Socket {
         if self.is_ours() { fs::remove_file(&self.path) } else { Ok(()) }
     }
 
-    fn is_ours(&self) -> bool {
+    pub fn is_ours(&self) -> bool {
         identify(&self.path).is_ok_and(|found| found == self.file)
     }
 }

@@ -1,6 +1,6 @@
 //! Sends one request: in its turn, within a deadline, and again when the API server asks for that.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
@@ -15,13 +15,19 @@ use super::{
     permissions::{Access, Consequence, PermissionState, Permissions, Rule},
     rate_limiter::{Permit, Priority, Rate, RateLimiter},
     request::Request,
+    share::{Open, Share},
+    warnings::Warnings,
     wire::{Encoded, Format, check_size},
 };
-use crate::cluster::Accept;
+use crate::cluster::{Accept, Kind};
 
 /// A little over the API server's own limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+/// A request that has had no answer for this long is logged.
+const HANG: Duration = Duration::from_secs(15);
 const MAX_ATTEMPTS: u32 = 10;
+/// A healthy API server asks for a pause now and then, as when it fills a cache, but not this often for one request.
+const LASTING_ATTEMPTS: u32 = 5;
 const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 const READINESS_TIMEOUT: Duration = Duration::from_secs(5);
 const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
@@ -35,9 +41,11 @@ pub struct Api {
     /// For the metrics.
     host: Arc<str>,
     channel: Channel,
+    watch_channel: Channel,
     limiter: Arc<RateLimiter>,
     priority: Priority,
     pub(super) permissions: Arc<Permissions>,
+    warnings: Arc<Warnings>,
     consequence: Consequence,
     accept: Accept,
 }
@@ -57,7 +65,18 @@ pub(super) struct Reply<'a> {
     /// When the request left, after any wait for the rate limit.
     pub sent: Instant,
     pub meter: Meter,
+    share: &'a Share,
     _permit: Option<Permit<'a>>,
+    _open: Option<Open<'a>>,
+}
+
+impl Reply<'_> {
+    /// The next piece of the body, or `None` at its end.
+    pub async fn next_chunk(&mut self) -> Result<Option<bytes::Bytes>, ApiError> {
+        let chunk = with_deadline(next_chunk(&mut self.body)).await?;
+        self.share.note_progress();
+        Ok(chunk)
+    }
 }
 
 impl Api {
@@ -72,9 +91,11 @@ impl Api {
             host: transport.host().into(),
             transport: transport.into(),
             channel: Channel::Requests,
+            watch_channel: Channel::Watches,
             limiter: Arc::new(RateLimiter::new(rate)),
             priority: Priority::Normal,
             permissions: Arc::default(),
+            warnings: Warnings::new().into(),
             consequence: Consequence::stops_work("the operations that need it fail and are tried again"),
             accept: Accept::Json,
         }
@@ -95,6 +116,12 @@ impl Api {
     #[must_use]
     pub(crate) fn for_election(&self) -> Self {
         Self { channel: Channel::Lease, ..self.with_own_rate(None) }
+    }
+
+    /// A client whose watches take the connection of its lists. Behind a load balancer, they then reach one API server.
+    #[must_use]
+    pub(crate) fn watching_where_it_lists(&self) -> Self {
+        Self { watch_channel: self.channel, ..self.clone() }
     }
 
     /// A client for Events, which takes only what this one leaves of the rate limit.
@@ -125,37 +152,62 @@ impl Api {
         Self { accept, ..self.clone() }
     }
 
+    /// The share of the resource that `request` is for.
+    pub(super) fn share(&self, request: &Request) -> Arc<Share> {
+        self.limiter.share(&request.rule, self.priority)
+    }
+
+    /// The share that the lists of `kind` have.
+    pub(crate) fn share_of_lists(&self, kind: Kind) -> Arc<Share> {
+        self.limiter.share(&Rule::new("list", kind), self.priority)
+    }
+
     /// Sends `request`, and reads its whole reply.
     pub(super) async fn fetch(&self, request: &Request) -> Result<Encoded<'static>, ApiError> {
-        let mut reply = self.open(request).await?;
-        let body = with_deadline(read_all(&mut reply.body)).await?;
-        reply.meter.record_response(body.len());
-        Ok(Encoded::from_body(reply.format, &body)?.to_static())
+        let share = self.share(request);
+        let fetch = async {
+            let mut reply = self.open(request, &share).await?;
+            let body = with_deadline(read_all(&mut reply.body)).await?;
+            reply.meter.record_response(body.len());
+            Ok(Encoded::from_body(reply.format, &body)?.to_static())
+        };
+        let is_read = request.http.method().is_safe();
+        tokio::select! {
+            biased;
+            outcome = fetch => outcome,
+            error = share.until_displaced(), if is_read => Err(error),
+            error = share.until_write_is_displaced(), if !is_read => Err(error),
+        }
     }
 
     /// Sends `request` until it succeeds, or fails in a way that another attempt would not mend.
-    pub(super) async fn open(&self, request: &Request) -> Result<Reply<'_>, ApiError> {
-        // As in client-go, a watch is outside the rate limit. So its 429, for one kind's cache, holds up nothing else.
+    pub(super) async fn open<'a>(&'a self, request: &Request, share: &'a Share) -> Result<Reply<'a>, ApiError> {
+        // As in client-go, a watch is outside the rate limit.
         let is_watch = request.rule.verb == "watch";
-        let (mut attempts, mut refusals) = (0, Refusals::default());
+        let channel = if is_watch { self.watch_channel } else { self.channel };
+        let mut attempts = 0;
+        let mut refusals = Refusals::default();
+        let mut open = None;
         let mut meter = Meter::start(&self.host, request);
         loop {
-            let permit = if is_watch { None } else { Some(self.admit(&meter).await) };
+            let permit = if is_watch { None } else { Some(self.admit(share, attempts > 0, &meter).await) };
+            open.get_or_insert_with(|| share.open());
+            attempts += 1;
             let sent = Instant::now();
-            let response =
-                self.send(if is_watch { Channel::Watches } else { self.channel }, request, &mut meter).await?;
-            let (pause, format) = (requested_pause(&response), Format::of(response.headers()));
-            match pause {
-                Some(pause) if !is_watch => self.limiter.slow_down(self.priority, pause),
-                Some(_) => {}
-                None => self.limiter.speed_up(),
+            let response = reporting_a_hang(share, pin!(self.send(channel, request, &mut meter))).await?;
+            let format = Format::of(response.headers());
+            let pause = requested_pause(&response);
+            if let Some(pause) = pause {
+                let is_lasting = share.slow_down(pause) || attempts >= LASTING_ATTEMPTS;
+                share.report(&format!("{}, with a pause of {pause:?}", response.status()), is_lasting);
+            } else {
+                share.note_progress();
             }
             let error = match self.check(request, response, &meter).await {
-                Ok(body) => return Ok(Reply { body, format, sent, meter, _permit: permit }),
+                Ok(body) => return Ok(Reply { body, format, sent, meter, share, _permit: permit, _open: open }),
                 Err(error) => error,
             };
             drop(permit);
-            attempts += 1;
             match pause {
                 Some(pause) if is_watch && attempts < MAX_ATTEMPTS => sleep(pause).await,
                 Some(_) if attempts < MAX_ATTEMPTS => {}
@@ -165,9 +217,9 @@ impl Api {
         }
     }
 
-    async fn admit(&self, meter: &Meter) -> Permit<'_> {
+    async fn admit<'a>(&'a self, share: &'a Share, is_retry: bool, meter: &Meter) -> Permit<'a> {
         let arrived = Instant::now();
-        let permit = self.limiter.admit(self.priority).await;
+        let permit = self.limiter.admit(share, self.priority, is_retry).await;
         histogram!("csi_sidecar_api_throttled_seconds").record(arrived.elapsed());
         meter.record_rate_limit(arrived.elapsed());
         permit
@@ -182,6 +234,9 @@ impl Api {
         })
         .await;
         meter.record_attempt(response.as_ref().ok().map(Response::status));
+        if let Ok(response) = &response {
+            self.warnings.report(&request.rule, response.headers());
+        }
         let Rule { verb, resource, .. } = &request.rule;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
         tracing::trace!(verb, path = %request.http.uri(), code, "API request");
@@ -246,6 +301,14 @@ impl Api {
     }
 }
 
+async fn reporting_a_hang<T>(share: &Share, mut request: impl Future<Output = T> + Unpin) -> T {
+    if let Ok(outcome) = timeout(HANG, &mut request).await {
+        return outcome;
+    }
+    share.report(&format!("no answer for {HANG:?}"), true);
+    request.await
+}
+
 fn requested_pause(response: &Response<Body>) -> Option<Duration> {
     let seconds =
         response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
@@ -271,6 +334,6 @@ async fn read_all(body: &mut Body) -> Result<Vec<u8>, ApiError> {
     Ok(bytes)
 }
 
-pub(super) async fn with_deadline<T>(request: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+async fn with_deadline<T>(request: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
     timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
 }

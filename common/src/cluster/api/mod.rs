@@ -12,10 +12,12 @@ mod permissions;
 mod rate_limiter;
 mod request;
 mod reviews;
+mod share;
 mod streaming;
 #[cfg(test)]
 mod tests;
 mod verbs;
+mod warnings;
 mod wire;
 
 #[cfg(feature = "testing")]
@@ -32,6 +34,7 @@ pub use self::{
 };
 pub(crate) use self::{
     permissions::Consequence,
+    share::Share,
     streaming::{Consistency, Page, Watch},
     wire::{Event, EventType},
 };

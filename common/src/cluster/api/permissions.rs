@@ -10,6 +10,8 @@ use crate::cluster::{Key, Kind};
 
 /// A role may allow a rule in some namespaces only, so one success does not wipe out a refusal.
 const REFUSAL_MEMORY: Duration = Duration::from_mins(1);
+/// A rule that is refused again within this time has been missing all along, and is not logged again.
+const WARNING_MEMORY: Duration = Duration::from_mins(10);
 
 /// What a role must allow for one request.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,6 +104,8 @@ struct History {
     /// None once the rule has been allowed again.
     standing: Option<Refusal>,
     last_refused: Option<Instant>,
+    /// The consequence that the latest warning gave.
+    warned_of: &'static str,
 }
 
 #[derive(Default)]
@@ -111,7 +115,9 @@ impl Permissions {
     pub(crate) fn refused(&self, access: &Access, consequence: Consequence) {
         let (rule, mut known) = (&access.rule, self.0.lock());
         let history = known.entry(rule.clone()).or_default();
-        history.last_refused = Some(Instant::now());
+        if history.last_refused.replace(Instant::now()).is_some_and(|last| last.elapsed() > WARNING_MEMORY) {
+            history.warned_of = "";
+        }
         let was_optional = history.standing.as_ref().map(|refusal| refusal.is_optional);
         // A rule that one request can do without and another cannot is required.
         if was_optional == Some(false) && consequence.is_optional {
@@ -122,7 +128,9 @@ impl Permissions {
             was_optional.into_iter().for_each(|was_optional| show(rule, was_optional, 0));
             show(rule, consequence.is_optional, 1);
             let (Rule { verb, group, resource }, consequence) = (rule, consequence.text);
-            tracing::warn!(verb, resource, apiGroup = group, consequence, "The role lacks a permission");
+            if std::mem::replace(&mut history.warned_of, consequence) != consequence {
+                tracing::warn!(verb, resource, apiGroup = group, consequence, "The role lacks a permission");
+            }
         }
     }
 

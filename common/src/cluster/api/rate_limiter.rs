@@ -1,17 +1,21 @@
 //! Decides when an API request may leave.
 
-use std::time::Duration;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::ensure;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 
+use super::{
+    permissions::Rule,
+    share::{self, Admission, Share},
+};
 use crate::cluster::token_bucket::TokenBucket;
 
-const MAX_IN_FLIGHT: u32 = 32;
+const MAX_IN_FLIGHT: u32 = 2 * share::MAX_IN_FLIGHT;
 
 /// A fixed rate of API requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,128 +37,125 @@ impl Rate {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Priority {
     Normal,
-    /// For Events. They go only while no normal request waits, and leave most of the burst to those that may come.
+    /// For Events. They take only the tokens that no normal request waits for, and leave most of the burst.
     Background,
-}
-
-struct State {
-    tokens: TokenBucket,
-    paused_until: Instant,
-    /// A quota on Events answers 429 too, and says nothing of the API server's load.
-    background_paused_until: Instant,
-    in_flight: u32,
-    /// How many requests may be in flight. A 429 halves it, and each success adds one.
-    window: u32,
-}
-
-enum Admission {
-    Now,
-    NotBefore(Instant),
-    AfterAnotherRequest,
 }
 
 pub struct RateLimiter {
     rate: Option<Rate>,
-    state: Mutex<State>,
-    /// The normal request that has waited longest holds this lock, so they are admitted in order of arrival.
-    line: tokio::sync::Mutex<()>,
+    /// The request that has waited longest for a token holds this lock.
+    tokens: tokio::sync::Mutex<TokenBucket>,
+    /// By API group and name.
+    shares: Mutex<HashMap<(String, String, Priority), Arc<Share>>>,
+    in_flight: Mutex<u32>,
     request_ended: Notify,
 }
 
 /// Counts as one request in flight until it is dropped.
-pub struct Permit<'a>(&'a RateLimiter);
+pub struct Permit<'a> {
+    limiter: &'a RateLimiter,
+    share: &'a Share,
+}
 
 impl RateLimiter {
     pub fn new(rate: Option<Rate>) -> Self {
-        let now = Instant::now();
-        let state = State {
-            tokens: TokenBucket::full(now),
-            paused_until: now,
-            background_paused_until: now,
-            in_flight: 0,
-            window: MAX_IN_FLIGHT,
-        };
-        Self { rate, state: Mutex::new(state), line: tokio::sync::Mutex::new(()), request_ended: Notify::new() }
+        Self {
+            rate,
+            tokens: TokenBucket::full(Instant::now()).into(),
+            shares: Mutex::default(),
+            in_flight: Mutex::default(),
+            request_ended: Notify::new(),
+        }
     }
 
-    pub async fn admit(&self, priority: Priority) -> Permit<'_> {
-        let _head_of_line = match priority {
-            Priority::Normal => Some(self.line.lock().await),
-            Priority::Background => None,
+    /// Lists and watches have shares of their own. They get 429 while the API server cannot fill its cache of the kind,
+    /// which does not hinder a read or a write of one object.
+    pub fn share(&self, rule: &Rule, priority: Priority) -> Arc<Share> {
+        let name = match rule.verb {
+            "list" => format!("lists of {}", rule.plural()),
+            "watch" => format!("watches of {}", rule.plural()),
+            _ => rule.plural().into(),
         };
+        let mut shares = self.shares.lock();
+        let entry = shares.entry((rule.group.clone(), name, priority));
+        entry.or_insert_with_key(|(_, name, _)| Arc::new(Share::new(name.clone()))).clone()
+    }
+
+    pub async fn admit<'a>(&'a self, share: &'a Share, priority: Priority, is_retry: bool) -> Permit<'a> {
+        let _head_of_retries = if is_retry { Some(share.retry_line.lock().await) } else { None };
+        let _head_of_line = share.line.lock().await;
+        self.until_room(share).await;
+        self.take_token(priority).await;
+        // A pause may have begun during the wait for the token.
+        self.until_room(share).await;
+        *self.in_flight.lock() += 1;
+        share.take_place();
+        Permit { limiter: self, share }
+    }
+
+    async fn until_room(&self, share: &Share) {
         loop {
             let request_ended = self.request_ended.notified();
-            match self.try_admit(priority, Instant::now()) {
-                Admission::Now => return Permit(self),
+            let free = MAX_IN_FLIGHT.saturating_sub(*self.in_flight.lock());
+            match share.admission(free) {
+                Admission::Now => return,
                 Admission::NotBefore(later) => sleep_until(later).await,
-                // A normal request that is cancelled while it waits tells nobody, so look again after a second.
-                Admission::AfterAnotherRequest => drop(timeout(Duration::from_secs(1), request_ended).await),
+                Admission::AfterAnotherRequest => request_ended.await,
             }
         }
     }
 
-    fn try_admit(&self, priority: Priority, now: Instant) -> Admission {
-        let mut state = self.state.lock();
-        let is_background = priority == Priority::Background;
-        if is_background && now < state.background_paused_until {
-            return Admission::NotBefore(state.background_paused_until);
-        }
-        if now < state.paused_until {
-            return Admission::NotBefore(state.paused_until);
-        }
-        if state.in_flight >= state.window || (is_background && self.line.try_lock().is_err()) {
-            return Admission::AfterAnotherRequest;
-        }
-        if let Some(Rate { interval, burst }) = self.rate {
-            let usable = if is_background { burst / 8 + 1 } else { burst };
-            if let Err(wait) = state.tokens.take(interval, usable, now) {
-                return Admission::NotBefore(now + wait);
+    async fn take_token(&self, priority: Priority) {
+        let Some(Rate { interval, burst }) = self.rate else { return };
+        if priority == Priority::Normal {
+            let mut tokens = self.tokens.lock().await;
+            while let Err(wait) = tokens.take(interval, burst, Instant::now()) {
+                sleep(wait).await;
             }
-        }
-        state.in_flight += 1;
-        Admission::Now
-    }
-
-    /// Obeys a 429 that a request of this `priority` got.
-    pub fn slow_down(&self, priority: Priority, pause: Duration) {
-        let (mut state, now) = (self.state.lock(), Instant::now());
-        if priority == Priority::Background {
-            state.background_paused_until = state.background_paused_until.max(now + pause);
             return;
         }
-        // Requests that were in flight together count as one refusal.
-        if now >= state.paused_until {
-            state.window = (state.window / 2).max(1);
+        loop {
+            // It waits without the lock, so that a normal request which comes meanwhile goes first.
+            let taken = self.tokens.lock().await.take(interval, burst / 8 + 1, Instant::now());
+            let Err(wait) = taken else { return };
+            sleep(wait).await;
         }
-        state.paused_until = state.paused_until.max(now + pause);
-    }
-
-    /// Allows one more request in flight, after a reply that asked for no pause.
-    pub fn speed_up(&self) {
-        let mut state = self.state.lock();
-        state.window = (state.window + 1).min(MAX_IN_FLIGHT);
     }
 }
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().in_flight -= 1;
-        self.0.request_ended.notify_waiters();
+        *self.limiter.in_flight.lock() -= 1;
+        self.share.free_place();
+        self.limiter.request_ended.notify_waiters();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use futures_util::{FutureExt, future::join_all};
+    use tokio::task::unconstrained;
 
     use super::{Priority::*, *};
 
+    fn share_of(limiter: &RateLimiter, verb: &'static str, resource: &str, priority: Priority) -> Arc<Share> {
+        limiter.share(&Rule { verb, group: String::new(), resource: resource.into() }, priority)
+    }
+
     async fn admission_millis(limiter: &RateLimiter, requests: &[Priority]) -> Vec<u128> {
         let start = Instant::now();
-        join_all(requests.iter().map(|priority| limiter.admit(*priority).map(|_| start.elapsed().as_millis()))).await
+        let admit = async |priority: &Priority| {
+            drop(limiter.admit(&share_of(limiter, "get", "pods", *priority), *priority, false).await);
+            start.elapsed().as_millis()
+        };
+        join_all(requests.iter().map(admit)).await
+    }
+
+    fn admit_all<'a>(limiter: &'a RateLimiter, share: &'a Share) -> Vec<Permit<'a>> {
+        std::iter::from_fn(|| unconstrained(limiter.admit(share, Normal, false)).now_or_never()).collect()
     }
 
     #[tokio::test(start_paused = true)]
@@ -176,20 +177,30 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn without_a_rate_only_the_number_in_flight_is_bounded_and_a_429_halves_it() {
+    async fn each_resource_that_hangs_leaves_half_of_the_free_places() {
         let limiter = RateLimiter::new(None);
-        let admitted = || std::iter::from_fn(|| limiter.admit(Normal).now_or_never()).collect::<Vec<_>>().len();
-        assert_eq!(admitted(), 32);
-        limiter.slow_down(Normal, Duration::from_secs(3));
-        limiter.slow_down(Normal, Duration::from_secs(1));
+        let shares = ["a", "b", "c", "d", "e", "f", "g"].map(|resource| share_of(&limiter, "get", resource, Normal));
+        let permits = shares.each_ref().map(|share| admit_all(&limiter, share));
+        assert_eq!(permits.each_ref().map(Vec::len), [16, 8, 4, 2, 1, 1, 0]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_429_pauses_its_resource_and_halves_its_share_and_no_other() {
+        let limiter = RateLimiter::new(None);
+        let pods = share_of(&limiter, "patch", "pods/status", Normal);
+        pods.slow_down(Duration::from_secs(3));
+        pods.slow_down(Duration::from_secs(1));
+        for (verb, resource) in [("get", "secrets"), ("list", "pods")] {
+            assert_eq!(admit_all(&limiter, &share_of(&limiter, verb, resource, Normal)).len(), 16);
+        }
         assert_eq!(admission_millis(&limiter, &[Normal]).await, [3000]);
-        assert_eq!(admitted(), 16);
+        assert_eq!(admit_all(&limiter, &pods).len(), 8);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_429_for_a_background_request_pauses_only_those() {
         let limiter = RateLimiter::new(None);
-        limiter.slow_down(Background, Duration::from_secs(3));
+        share_of(&limiter, "get", "pods", Background).slow_down(Duration::from_secs(3));
         assert_eq!(admission_millis(&limiter, &[Background, Normal]).await, [3000, 0]);
     }
 

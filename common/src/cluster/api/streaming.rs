@@ -6,9 +6,10 @@ use kube::{client::Body, core::params::ListParams};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    client::{Api, Reply, next_chunk, with_deadline},
+    client::{Api, Reply, next_chunk},
     error::ApiError,
     request::{Request, Selector},
+    share::Share,
     wire::{Encoded, Event, EventType, ListDecoder, WatchDecoder},
 };
 use crate::cluster::{Kind, ResourceVersion, fingerprint};
@@ -89,9 +90,19 @@ impl Api {
         params: ListParams,
         each: Each<'_>,
     ) -> Result<Page, ApiError> {
-        let mut reply = self.open(&Request::list(kind, selector, params)?).await?;
+        let request = Request::list(kind, selector, params)?;
+        let share = self.share(&request);
+        tokio::select! {
+            biased;
+            page = self.read_page(&request, &share, each) => page,
+            error = share.until_displaced() => Err(error),
+        }
+    }
+
+    async fn read_page(&self, request: &Request, share: &Share, each: Each<'_>) -> Result<Page, ApiError> {
+        let mut reply = self.open(request, share).await?;
         let (mut decoder, mut count, mut bytes) = (ListDecoder::new(reply.format), 0, 0);
-        while let Some(chunk) = with_deadline(next_chunk(&mut reply.body)).await? {
+        while let Some(chunk) = reply.next_chunk().await? {
             bytes += chunk.len();
             decoder.feed(&chunk, &mut |object| {
                 count += 1;
@@ -117,7 +128,9 @@ impl Api {
         since: ResourceVersion,
         seconds: u32,
     ) -> Result<Watch, ApiError> {
-        let Reply { body, format, .. } = self.open(&Request::watch(kind, selector, since, seconds)?).await?;
+        let request = Request::watch(kind, selector, since, seconds)?;
+        let share = self.share(&request);
+        let Reply { body, format, .. } = self.open(&request, &share).await?;
         let deadline = Instant::now() + Duration::from_secs(seconds.into()) + WATCH_OVERRUN;
         Ok(Watch { body, decoder: WatchDecoder::new(format), deadline })
     }
@@ -131,6 +144,11 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// Whether a part of an event has come. At the watch's end, that means that the event was cut off.
+    pub fn is_inside_event(&self) -> bool {
+        self.decoder.is_inside_event()
+    }
+
     /// The next change or bookmark, or `None` at the watch's end. Nothing is lost if this is cancelled.
     ///
     /// Silence is no error until the watch's timeout has passed, because the API server promises no bookmarks.

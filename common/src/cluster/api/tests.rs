@@ -1,13 +1,17 @@
 //! The client against a mock server, on a paused clock.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use tokio::{join, time::Instant};
+use tokio::{join, sync::mpsc, task::JoinSet, time::Instant};
 
 use super::{ApiError, MAX_OBJECT_BYTES, Patch, Selector, Subresource, mock};
 use crate::{
-    cluster::{Kind, Object, ResourceVersion},
+    cluster::{
+        Key, Kind, Object, ResourceVersion,
+        queue::{Outcome, Queue},
+    },
+    retry::Backoff,
     storage::{VolumeAttachment, VolumeAttributesClass},
 };
 
@@ -101,6 +105,56 @@ async fn a_429_for_an_event_or_a_watch_holds_up_no_other_request() {
     assert!(server.next_within(Duration::from_secs(1)).await.is_none());
     let (outcome, ()) = join!(patch(&api), async { server.expect("PATCH").await.reply(&object("a", 1)) });
     assert_eq!((outcome.unwrap(), started.elapsed().as_secs()), (true, 1));
+}
+
+/// Runs a queue whose reconciles each read the Widget of their key, but for the key `other`. Gives the keys that succeed.
+fn reading_widgets(api: &super::Api, workers: usize) -> (Arc<Queue>, mpsc::UnboundedReceiver<Key>) {
+    let never = Duration::from_hours(9);
+    let queue = Queue::new("q", "test", workers, Backoff { start: never, max: never });
+    let (succeeded, successes) = mpsc::unbounded_channel();
+    let api = api.clone();
+    let reconcile = move |key: Key| {
+        let api = api.clone();
+        let succeeded = succeeded.clone();
+        async move {
+            if key.as_str() != "other" && api.get_raw(WIDGET, &key).await.is_err() {
+                return Outcome::Retry;
+            }
+            succeeded.send(key).unwrap();
+            Outcome::Idle
+        }
+    };
+    let running = queue.clone();
+    tokio::spawn(async move { running.dispatch(&mut JoinSet::new(), &reconcile).await });
+    (queue, successes)
+}
+
+#[tokio::test(start_paused = true)]
+async fn workers_that_are_held_up_give_way_to_other_keys_and_return_with_the_first_answer() {
+    let (api, mut server) = mock::pair();
+    let (queue, mut successes) = reading_widgets(&api, 4);
+    let started = Instant::now();
+    (0..100).for_each(|number| queue.enqueue(&Key::new("ns", &number.to_string())));
+    queue.enqueue(&"other".into());
+    assert_eq!((successes.recv().await.unwrap().as_str(), started.elapsed().as_secs()), ("other", 5));
+
+    while let Some(request) = server.next_within(Duration::from_secs(1)).await {
+        let name = request.line.rsplit('/').next().unwrap().to_owned();
+        request.reply(&object(&name, 1));
+    }
+    assert_eq!(successes.len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_resource_fails_nothing_while_no_key_lacks_a_worker() {
+    let (api, mut server) = mock::pair();
+    let (queue, mut successes) = reading_widgets(&api, 1);
+    queue.enqueue(&"ns/a".into());
+    let request = server.expect("widgets/a").await;
+    tokio::time::sleep(Duration::from_mins(1)).await;
+    request.reply(&object("a", 1));
+    assert!(server.next_within(Duration::from_secs(1)).await.is_none());
+    assert_eq!(successes.try_recv().unwrap().as_str(), "ns/a");
 }
 
 #[tokio::test(start_paused = true)]

@@ -118,7 +118,10 @@ impl Elector {
             let mut next_attempt = Instant::now() + self.timing.retry.mul_f64(1. + fastrand::f64() * 1.2);
             match attempt {
                 Ok(Attempt::Won) => return,
-                Ok(Attempt::HeldUntil(expiry)) => next_attempt = next_attempt.min(expiry),
+                Ok(Attempt::HeldUntil(expiry)) => {
+                    last_error.clear();
+                    next_attempt = next_attempt.min(expiry);
+                }
                 Err(error) if error.is_conflict() || error.lacks_permission() || !last_error.is_new(&error) => {}
                 Err(error) => tracing::warn!(lease = %self.key, err = %error, "Cannot acquire the Lease; trying again"),
             }
@@ -129,6 +132,7 @@ impl Elector {
     /// Renews the Lease, and returns once it is lost. The caller must then stop its work and call [`Self::step_down`].
     pub async fn hold(&mut self) {
         let mut pause = self.timing.renewal_interval();
+        let mut last_error = LastError::default();
         while let Some(until) = self.validity.until() {
             sleep_until(until.min(Instant::now() + pause)).await;
             if !self.validity.is_valid() {
@@ -137,10 +141,15 @@ impl Elector {
             pause = match timeout_at(until, self.renew()).await {
                 // A worker may have seen the Lease lapse, so a late success does not undo that.
                 _ if Instant::now() >= until => break,
-                Ok(Ok(Attempt::Won)) => self.timing.renewal_interval(),
+                Ok(Ok(Attempt::Won)) => {
+                    last_error.clear();
+                    self.timing.renewal_interval()
+                }
                 Ok(Ok(Attempt::HeldUntil(_))) | Err(_) => break,
                 Ok(Err(error)) => {
-                    tracing::warn!(lease = %self.key, err = %error, "Cannot renew the Lease; trying again");
+                    if last_error.is_new(&error) {
+                        tracing::warn!(lease = %self.key, err = %error, "Cannot renew the Lease; trying again");
+                    }
                     self.timing.renewal_interval().min(Duration::from_secs(1))
                 }
             };

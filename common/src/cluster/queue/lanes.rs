@@ -91,6 +91,10 @@ impl<T> Lanes<T> {
         None
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.queues.iter().flatten().all(|queue| queue.turns.is_empty())
+    }
+
     pub fn started(&mut self, lane: Option<&Lane>) {
         self.running += 1;
         if let Some(lane) = lane {

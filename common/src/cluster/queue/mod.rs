@@ -8,6 +8,7 @@ mod schedule;
 mod tests;
 mod work_queue;
 
+pub(crate) use self::work_queue::Reconcile;
 pub use self::{
     lanes::{Direction, Lane},
     per_key::{PerKey, SlowRetry},

@@ -128,6 +128,18 @@ impl Schedule {
         self.parked.insert((until, key.clone()));
     }
 
+    /// Ends one key's back-off, if it has or is about to have one. It keeps its lane, and goes behind new work.
+    pub fn retry_now(&mut self, key: &Key, now: Instant) {
+        match self.items.get_mut(key).map(|item| &mut item.state) {
+            Some(State::Running { trigger, .. }) => *trigger = Some(Trigger::ResetBackoff),
+            Some(State::Parked { until, .. }) => {
+                self.parked.remove(&(*until, key.clone()));
+                self.make_ready(key, true, now);
+            }
+            Some(State::Ready { .. }) | None => {}
+        }
+    }
+
     /// Ends every back-off and wait.
     pub fn retry_parked_now(&mut self, now: Instant) {
         for (_, key) in std::mem::take(&mut self.parked) {
@@ -204,6 +216,11 @@ impl Schedule {
             _ => self.make_ready(key, trigger == Some(Trigger::Resync), now),
         }
         Some(times)
+    }
+
+    /// Whether a key waits for a worker.
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
     }
 
     pub fn next_due(&self) -> Option<Instant> {

@@ -1,12 +1,17 @@
 //! Runs a reconcile for each key as it comes due.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    hash::{Hash, Hasher},
+    panic::AssertUnwindSafe,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use metrics::{counter, histogram};
 use parking_lot::Mutex;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, watch},
     task::JoinSet,
     time::{Instant, sleep_until},
 };
@@ -27,6 +32,21 @@ pub struct Queue {
     pub(crate) operation: &'static str,
     schedule: Mutex<Schedule>,
     changed: Notify,
+    workers: usize,
+    /// Each reconcile that waits for a resource which the API server holds up has a receiver. They are told whenever a
+    /// key finds no worker.
+    short_of_workers: watch::Sender<()>,
+}
+
+tokio::task_local! {
+    static RECONCILE: Reconcile;
+}
+
+/// The work on one key of one queue, as the API client sees it.
+#[derive(Clone)]
+pub(crate) struct Reconcile {
+    queue: Weak<Queue>,
+    key: Key,
 }
 
 impl Queue {
@@ -37,6 +57,8 @@ impl Queue {
             operation,
             schedule: Mutex::new(Schedule::new(workers, backoff)),
             changed: Notify::new(),
+            workers,
+            short_of_workers: watch::Sender::new(()),
         })
     }
 
@@ -92,7 +114,12 @@ impl Queue {
             while let Some((key, waited)) = self.start_next(now) {
                 histogram!("workqueue_queue_duration_seconds", "name" => self.name.clone()).record(waited);
                 let span = tracing::info_span!("work", operation = self.operation, object = %key);
-                running.spawn(self.clone().run_one(key.clone(), reconcile(key)).instrument(span));
+                let current = Reconcile { queue: Arc::downgrade(self), key: key.clone() };
+                let work = self.clone().run_one(key.clone(), reconcile(key));
+                running.spawn(RECONCILE.scope(current, work).instrument(span));
+            }
+            if self.schedule.lock().has_ready() {
+                self.short_of_workers.send_replace(());
             }
             let next_update = gauges.update(&mut self.schedule.lock(), now);
             let due = self.schedule.lock().next_due().into_iter().chain(next_update).min();
@@ -125,5 +152,43 @@ impl Queue {
             }
             Outcome::Idle | Outcome::Wait(_) | Outcome::InProgress(_) | Outcome::Later(_) => {}
         }
+    }
+}
+
+impl Reconcile {
+    /// The one that this task runs, if any.
+    pub fn current() -> Option<Self> {
+        RECONCILE.try_with(Self::clone).ok()
+    }
+
+    /// For a reconcile that is held up. Returns when a key finds no worker, and more than half of them are held up. The
+    /// others wait on, so a resource that is only slow still gets its work done.
+    pub async fn until_worker_is_needed(&self) {
+        let Some(queue) = self.queue.upgrade() else { return };
+        let mut shortage = queue.short_of_workers.subscribe();
+        queue.changed.notify_one();
+        while shortage.changed().await.is_ok() && queue.short_of_workers.receiver_count() <= queue.workers / 2 {}
+    }
+
+    /// Ends the key's back-off.
+    pub fn retry_now(&self) {
+        if let Some(queue) = self.queue.upgrade() {
+            queue.schedule.lock().retry_now(&self.key, Instant::now());
+            queue.changed.notify_one();
+        }
+    }
+}
+
+impl PartialEq for Reconcile {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key && self.queue.ptr_eq(&other.queue)
+    }
+}
+
+impl Eq for Reconcile {}
+
+impl Hash for Reconcile {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.key.hash(hasher);
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, SetOnce, watch};
 
 use super::{
     progress::{Demand, Progress, Status},
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::cluster::{
     Accept, Key, Kind, Object,
-    api::{ApiError, Consequence, Consistency, Encoded, Event, EventType, Selector},
+    api::{ApiError, Consequence, Consistency, Encoded, Event, EventType, Selector, Share},
 };
 
 type Reducer<R> = Box<dyn Fn(&Encoded) -> Result<Observation<R>, ApiError> + Send + Sync>;
@@ -28,6 +28,8 @@ pub struct Store<R> {
     reduce: Reducer<R>,
     pub(super) table: Mutex<Table<R>>,
     pub(super) listener: Mutex<Option<Listener<R>>>,
+    /// The share of the API client that the informer's lists have.
+    pub(super) lists: SetOnce<Arc<Share>>,
     pub(super) demand: watch::Sender<Demand>,
     pub(super) progress: watch::Sender<Progress>,
     /// Notified after each watch event, which may have moved the table's position.
@@ -55,6 +57,7 @@ impl<R: Record> Store<R> {
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),
             listener: Mutex::default(),
+            lists: SetOnce::new(),
             demand: watch::Sender::default(),
             progress: watch::Sender::default(),
             advanced: Notify::new(),
@@ -160,7 +163,7 @@ impl<R: Record> Store<R> {
             }
             EventType::Deleted => {
                 let (key, version) = event.object().identity()?;
-                self.change(|table| table.apply_event(Observation::gone(key, version)));
+                self.change(|table| table.apply_deletion(key, version));
             }
             EventType::Bookmark | EventType::Error => {
                 let (_, version) = event.object().identity()?;

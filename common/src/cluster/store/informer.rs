@@ -54,6 +54,7 @@ impl<R: Record> Store<R> {
     pub async fn run_informer(&self, api: &Api, listener: impl Fn(&Change<R>) + Send + Sync + 'static) -> Infallible {
         *self.listener.lock() = Some(Arc::new(listener));
         let api = &api.with_consequence(self.consequence).accepting(self.accept);
+        let _ = self.lists.set(api.share_of_lists(self.kind));
         let mut informer =
             Informer { store: self, api, failures: 0, last_error: LastError::default(), last_list: LastList::none() };
         let mut state = State::List { pause: Duration::ZERO, consistency: self.first_list };
@@ -87,20 +88,33 @@ impl<R: Record> Informer<'_, R> {
             }
             State::Open { pause } => {
                 wait(pause).await;
-                let (position, seconds) = (self.store.table.lock().position(), fastrand::u32(WATCH_SECONDS));
+                let since = self.store.table.lock().complete();
+                let seconds = fastrand::u32(WATCH_SECONDS);
                 let (opened, timeout) = (Instant::now(), Duration::from_secs(seconds.into()));
-                match self.api.watch(self.store.kind, &self.store.selector, position, seconds).await {
+                match self.api.watch(self.store.kind, &self.store.selector, since, seconds).await {
                     Ok(watch) => State::Watch { watch, opened, timeout },
                     Err(error) => self.after_failed_watch(&error),
                 }
             }
             State::Watch { mut watch, opened, timeout } => {
                 let outcome = self.apply_events(&mut watch).await;
-                if opened.elapsed() >= HEALTHY_AFTER {
+                let was_healthy = opened.elapsed() >= HEALTHY_AFTER;
+                if was_healthy {
                     self.failures = 0;
+                }
+                if outcome.is_ok() && watch.is_inside_event() {
+                    return self.after_failed_watch(&ApiError::Unreachable("the watch ended inside an event".into()));
+                }
+                if was_healthy {
                     self.last_error.clear();
                 }
                 match outcome {
+                    // API servers restart, and load balancers drop connections. It is trouble if the next watch fails.
+                    Err(error @ ApiError::Unreachable(_)) if was_healthy => {
+                        tracing::info!(kind = self.store.kind.name, err = %error, "The watch broke; opening it again");
+                        self.failures = 1;
+                        self.reopen(pause_after(self.failures, None))
+                    }
                     Ok(()) if opened.elapsed() >= timeout => State::Open { pause: Duration::ZERO },
                     Ok(()) => {
                         self.failures = self.failures.saturating_add(1);

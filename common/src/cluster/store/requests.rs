@@ -107,7 +107,9 @@ impl<R: Record> Store<R> {
             observation.content = Content::Nothing;
         }
         if baseline.is_contradicted_by(observation.version) {
-            tracing::warn!(kind = self.kind.name, object = %observation.key, "An object's resourceVersion shows that etcd was restored; listing again");
+            if !self.demand.borrow().needs_list {
+                tracing::warn!(kind = self.kind.name, object = %observation.key, "An object's resourceVersion shows that etcd was restored; listing again");
+            }
             self.demand.send_modify(|demand| demand.needs_list = true);
             self.change(|table| table.overwrite(observation));
         } else {

@@ -134,11 +134,14 @@ impl<R: Record> Store<R> {
             ticket = demand.tickets;
         });
         let mut updates = self.progress.subscribe();
-        let outcome = updates.wait_for(|progress| progress.synced_ticket >= ticket || progress.failure.is_some()).await;
-        if let Some(error) = outcome.ok().and_then(|progress| progress.failure.clone()) {
-            return Err(SyncError::List(self.kind.plural, error));
-        }
-        Ok(())
+        let failure = tokio::select! {
+            biased;
+            outcome = updates.wait_for(|progress| progress.synced_ticket >= ticket || progress.failure.is_some()) => {
+                outcome.ok().and_then(|progress| progress.failure.clone())
+            }
+            error = async { self.lists.wait().await.until_displaced().await } => Some(error),
+        };
+        failure.map_or(Ok(()), |error| Err(SyncError::List(self.kind.plural, error)))
     }
 
     /// Answers calls of [`Self::sync`] while the watch runs. Returns when only a full list can do so, and one is allowed.
@@ -216,8 +219,10 @@ impl<R: Record> Store<R> {
             return true;
         }
         let catch_up = async {
-            let position = self.table.lock().position();
-            let mut watch = api.watch(self.kind, &self.selector, position, CATCH_UP_SECONDS).await?;
+            let since = self.table.lock().complete();
+            // Only the API server that answered the probe is sure to have brought its cache up to that version.
+            let api = api.watching_where_it_lists();
+            let mut watch = api.watch(self.kind, &self.selector, since, CATCH_UP_SECONDS).await?;
             while let Some(event) = watch.next().await? {
                 self.apply_event(&event)?;
             }
@@ -227,13 +232,13 @@ impl<R: Record> Store<R> {
             () = self.until_applied(version) => {}
             _ = timeout(Duration::from_secs(CATCH_UP_SECONDS.into()) * 2, catch_up) => {}
         }
-        self.table.lock().position() >= version
+        self.table.lock().complete() >= version
     }
 
     async fn until_applied(&self, version: ResourceVersion) {
         loop {
             let advanced = self.advanced.notified();
-            if self.table.lock().position() >= version {
+            if self.table.lock().complete() >= version {
                 return;
             }
             advanced.await;

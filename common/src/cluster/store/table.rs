@@ -83,8 +83,11 @@ pub struct Table<R> {
     indexer: Indexer<R>,
     /// Pairs of an index key and an object's key.
     index: BTreeSet<(Key, Key)>,
-    /// Every change up to this resourceVersion has been applied, so a watch resumes from it. Zero during a list.
+    /// The resourceVersion that lists and watches have reached. Zero during a list.
     position: ResourceVersion,
+    /// Every change up to this version has been applied. It is behind the position after a deletion, because all the
+    /// objects that etcd deletes in one request get one version.
+    complete: ResourceVersion,
     /// The version of each reply that is ahead of the watch. Events and lists up to it must not undo the reply.
     ahead: HashMap<Key, ResourceVersion>,
 }
@@ -97,6 +100,7 @@ impl<R: Record> Table<R> {
             indexer,
             index: BTreeSet::new(),
             position: ResourceVersion(0),
+            complete: ResourceVersion(0),
             ahead: HashMap::new(),
         }
     }
@@ -126,6 +130,11 @@ impl<R: Record> Table<R> {
         self.position
     }
 
+    /// The version up to which no change is missing, and from which a watch resumes.
+    pub fn complete(&self) -> ResourceVersion {
+        self.complete
+    }
+
     /// The highest version that any list, event or reply has shown.
     pub fn newest_seen(&self) -> ResourceVersion {
         self.ahead.values().copied().fold(self.position, Ord::max)
@@ -139,6 +148,7 @@ impl<R: Record> Table<R> {
     /// they are after an etcd restore.
     pub fn begin_list(&mut self) {
         self.position = ResourceVersion(0);
+        self.complete = ResourceVersion(0);
         self.ahead.clear();
         self.mark_all_unlisted();
     }
@@ -179,6 +189,23 @@ impl<R: Record> Table<R> {
             return None;
         }
         self.position = observation.version;
+        self.complete = observation.version;
+        self.apply_unless_superseded(observation)
+    }
+
+    /// The same for a deletion, whose version other deletions may share.
+    pub fn apply_deletion(&mut self, key: Key, version: ResourceVersion) -> Option<Change<R>> {
+        if version < self.position || version <= self.complete {
+            return None;
+        }
+        if version > self.position {
+            self.complete = self.position;
+            self.position = version;
+        }
+        self.apply_unless_superseded(Observation::gone(key, version))
+    }
+
+    fn apply_unless_superseded(&mut self, observation: Observation<R>) -> Option<Change<R>> {
         if self.is_superseded_by_reply(&observation) {
             return None;
         }
@@ -189,6 +216,7 @@ impl<R: Record> Table<R> {
     /// Notes that every change up to `version` has been applied, as a bookmark or the end of a list says.
     pub fn advance(&mut self, version: ResourceVersion) {
         self.position = self.position.max(version);
+        self.complete = self.complete.max(version);
         self.ahead.retain(|_, seen| *seen > self.position);
         self.ahead.shrink_to_fit();
     }
@@ -322,6 +350,23 @@ mod tests {
         assert_eq!(table.apply_event(seen("a", 2, Some(7))), None);
         assert_eq!(table.apply_event(seen("a", 3, Some(2))), None);
         assert_eq!(record(&table, "a"), None);
+    }
+
+    #[test]
+    fn deletions_that_share_a_version_are_all_applied_and_a_watch_resumes_before_them() {
+        let mut table = table();
+        for (key, version) in [("a", 1), ("b", 2), ("c", 3)] {
+            table.apply_event(seen(key, version, Some(version)));
+        }
+        for key in ["a", "b"] {
+            assert!(table.apply_deletion(key.into(), ResourceVersion(7)).is_some());
+            assert_eq!(table.complete(), ResourceVersion(3));
+        }
+        table.apply_deletion("c".into(), ResourceVersion(9));
+        assert_eq!((table.iter().count(), table.complete()), (0, ResourceVersion(7)));
+
+        table.apply_event(seen("a", 10, Some(1)));
+        assert_eq!(table.apply_deletion("a".into(), ResourceVersion(7)), None, "a second watch repeats it");
     }
 
     proptest! {

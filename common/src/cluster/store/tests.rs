@@ -143,6 +143,19 @@ async fn a_large_kind_is_proved_by_its_watch_or_a_bookmark_or_a_list() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_sync_waits_for_every_deletion_of_its_version() {
+    let mut it = Fixture::new(|store| store);
+    let watch = it.answer_list(10, &[widget("a", 9, 1), widget("b", 10, 1)]).await;
+    watch.send("DELETED", &widget("a", 20, 1));
+    let sync = it.sync("b");
+    it.server.expect("limit=500").await.reply(&first_page(20));
+    let short = it.expect_watch(10).await;
+    ["a", "b"].into_iter().for_each(|name| short.send("DELETED", &widget(name, 20, 1)));
+    short.send("BOOKMARK", &json!({"metadata": {"resourceVersion": "20"}}));
+    assert_eq!(sync.await.unwrap(), Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lower_version_of_the_kind_leads_to_a_list() {
     let (mut it, _watch) = Fixture::watching().await;
     let sync = it.sync("a");

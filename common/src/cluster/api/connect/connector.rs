@@ -17,13 +17,15 @@ use hyper_util::{
 };
 use kube::{Config, client::Body};
 use rustls::ClientConfig;
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, time::timeout};
 use tower::{BoxError, ServiceExt, service_fn};
 
 use super::proxy;
 
 /// A silent connection is dropped after twice this.
 const PING_INTERVAL: Duration = Duration::from_secs(8);
+/// For all of a dial: the name's lookup, the connection, a proxy's tunnel and the TLS handshake.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A client with a connection of its own, which it makes on first use.
 pub fn http_client(
@@ -37,6 +39,11 @@ pub fn http_client(
     }
     let proxy = proxy::choose(config, |name| std::env::var(name).ok())?;
     let tcp = service_fn(move |server| Box::pin(dial(server, proxy.clone())));
+    let https = https.enable_all_versions().wrap_connector(tcp);
+    let connector = service_fn(move |server| {
+        let dialing = timeout(DIAL_TIMEOUT, https.clone().oneshot(server));
+        Box::pin(async { dialing.await.map_err(|_| format!("no connection within {DIAL_TIMEOUT:?}"))? })
+    });
     Ok(Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
@@ -46,14 +53,15 @@ pub fn http_client(
         // The windows bound what a list or a burst of events can buffer here.
         .http2_initial_stream_window_size(256 << 10)
         .http2_initial_connection_window_size(1 << 20)
-        .build(https.enable_all_versions().wrap_connector(tcp)))
+        .build(connector))
 }
 
 async fn dial(server: Uri, proxy: Option<Intercept>) -> Result<TokioIo<TcpStream>, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(Duration::from_secs(10)));
+    // This time is divided among the addresses of a name, so that a dead one leaves some for the next.
+    tcp.set_connect_timeout(Some(DIAL_TIMEOUT));
     tcp.set_keepalive(Some(Duration::from_secs(30)));
     let Some(proxy) = proxy else { return Ok(tcp.oneshot(server).await?) };
     let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);

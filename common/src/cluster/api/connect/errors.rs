@@ -1,13 +1,8 @@
 //! Words the errors of kube and rustls. Some of kube's quote a credential, and some of rustls's give only a code.
 
-use std::{
-    error::Error,
-    io::{self, Write},
-    path::Path,
-};
+use std::error::Error;
 
 use anyhow::anyhow;
-use kube::{client::AuthError, config::KubeconfigError};
 
 use crate::text;
 
@@ -20,27 +15,8 @@ const REFUSED_ON_PRINCIPLE: [(&str, &str); 5] = [
     ("EndEntityUsedAsCa", "is issued by a certificate that is not an authority"),
 ];
 
-/// The YAML parser's own message quotes the lines around the mistake.
-pub fn of_kubeconfig(error: KubeconfigError, path: &Path) -> anyhow::Error {
-    let KubeconfigError::Parse(error) = error else { return anyhow!("{error}") };
-    let place = error.location().map(|at| format!(", line {}, column {}", at.line(), at.column())).unwrap_or_default();
-    anyhow!("{}{place}: bad YAML, or a key that is repeated, missing or of the wrong type", path.display())
-}
-
 /// The error of a login or of a request, as a text that is safe to log.
 pub fn of_client(error: &kube::Error) -> anyhow::Error {
-    match cause::<AuthError>(error) {
-        Some(AuthError::AuthExecRun { cmd, out }) => {
-            // kube holds back the stderr of a plugin that is not interactive, which client-go passes through.
-            let _ = io::stderr().write_all(&out.stderr);
-            return anyhow!("the exec plugin {cmd} ended with {}", out.status);
-        }
-        Some(AuthError::AuthExecParse(_)) => return anyhow!("the exec plugin did not print an ExecCredential in JSON"),
-        Some(AuthError::MalformedTokenExpirationDate(_)) => {
-            return anyhow!("the exec plugin printed a bad expirationTimestamp");
-        }
-        _ => {}
-    }
     if let Some(kube::client::RustlsTlsError::InvalidIdentityPem(_)) = cause(error) {
         return anyhow!("the client certificate or its key is not valid PEM");
     }

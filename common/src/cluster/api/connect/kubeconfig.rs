@@ -1,60 +1,67 @@
-//! Has kube read kubeconfig files, and settles the points on which kube takes them otherwise than kubectl.
+//! Has kube take a kubeconfig's context, and settles the points on which kube does so otherwise than kubectl.
 
 use std::{
-    io::IsTerminal,
-    path::{self, PathBuf},
+    path::{self, Path, PathBuf},
+    sync::Once,
 };
 
 use anyhow::{Context, ensure};
 use http::Uri;
 use kube::{
     Config,
-    config::{AuthInfo, Cluster, ExecInteractiveMode, Kubeconfig},
+    config::{self, AuthInfo, Cluster, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext},
 };
 use secrecy::ExposeSecret;
 
-use super::errors;
+use super::files::Files;
 
 /// Among several files, the first to define a name wins.
 pub fn load(paths: &[PathBuf], context: Option<&str>, master: Option<&str>) -> anyhow::Result<Config> {
-    let mut merged = Kubeconfig { current_context: context.map(String::from), ..Kubeconfig::default() };
-    for path in paths {
-        let file = Kubeconfig::read_from(path::absolute(path)?).map_err(|error| errors::of_kubeconfig(error, path))?;
-        merged = merged.merge(file)?;
-        merged.current_context.take_if(|name| name.is_empty());
-    }
-
-    let name = merged.current_context.as_ref().context("it has no current-context")?;
-    let context = merged.contexts.iter().find(|it| it.name == *name).and_then(|it| it.context.as_ref());
-    let context = context.with_context(|| format!("it has no context {name:?}"))?;
-    let cluster = merged.clusters.iter_mut().find(|it| it.name == context.cluster);
-    let cluster = cluster.with_context(|| format!("it has no cluster {:?}", context.cluster))?;
-    let cluster = cluster.cluster.get_or_insert_default();
-    let user = merged.auth_infos.iter_mut().find(|it| Some(&it.name) == context.user.as_ref());
-    let mut anonymous = AuthInfo::default();
-    let user = user.and_then(|it| it.auth_info.as_mut()).unwrap_or(&mut anonymous);
-    drop_empty_values(cluster, user);
-    choose_login(user)?;
+    let files = Files::read(paths)?;
+    let name = context.filter(|name| !name.is_empty()).or(files.current_context());
+    let name = name.context("it has no current-context")?;
+    let (context, _): (config::Context, _) =
+        files.find("context", name)?.with_context(|| format!("it has no context {name:?}"))?;
+    let mut cluster = find_cluster(&files, &context.cluster)?;
+    let mut user = find_user(&files, context.user.as_deref().unwrap_or_default())?;
+    choose_login(&mut user)?;
 
     let server = master.or(cluster.server.as_deref()).context("the cluster has no server")?;
     let uses_tls = cluster.certificate_authority.is_some()
         || cluster.certificate_authority_data.is_some()
         || cluster.insecure_skip_tls_verify == Some(true)
-        || has_certificate(user);
+        || has_certificate(&user);
     let url = server_url(server, uses_tls).context(if master.is_some() { "bad --master" } else { "bad server" })?;
     if !uses_tls && !server.contains("://") {
-        tracing::warn!(%url, "The server has no scheme and no certificate authority, so it gets http and no credentials");
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| {
+            tracing::warn!(%url, "The server has no scheme and no certificate authority, so it gets http and no credentials");
+        });
         (user.token, user.token_file, user.username, user.exec) = (None, None, None, None);
     }
     cluster.server = Some(url.to_string());
     if cluster.insecure_skip_tls_verify == Some(true) {
         (cluster.certificate_authority, cluster.certificate_authority_data) = (None, None);
     }
+    to_config(cluster, user, context.namespace)
+}
 
-    // kube falls back on `$HTTPS_PROXY` without regard to `$NO_PROXY`, so only the cluster's own proxy is kept.
-    let has_proxy = cluster.proxy_url.is_some();
-    let mut config = Config::try_from(merged)?;
-    config.proxy_url.take_if(|_| !has_proxy);
+fn to_config(mut cluster: Cluster, user: AuthInfo, namespace: Option<String>) -> anyhow::Result<Config> {
+    // Without a proxy here, kube would parse `$HTTPS_PROXY` and fail on it, even where it does not apply.
+    let proxy = cluster.proxy_url.clone();
+    cluster.proxy_url.get_or_insert_with(|| "unused".into());
+    let context = config::Context { user: Some(String::new()), namespace, ..Default::default() };
+    let mut config = Config::try_from(Kubeconfig {
+        current_context: Some(String::new()),
+        contexts: vec![NamedContext { context: Some(context), ..Default::default() }],
+        clusters: vec![NamedCluster { cluster: Some(cluster), ..Default::default() }],
+        auth_infos: vec![NamedAuthInfo { auth_info: Some(user), ..Default::default() }],
+        ..Default::default()
+    })?;
+    config.proxy_url.take_if(|_| proxy.is_none());
+    if let Some(told_to_plugin) = config.auth_info.exec.as_mut().and_then(|exec| exec.cluster.as_mut()) {
+        told_to_plugin.proxy_url = proxy;
+    }
     Ok(config)
 }
 
@@ -66,35 +73,37 @@ pub fn server_url(text: &str, uses_tls: bool) -> anyhow::Result<Uri> {
     Ok(url)
 }
 
-/// Go takes an empty string as absent, and skips line breaks in base64.
-fn drop_empty_values(cluster: &mut Cluster, user: &mut AuthInfo) {
-    for data in [&mut cluster.certificate_authority_data, &mut user.client_certificate_data].into_iter().flatten() {
-        *data = data.split_whitespace().collect();
+fn find_cluster(files: &Files, name: &str) -> anyhow::Result<Cluster> {
+    let (mut cluster, folder): (Cluster, _) =
+        files.find("cluster", name)?.with_context(|| format!("it has no cluster {name:?}"))?;
+    cluster.certificate_authority.iter_mut().for_each(|path| resolve(path, folder));
+    cluster.certificate_authority_data = cluster.certificate_authority_data.as_deref().map(unwrapped);
+    Ok(cluster)
+}
+
+/// As in client-go, a user that is not defined is anonymous.
+fn find_user(files: &Files, name: &str) -> anyhow::Result<AuthInfo> {
+    let Some((mut user, folder)) = files.find::<AuthInfo>("user", name)? else { return Ok(AuthInfo::default()) };
+    for path in [&mut user.client_certificate, &mut user.client_key, &mut user.token_file].into_iter().flatten() {
+        resolve(path, folder);
     }
-    if let Some(key) = &mut user.client_key_data {
-        *key = key.expose_secret().split_whitespace().collect::<String>().into();
+    // A bare command is looked for in `$PATH`.
+    let command = user.exec.as_mut().and_then(|exec| exec.command.as_mut());
+    if let Some(path) = command.filter(|command| command.contains(path::is_separator)) {
+        resolve(path, folder);
     }
-    for text in [
-        &mut cluster.server,
-        &mut cluster.certificate_authority_data,
-        &mut cluster.proxy_url,
-        &mut cluster.tls_server_name,
-        &mut user.client_certificate_data,
-        &mut user.username,
-        &mut user.impersonate,
-        &mut user.impersonate_uid,
-    ] {
-        text.take_if(|text| text.is_empty());
-    }
-    for secret in [&mut user.token, &mut user.client_key_data] {
-        secret.take_if(|secret| secret.expose_secret().is_empty());
-    }
-    // kube has joined each path to the kubeconfig's folder, so an empty one now ends in a separator.
-    for file in
-        [&mut cluster.certificate_authority, &mut user.client_certificate, &mut user.client_key, &mut user.token_file]
-    {
-        file.take_if(|file| file.ends_with(path::is_separator));
-    }
+    user.client_certificate_data = user.client_certificate_data.as_deref().map(unwrapped);
+    user.client_key_data = user.client_key_data.map(|key| unwrapped(key.expose_secret()).into());
+    Ok(user)
+}
+
+fn resolve(path: &mut String, folder: &Path) {
+    *path = folder.join(&path).to_string_lossy().into();
+}
+
+/// Go skips line breaks in base64.
+fn unwrapped(base64: &str) -> String {
+    base64.split_whitespace().collect()
 }
 
 /// Keeps the first of these that the user has: a token, a password, an auth-provider, a certificate, an exec plugin.
@@ -114,12 +123,9 @@ fn choose_login(user: &mut AuthInfo) -> anyhow::Result<()> {
     if has_token || user.token.is_some() || user.username.is_some() || has_certificate(user) {
         user.exec = None;
     }
-    if let Some(exec) = &mut user.exec {
-        ensure!(exec.command.as_ref().is_some_and(|it| !it.is_empty()), "the exec plugin has no command");
-        ensure!(exec.api_version.as_ref().is_some_and(|it| !it.is_empty()), "the exec plugin has no apiVersion");
-        if !std::io::stdin().is_terminal() {
-            exec.interactive_mode = Some(ExecInteractiveMode::Never);
-        }
+    if let Some(exec) = &user.exec {
+        ensure!(exec.command.is_some(), "the exec plugin has no command");
+        ensure!(exec.api_version.is_some(), "the exec plugin has no apiVersion");
     }
     Ok(())
 }

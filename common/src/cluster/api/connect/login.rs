@@ -5,16 +5,12 @@ use std::fs;
 use anyhow::{Context, anyhow, ensure};
 use http::HeaderValue;
 use jiff::{SignedDuration, Timestamp};
-use kube::{
-    Client, Config,
-    client::{AuthError, ConfigExt, middleware::AuthLayer},
-    config::AuthInfo,
-};
+use kube::{Client, Config, client::ConfigExt, config::AuthInfo};
 use rustls::RootCertStore;
 use secrecy::ExposeSecret;
 use tower::{BoxError, ServiceBuilder};
 
-use super::{connector, errors, keys};
+use super::{connector, errors, exec, keys};
 
 /// Three clients that share their credentials, and have a connection each.
 #[derive(Clone)]
@@ -31,20 +27,11 @@ impl Login {
     pub fn new(mut config: Config) -> anyhow::Result<Self> {
         keys::install_provider();
         check_authority(&mut config)?;
-        let mut expires = check_token(&mut config.auth_info)?;
-        let authorization = authorization(&config)?;
-        // Each call of kube's runs the plugin again, so it is left in only if it gave no token.
-        config.auth_info.exec.take_if(|_| authorization.is_some());
-        if config.auth_info.exec.is_some() {
-            let mut direct = config.clone();
-            direct.proxy_url = None;
-            expires = *Client::try_from(direct).map_err(|error| errors::of_client(&error))?.valid_until();
-        }
+        let plugin = config.auth_info.exec.take();
+        let issued_until = plugin.map(|plugin| exec::log_in(&plugin, &mut config.auth_info)).transpose()?.flatten();
+        let expires = check_token(&mut config.auth_info)?.or(issued_until);
+        let authorization = config.auth_layer().map_err(|error| errors::of_client(&error))?;
         let tls = config.rustls_client_config().map_err(|error| errors::of_client(&error))?;
-        ensure!(
-            config.auth_info.exec.is_none() || tls.client_auth_cert_resolver.has_certs(),
-            "the exec plugin printed neither a token nor a certificate"
-        );
         let client = || {
             let service = ServiceBuilder::new()
                 .layer(config.base_uri_layer())
@@ -100,14 +87,4 @@ fn trimmed(token: &str) -> anyhow::Result<String> {
     ensure!(!token.is_empty(), "the token is empty");
     HeaderValue::from_str(token).context("the token has characters that a header cannot hold")?;
     Ok(token.into())
-}
-
-fn authorization(config: &Config) -> anyhow::Result<Option<AuthLayer>> {
-    config.auth_layer().map_err(|error| match (&error, &config.auth_info.exec) {
-        (kube::Error::Auth(AuthError::AuthExecStart(error)), Some(exec)) => {
-            let [command, hint] = [&exec.command, &exec.install_hint].map(|it| it.as_deref().unwrap_or_default());
-            anyhow!(format!("cannot run the exec plugin {command}: {error} {hint}").trim().to_owned())
-        }
-        _ => errors::of_client(&error),
-    })
 }

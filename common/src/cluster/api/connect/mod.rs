@@ -1,8 +1,10 @@
-//! Finds the API server and logs in to it. kube reads the configuration and does the login; the connections are ours.
+//! Finds the API server and logs in to it. kube builds TLS and the headers; the connections are ours.
 
 mod connector;
 mod credentials;
 mod errors;
+mod exec;
+mod files;
 mod keys;
 mod kubeconfig;
 mod login;

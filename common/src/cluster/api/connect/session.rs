@@ -11,6 +11,7 @@ use std::{
 use anyhow::Context;
 use jiff::Timestamp;
 use kube::Config;
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -18,6 +19,7 @@ use tokio::{
 };
 
 use super::{credentials::Credentials, login::Login};
+use crate::retry::LastError;
 
 /// The least time between two reloads, so that a login that is always refused does not run its plugin in a loop.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,11 +31,19 @@ pub struct Session {
     /// `None` for the load at the start.
     reloaded: Option<Instant>,
     is_being_replaced: AtomicBool,
+    /// What has gone wrong in the reloads up to this one.
+    last_error: Mutex<LastError>,
 }
 
 impl Session {
     pub fn new(config: Config, login: Result<Login, String>, reloaded: Option<Instant>) -> Arc<Self> {
-        Arc::new(Self { config, login, reloaded, is_being_replaced: AtomicBool::new(false) })
+        Arc::new(Self {
+            config,
+            login,
+            reloaded,
+            is_being_replaced: AtomicBool::new(false),
+            last_error: Mutex::default(),
+        })
     }
 
     /// Checks all of the configuration but an exec plugin, which is left for the first reload to run.
@@ -80,19 +90,28 @@ impl Session {
             sleep(RELOAD_INTERVAL.saturating_sub(reloaded.elapsed())).await;
         }
         let mut config = self.config.clone();
+        let mut problems = Vec::new();
         match blocking(move || credentials.load()).await {
             Ok(loaded) if loaded.cluster_url == config.cluster_url => config = loaded,
             // What the stores hold of one cluster must never decide a write to another.
-            Ok(_) => tracing::warn!("The kubeconfig now names another server, which takes a restart"),
-            Err(error) => tracing::warn!(error, "Cannot load the configuration again, so the last one is kept"),
+            Ok(_) => problems.push(("configuration", "it now names another server, which takes a restart".into())),
+            Err(error) => problems.push(("configuration", error)),
         }
         let copy = config.clone();
         let mut login = blocking(move || Login::new(copy)).await;
         if let (Err(error), Ok(last)) = (&login, &self.login) {
-            tracing::warn!(error, "Cannot log in again, so the last credentials are kept");
+            problems.push(("login", error.clone()));
             login = Ok(last.clone());
         }
-        Self::new(config, login, Some(Instant::now()))
+        let next = Self::new(config, login, Some(Instant::now()));
+        if !problems.is_empty() {
+            let mut last_error = std::mem::take(&mut *self.last_error.lock());
+            for (what, error) in problems.iter().filter(|(_, error)| last_error.is_new(error)) {
+                tracing::warn!(error, "Cannot renew the {what}, so the last one is kept");
+            }
+            *next.last_error.lock() = last_error;
+        }
+        next
     }
 }
 

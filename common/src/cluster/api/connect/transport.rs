@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper_util::client::legacy;
-use kube::client::{AuthError, Body};
+use kube::client::Body;
 use tokio::sync::watch;
 
 use super::{
@@ -135,7 +135,7 @@ fn was_not_processed(error: &kube::Error) -> bool {
     cause::<hyper::Error>(error).is_some_and(hyper::Error::is_canceled)
 }
 
-/// Whether the request failed for want of a connection or of a token.
+/// Whether the request failed for want of a connection.
 fn was_not_sent(error: &kube::Error) -> bool {
-    cause::<legacy::Error>(error).is_some_and(legacy::Error::is_connect) || cause::<AuthError>(error).is_some()
+    cause::<legacy::Error>(error).is_some_and(legacy::Error::is_connect)
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use crate::cluster::{
     Key, Object, ObjectMeta, ResourceVersion,
     api::error::ApiError,
+    decode_json,
     protobuf::{Decode, Value},
 };
 
@@ -74,7 +75,7 @@ impl<'a> Encoded<'a> {
     /// Decodes the fields that `T` has, from the reply to a request for JSON.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         match self.format {
-            Format::Json => Ok(serde_json::from_slice(&self.bytes)?),
+            Format::Json => Ok(decode_json(&self.bytes)?),
             Format::Protobuf => Err(ApiError::Undecodable("it is protobuf, where JSON was asked for".into())),
         }
     }

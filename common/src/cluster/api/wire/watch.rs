@@ -64,6 +64,11 @@ impl WatchDecoder {
         }
     }
 
+    /// Whether bytes are left after the last whole event.
+    pub fn is_inside_event(&self) -> bool {
+        !self.buffer.is_empty()
+    }
+
     fn next_line(&mut self) -> Result<Option<Event>, ApiError> {
         #[derive(Deserialize)]
         struct Line<'a> {

@@ -160,7 +160,7 @@ async fn a_mistake_in_a_kubeconfig_is_named_and_no_credential_is_quoted() {
         ("", "no current-context"),
         ("hunter2", "line 1, column 1: bad YAML"),
         ("a: 1\ntoken: hunter2: x", "line 2"),
-        ("current-context: y", "no context \"y\""),
+        ("current-context: z", "no context \"z\""),
         (HEAD, "no cluster \"c\""),
     ] {
         server.write("config", text);
@@ -201,6 +201,23 @@ fn the_first_file_to_define_a_name_wins() {
     let paths: Vec<_> = (0..files.len()).map(|number| folder.path().join(number.to_string())).collect();
     paths.iter().zip(files).for_each(|(path, text)| fs::write(path, text).unwrap());
     assert_eq!(kubeconfig::load(&paths, None, None).unwrap().cluster_url, "https://host:1/");
+}
+
+#[test]
+fn a_kubeconfig_is_read_in_each_encoding_and_only_its_entries_in_use_must_make_sense() {
+    let text = "current-context: x\r
+contexts: [{name: x, context: {cluster: c, user: u, namespace: ''}}, {name: odd, context: {}}, {context: null}]\r
+clusters: [{name: c, cluster: {server: 'https://old', server: 'https://host'}}]\r
+users: [{name: odd, user: {auth-provider: {name: gcp, config: null}}}, {name: u, user: {as-user-extra: {a: null}}}]";
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect::<Vec<_>>();
+    let folder = TempDir::new().unwrap();
+    let path = [folder.path().join("config")];
+    for bytes in [text.into(), marked.clone().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        fs::write(&path[0], bytes).unwrap();
+        let config = kubeconfig::load(&path, None, None).unwrap();
+        assert_eq!((config.cluster_url.to_string(), &*config.default_namespace), ("https://host/".into(), "default"));
+    }
 }
 
 #[tokio::test]
@@ -277,9 +294,39 @@ mod plugins {
         issue(&server, "first", 2000);
         let transport = server.connect_as(&running(&server, "cat output")).await.unwrap();
         get(&transport, Channel::Requests).await.unwrap();
-        issue(&server, "second", 2999);
+        issue(&server, "second", 9999);
+        // A plugin whose tokens have expired already runs at most once a second.
+        tokio::time::pause();
+        tokio::time::advance(std::time::Duration::from_secs(1)).await;
+        tokio::time::resume();
         get(&transport, Channel::Lease).await.unwrap();
         assert_eq!(server.last_authorization(), "Bearer second");
+    }
+
+    #[tokio::test]
+    async fn a_token_in_its_last_minute_is_used_as_it_is() {
+        let server = Fixture::new().await;
+        let expires = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(59);
+        server.write("output", &json!({"status": {"token": "t", "expirationTimestamp": expires}}).to_string());
+        let transport = server.connect_as(&running(&server, "cat output")).await.unwrap();
+        for channel in [Channel::Requests, Channel::Watches, Channel::Lease] {
+            get(&transport, channel).await.unwrap();
+        }
+        assert_eq!(runs(&server), 1);
+    }
+
+    #[tokio::test]
+    async fn a_plugin_is_told_of_the_cluster_as_the_kubeconfig_has_it() {
+        let server = Fixture::new().await;
+        issue(&server, "t", 2999);
+        let user = running(&server, r#"printf %s "$KUBERNETES_EXEC_INFO" >info; cat output"#);
+        let extension = "{name: client.authentication.k8s.io/exec, extension: {port: 1, zone: ''}}";
+        let cluster = format!("{{server: 'http://ADDRESS/', extensions: [{extension}]}}");
+        server.configure(&cluster, &user.replace(r#""command""#, r#""provideClusterInfo":true,"command""#));
+        get(&server.connect(None).await.unwrap(), Channel::Requests).await.unwrap();
+        let info: serde_json::Value = serde_json::from_slice(&fs::read(server.path("info")).unwrap()).unwrap();
+        let expected = json!({"server": format!("http://{}/", server.address), "config": {"port": 1, "zone": ""}});
+        assert_eq!(info["spec"]["cluster"], expected);
     }
 
     #[tokio::test]
@@ -309,7 +356,7 @@ mod plugins {
             (running(&server, "echo {}"), "did not contain a status"),
             (running(&server, "echo 'status: {}'"), "neither a token nor a certificate"),
             (running(&server, "echo 'status: {token: t, expirationTimestamp: hunter2}'"), "bad expirationTimestamp"),
-            (running(&server, r#"printf %s 'status: {token: "hunter2\n."}'"#), "not valid header"),
+            (running(&server, r#"printf %s 'status: {token: "hunter2\n."}'"#), "a header cannot hold"),
             (absent, "Install it"),
         ] {
             let transport = server.connect_as(&user).await.unwrap();
