@@ -97,6 +97,17 @@ pub enum SecretError {
     Unusable(SecretRef, String),
 }
 
+impl SecretError {
+    /// Whether the Secret is missing or forbidden, as opposed to a failure that says nothing about it.
+    pub fn is_out_of_reach(&self) -> bool {
+        match self {
+            Self::Missing(_) | Self::Unreadable(_, ApiError::BadRequest(_)) => true,
+            Self::Unreadable(_, error) => error.is_forbidden(),
+            Self::Unusable(..) => false,
+        }
+    }
+}
+
 impl Secret {
     /// No reference gives an empty secret.
     pub async fn read(api: &Api, reference: Option<&SecretRef>) -> Result<Self, SecretError> {

@@ -98,7 +98,13 @@ impl Term {
         self.panicked.cancelled().await;
     }
 
-    /// Runs `hook` when the term has drained, after the last reconcile. All hooks together get one second.
+    /// Runs `task` once the term has ended, for whatever reason. Another replica may lead by then, and an exit of the
+    /// process does not wait for it.
+    pub fn after_end(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.ended.clone().cancelled_owned().then(|()| task));
+    }
+
+    /// Runs `hook` when the term has drained, or has given up waiting for that. All hooks together get one second.
     pub fn on_shutdown(&self, hook: impl Future<Output = ()> + Send + 'static) {
         self.shutdown_hooks.lock().push(Box::pin(hook));
     }
@@ -184,14 +190,15 @@ impl Term {
     pub(super) async fn drain(&self) -> Stopped {
         self.closing.cancel();
         self.workers.close();
+        let mut stopped = Stopped::Drained;
         if timeout(DRAIN_TIMEOUT, self.workers.wait()).await.is_err() {
             tracing::warn!(
                 "Work is still running after {DRAIN_TIMEOUT:?}; stopping it, and leaving any Lease to expire"
             );
-            return Stopped::TimedOut;
+            stopped = Stopped::TimedOut;
         }
         let hooks = std::mem::take(&mut *self.shutdown_hooks.lock());
         let _ = timeout(SHUTDOWN_HOOK_TIMEOUT, join_all(hooks)).await;
-        Stopped::Drained
+        stopped
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     attributes::any_case,
     error::{Result, invalid},
-    plugin::Plugin,
+    plugin::{HandleParts, Plugin},
 };
 use crate::{
     cluster::secrets::SecretRef,
@@ -82,9 +82,14 @@ impl Plugin for AzureFiles {
         (csi.volume_handle.clone(), AccessMode::ReadWriteMany)
     }
 
-    /// Only the share's name is sure to survive translation.
-    fn stable_part<'a>(&self, handle: &'a str) -> &'a str {
-        parts(handle).map_or(handle, |[.., share]| share)
+    fn handle_parts<'a>(&self, handle: &'a str) -> HandleParts<'a> {
+        let Some([group, account, share]) = parts(handle) else { return HandleParts::opaque(handle) };
+        HandleParts { name: share, location: [group, account].map(|part| (!part.is_empty()).then_some(part)) }
+    }
+
+    /// A Secret of any other name stands in for the account in the handle, and may hold the key of any account.
+    fn guesses_location(&self, in_tree: &PersistentVolumeSpec) -> bool {
+        in_tree.azure_file.as_ref().is_some_and(|file| account_of(&file.secret_name).is_none())
     }
 }
 

@@ -4,7 +4,7 @@ use super::{
     attributes::partition,
     class,
     error::{Result, invalid},
-    plugin::Plugin,
+    plugin::{HandleParts, Plugin},
     topology,
 };
 use crate::storage::{AccessMode, CsiSource, GceDisk, PersistentVolume, PersistentVolumeSpec, StorageClass};
@@ -89,8 +89,9 @@ impl Plugin for GcePd {
         Ok(format!("projects/{project}/{scope}/{place}/disks/{name}"))
     }
 
-    fn stable_part<'a>(&self, handle: &'a str) -> &'a str {
-        six_parts("", handle).map_or(handle, |[.., name]| name)
+    fn handle_parts<'a>(&self, handle: &'a str) -> HandleParts<'a> {
+        let Ok([_, project, _, place, _, name]) = six_parts("", handle) else { return HandleParts::opaque(handle) };
+        HandleParts { name, location: [project, place].map(|part| (part != UNSPECIFIED).then_some(part)) }
     }
 }
 

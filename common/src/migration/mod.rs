@@ -8,6 +8,7 @@ mod cinder;
 mod class;
 mod error;
 mod gce_pd;
+mod identity;
 mod plugin;
 mod portworx;
 mod registry;
@@ -19,7 +20,8 @@ mod vsphere;
 
 pub use self::{
     error::TranslationError,
-    plugin::Plugin,
+    identity::VolumeIdentity,
+    plugin::{HandleParts, Plugin},
     registry::{PLUGINS, for_driver, for_in_tree_name, for_volume},
-    volume::{Resolved, SourceError, handle_identity, inline_to_csi, resolve, volume_to_csi, volume_to_in_tree},
+    volume::{Resolved, SourceError, inline_to_csi, resolve, volume_to_csi, volume_to_in_tree},
 };

@@ -33,8 +33,28 @@ pub trait Plugin: Send + Sync {
         Ok(handle.into())
     }
 
-    /// The part of a handle that is unchanged by a translation to the in-tree source and back.
-    fn stable_part<'a>(&self, handle: &'a str) -> &'a str {
-        handle
+    /// Splits a handle into the parts that tell one volume from another.
+    fn handle_parts<'a>(&self, handle: &'a str) -> HandleParts<'a> {
+        HandleParts::opaque(handle)
+    }
+
+    /// Whether the translation of this in-tree source makes up the [`HandleParts::location`].
+    fn guesses_location(&self, _in_tree: &PersistentVolumeSpec) -> bool {
+        false
+    }
+}
+
+/// The parts of a handle that tell one volume from another.
+pub struct HandleParts<'a> {
+    /// The part that is unchanged by a translation to the in-tree source and back.
+    pub name: &'a str,
+    /// Where that name is unique, such as a project and a zone. A handle need not give these.
+    pub location: [Option<&'a str>; 2],
+}
+
+impl<'a> HandleParts<'a> {
+    /// A handle that is compared as a whole.
+    pub fn opaque(handle: &'a str) -> Self {
+        Self { name: handle, location: [None; 2] }
     }
 }

@@ -416,9 +416,9 @@ proptest! {
         ] {
             let csi = json!({"volumeHandle": handle, "volumeAttributes": {"initialvolumefilepath": handle}});
             let back = to_csi(to_in_tree(plugin_name, csi, &[&[(key, &zone)]]).unwrap()).unwrap();
-            let identity = |handle: &str| handle_identity(Some(plugin(plugin_name)), handle);
-            prop_assert_eq!(identity(&back.spec.csi.as_ref().unwrap().volume_handle), identity(&handle));
-            prop_assert_ne!(identity(&handle.replace(&name, "other_name")), identity(&handle));
+            let identity = |handle: &str| VolumeIdentity::of_handle(Some(plugin(plugin_name)), handle);
+            prop_assert!(VolumeIdentity::of(Some(plugin(plugin_name)), back.clone()).unwrap().may_equal(identity(&handle)));
+            prop_assert!(!identity(&handle.replace(&name, "other_name")).may_equal(identity(&handle)));
             prop_assert_eq!(topology::values(&back, key), [zone.clone()]);
         }
     }

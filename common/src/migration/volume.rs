@@ -6,7 +6,6 @@ use super::{
     registry::for_volume,
 };
 use crate::{
-    cluster::fingerprint,
     driver::Origin,
     storage::{CsiSource, PersistentVolume, PersistentVolumeSpec, Usage},
 };
@@ -16,12 +15,6 @@ pub fn volume_to_csi(volume: &mut PersistentVolume) -> Result<bool> {
     let Some(plugin) = for_volume(&volume.spec) else { return Ok(false) };
     volume.spec.csi = Some(CsiSource { driver: plugin.driver().into(), ..plugin.take_source(volume)? });
     Ok(true)
-}
-
-/// A hash that is equal for any two handles that may name one volume. A plugin's handles are compared without
-/// regard to case, as Azure compares them.
-pub fn handle_identity(plugin: Option<&dyn Plugin>, handle: &str) -> u64 {
-    plugin.map_or_else(|| fingerprint(handle), |plugin| fingerprint(plugin.stable_part(handle).to_lowercase()))
 }
 
 /// Why a driver cannot be called for a volume.

@@ -9,6 +9,8 @@ pub enum Phase {
     Bound,
     /// The PV's claim has been deleted.
     Released,
+    /// Kubernetes could not reclaim the PV, and will not release it again.
+    Failed,
     /// Any other phase.
     #[default]
     #[serde(other)]

@@ -126,7 +126,7 @@ impl Builder {
                 let claim = volume.claim.as_ref().filter(|_| volume.phase == Phase::Bound);
                 claim.inspect(|claim| relate(Resource::Claim, claim.as_str()));
                 let phase = match volume.phase {
-                    Phase::Other if volume.failure.is_some() => "Failed".into(),
+                    Phase::Failed => "Failed".into(),
                     Phase::Other => "not bound".into(),
                     phase => format!("{phase:?}"),
                 };

@@ -65,13 +65,14 @@ async fn a_claim_cannot_overrule_a_parameter_of_its_class(w: &mut World) -> Resu
 }
 
 async fn too_many_bytes_of_labels_and_annotations_are_refused_with_an_event(w: &mut World) -> Result<()> {
-    const ROOM: usize = 16 * 1024 - "teamblue".len() - "note".len();
+    const ROOM: usize =
+        4096 - TEAM.len() - "blue".len() - "csi.storage.k8s.io/pvc/annotation/note".len() - "tiercheap".len();
     let _provisioner =
         w.start(Provisioner, &format!("--claim-labels=team --claim-annotations=note {NO_RETRIES}")).await?;
-    w.class(json!({})).await?;
+    w.class(json!({"parameters": {"tier": "cheap"}})).await?;
     let note = |length| json!({"metadata": {"annotations": {"note": "x".repeat(length), "unsent": "x".repeat(ROOM)}}});
     let claim = w.claim("data", merged(of_team("blue"), note(ROOM + 1))).await?;
-    let cause = "have 16385 bytes, and the limit is 16384; the largest is \"note\"";
+    let cause = "have 4097 bytes, and CSI allows 4096; the largest is \"note\"";
     assert_eq!(claim.event("ProvisioningFailed", cause).await?["type"], "Warning");
     assert_eq!(w.driver.count::<Create>(), 0);
 

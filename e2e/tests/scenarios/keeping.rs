@@ -101,7 +101,7 @@ async fn a_volume_that_was_finished_without_the_journal_and_retained_becomes_an_
 }
 
 /// A Lease can be created, and then never changed.
-fn swallow_changes_of_leases(line: &str) -> Verdict {
+pub fn swallow_changes_of_leases(line: &str) -> Verdict {
     if line.contains("/leases/") && !line.starts_with("GET") { Verdict::Swallow } else { Verdict::Pass }
 }
 

@@ -12,7 +12,7 @@ scenarios! {
         a_new_claim_of_the_same_name_does_not_bind_to_an_orphan,
         only_old_orphans_whose_class_said_delete_expire,
         an_orphan_expires_when_it_comes_of_age,
-        an_orphan_does_not_expire_while_a_claim_has_its_claims_name,
+        an_orphan_never_expires_once_a_claim_has_had_its_claims_name,
         an_orphan_that_was_bound_never_expires,
         an_orphan_whose_volume_another_pv_has_named_never_expires,
         an_orphan_does_not_expire_when_its_volume_was_imported_during_a_restart,
@@ -97,13 +97,13 @@ async fn an_orphan_expires_when_it_comes_of_age(w: &mut World) -> Result<()> {
     nothing_remains(w, &volume).await
 }
 
-async fn an_orphan_does_not_expire_while_a_claim_has_its_claims_name(w: &mut World) -> Result<()> {
+async fn an_orphan_never_expires_once_a_claim_has_had_its_claims_name(w: &mut World) -> Result<()> {
     let (provisioner, [expiring, kept]) = orphans(w, [("a", "Delete"), ("b", "Delete")]).await?;
     provisioner.kill();
     let namesake = w.claim("b", json!({"spec": {"storageClassName": w.own("none")}})).await?;
-    let _provisioner = only_one_expires(w, &expiring, &kept).await?;
-    namesake.delete().await?;
-    nothing_remains(w, &kept).await
+    only_one_expires(w, &expiring, &kept).await?.kill();
+    namesake.delete_and_wait().await?;
+    only_one_expires(w, &expiring, &kept).await.map(drop)
 }
 
 async fn an_orphan_that_was_bound_never_expires(w: &mut World) -> Result<()> {

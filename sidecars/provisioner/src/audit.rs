@@ -7,12 +7,9 @@ use std::{
 };
 
 use metrics::gauge;
-use outrigger_common::{cluster::Key, driver::ControllerRpc, text};
+use outrigger_common::{cluster::Key, driver::ControllerRpc, migration::VolumeIdentity, text};
 
-use crate::{
-    context::Context,
-    records::{HandleHash, VolumeRecord},
-};
+use crate::{context::Context, records::VolumeRecord};
 
 /// The rest are named in later rounds, so that a shared storage does not flood the log.
 const MAX_NAMED_IN_A_ROUND: usize = 1000;
@@ -44,6 +41,21 @@ impl Mismatches {
     }
 }
 
+/// A value for each volume, which is also found by a handle that gives fewer parts or more.
+#[derive(Default)]
+struct ByName<T>(HashMap<u64, Vec<(VolumeIdentity, T)>>);
+
+impl<T> ByName<T> {
+    fn insert(&mut self, id: VolumeIdentity, value: T) {
+        self.0.entry(id.name_hash()).or_insert_with(|| Vec::with_capacity(1)).push((id, value));
+    }
+
+    fn matching(&mut self, id: VolumeIdentity) -> impl Iterator<Item = &mut T> {
+        let same_name = self.0.get_mut(&id.name_hash()).into_iter().flatten();
+        same_name.filter(move |(known, _)| known.may_equal(id)).map(|(_, value)| value)
+    }
+}
+
 #[derive(Default)]
 struct Audit {
     volumes_without_pv: Mismatches,
@@ -65,16 +77,21 @@ pub async fn run(context: Arc<Context>, interval: Duration) {
 
 impl Audit {
     async fn round(&mut self, context: &Context) -> anyhow::Result<()> {
-        // Each PV's volume, and whether the driver has listed it.
-        let mut expected: HashMap<HandleHash, bool> =
-            context.volumes.collect(|_, volume| Some((volume.id?, false))).into_iter().collect();
-        let mut unexpected = HashMap::new();
+        let mut expected = ByName::default();
+        for id in context.volumes.collect(|_, volume| volume.id) {
+            expected.insert(id, false);
+        }
+        let mut unexpected = ByName::default();
         let listing = context.driver.list_volumes(0, |entry| {
             let Some(handle) = entry.volume.map(|volume| volume.volume_id).filter(|id| !id.is_empty()) else { return };
-            let id = HandleHash::of_handle(context.scope.plugin, &handle);
-            match expected.get_mut(&id) {
-                Some(is_listed) => *is_listed = true,
-                None => drop(unexpected.insert(id, text::prefix(&handle, MAX_HANDLE_BYTES).to_owned())),
+            let id = VolumeIdentity::of_handle(context.scope.plugin, &handle);
+            let mut has_pv = false;
+            for is_listed in expected.matching(id) {
+                *is_listed = true;
+                has_pv = true;
+            }
+            if !has_pv {
+                unexpected.insert(id, Some(text::prefix(&handle, MAX_HANDLE_BYTES).to_owned()));
             }
         });
         listing.await?;
@@ -82,13 +99,14 @@ impl Audit {
         let describe = |name: &Key, volume: &VolumeRecord| Some((name.clone(), volume.id?, volume.is_to_be_deleted()));
         let mut unlisted = BTreeSet::new();
         for (name, id, is_to_be_deleted) in &*context.volumes.sync(|volumes| volumes.collect(describe)).await? {
-            unexpected.remove(id);
-            if expected.get(id) == Some(&false) && !is_to_be_deleted {
+            unexpected.matching(*id).for_each(|handle| *handle = None);
+            if !is_to_be_deleted && expected.matching(*id).map(|is_listed| *is_listed).max() == Some(false) {
                 unlisted.insert(name.to_string());
             }
         }
 
-        let (volumes, handles) = self.volumes_without_pv.add_round(unexpected.into_values().collect());
+        let without_pv = unexpected.0.into_values().flatten().filter_map(|(_, handle)| handle);
+        let (volumes, handles) = self.volumes_without_pv.add_round(without_pv.collect());
         for handle in handles {
             tracing::warn!(volume = handle, "The driver lists a volume that no PV names; another cluster may use it");
         }

@@ -22,7 +22,7 @@ mod segment_index;
 #[cfg(test)]
 mod simulation;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 use anyhow::Context;
 use outrigger_common::{
@@ -100,6 +100,6 @@ pub fn run() -> ExitCode {
     process::run(&PROGRAM, Options::read, async |options, shutdown| {
         let environment = Environment::read(&options).map_err(Config::startup_failure)?;
         let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
-        controller::run_sidecar(Config { options, environment, instance }, shutdown).await
+        controller::run_sidecar(Config { options, environment, instance, journal_turn: Arc::default() }, shutdown).await
     })
 }

@@ -123,9 +123,9 @@ impl Releaser {
         if !meta.has_finalizer(kind.finalizer()) || !self.is_ours(&source).await? {
             return Ok(());
         }
-        let mut reason = self.reason_in_use(key);
+        let mut reason = self.reason_in_use(&meta);
         if reason.is_none() {
-            let Some(synced) = term.unless_closing(claims.sync(|_| self.reason_in_use(key))).await else {
+            let Some(synced) = term.unless_closing(claims.sync(|_| self.reason_in_use(&meta))).await else {
                 return Ok(());
             };
             reason.clone_from(&*synced?);
@@ -139,7 +139,7 @@ impl Releaser {
             return Ok(());
         }
         let remove =
-            |raw: &mut Value| self.reason_in_use(key).is_none() && finalizers::set_in(raw, kind.finalizer(), false);
+            |raw: &mut Value| self.reason_in_use(&meta).is_none() && finalizers::set_in(raw, kind.finalizer(), false);
         term.api.edit(kind.object(), key, Subresource::None, remove).await?;
         Ok(())
     }
@@ -164,14 +164,24 @@ impl Releaser {
     }
 
     /// Says what still needs the source. A journal entry counts, because the driver may need it for a repeated call.
-    fn reason_in_use(&self, source: &Key) -> Option<String> {
+    fn reason_in_use(&self, meta: &ObjectMeta) -> Option<String> {
         let Context { claims, volumes, journal, .. } = &*self.context;
+        let source = &meta.key();
+        // The snapshot controller does not keep a snapshot for such a claim either, so the claim could wait for ever.
+        let came_too_late = |claim: &Key| {
+            let created = claims.get(claim.as_str()).and_then(|record| record.created);
+            self.kind == SourceKind::Snapshot && meta.is_deleting() && created > meta.deletion_timestamp
+        };
         let has_volume = |claim: &Key| {
             let waiting = claims.get(claim.as_str()).and_then(|record| record.waiting);
             let name = waiting.and_then(|claim| self.naming.name(&claim.metadata.uid).ok());
             name.is_some_and(|name| volumes.get(&name).is_some())
         };
-        if let Some(claim) = claims.lookup(&index::source(self.kind, source)).iter().find(|claim| !has_volume(claim)) {
+        if let Some(claim) = claims
+            .lookup(&index::source(self.kind, source))
+            .iter()
+            .find(|claim| !has_volume(claim) && !came_too_late(claim))
+        {
             return Some(format!("the pending claim {claim} is to be filled from it"));
         }
         let volume = journal.find_volume(|intent| {

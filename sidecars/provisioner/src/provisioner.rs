@@ -1,6 +1,7 @@
 //! Starts the provisioner's parts, and tells each of the changes that concern it.
 
 use std::{
+    future::pending,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,12 +13,14 @@ use outrigger_common::{
     cluster::{
         Key, Object,
         api::Access,
+        queue::Queue,
         store::{Change, Store},
     },
     controller::{Driver, Term},
     driver::{Capabilities, PluginService},
     storage::{PersistentVolume, StorageClass},
 };
+use parking_lot::Mutex;
 
 use crate::{
     audit,
@@ -30,7 +33,7 @@ use crate::{
     nodes::{LocalNode, Nodes},
     options::{Environment, Options, TOPOLOGY},
     protection::Releasers,
-    records::{ClaimRecord, VolumeRecord, index},
+    records::{ClaimName, ClaimRecord, VolumeRecord, index},
     scope::Scope,
 };
 
@@ -42,6 +45,8 @@ pub struct Config {
     pub environment: Environment,
     /// The start of `csiProvisionerIdentity`.
     pub instance: String,
+    /// A term holds this until its refused entries have left the journal, so that the next does not count them as open.
+    pub journal_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// What the driver has said of itself.
@@ -67,8 +72,14 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
     let Context { claims, volumes, classes, nodes, journal, publisher, .. } = &*this.context;
 
     term.watch(claims, &this, Provisioner::claim_changed);
-    term.watch(volumes, &this, |this, change| this.deleter.volume_changed(change));
+    term.watch(volumes, &this, Provisioner::volume_changed);
     term.watch(classes, &this, Provisioner::class_changed);
+    let turn = config.journal_turn.clone().lock_owned().await;
+    let hand_over = this.creator.clone().hand_over();
+    term.after_end(async move {
+        hand_over.await;
+        drop(turn);
+    });
     if options.journal {
         term.watch(&journal.leases, &this, Provisioner::journal_changed);
     }
@@ -84,7 +95,8 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
     }
 
     term.spawn(journal.clone().run());
-    term.on_shutdown(journal.clone().flush());
+    term.spawn(flush_when_closing(this.context.clone()));
+    term.on_shutdown(this.creator.clone().hand_over());
     this.creator.start();
     this.deleter.start();
     this.releasers.start(options.sweep_interval);
@@ -97,6 +109,12 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
     }
 }
 
+/// Calls that are still running can take up the whole grace period, so the refused entries do not wait for them.
+async fn flush_when_closing(context: Arc<Context>) {
+    context.term.unless_closing(pending::<()>()).await;
+    context.journal.flush().await;
+}
+
 impl Provisioner {
     fn new(
         term: &Term,
@@ -105,7 +123,7 @@ impl Provisioner {
         profile: &Profile,
         has_topology: bool,
     ) -> anyhow::Result<Self> {
-        let Config { options, environment, instance } = config;
+        let Config { options, environment, instance, .. } = config;
         let (name, plugin, node) = (&driver.name, driver.replaces, environment.node.as_deref());
         let competes = options.node_election.is_some();
         let scope = Scope { driver: name.clone(), plugin, local: profile.local.clone(), competes };
@@ -125,6 +143,8 @@ impl Provisioner {
             claims: claims.starting_from_cache().into(),
             volumes: volumes.starting_from_cache().into(),
             journal: journal.into(),
+            claim_queue: Queue::new("claims", "provision", options.workers, options.common.backoff),
+            held_volumes: Mutex::default(),
             publisher: publisher.transpose()?,
             may_patch_volumes: AtomicBool::new(true),
             scope,
@@ -175,25 +195,40 @@ impl Provisioner {
         let leaving = after.filter(|claim| claim.metadata.is_deleting()).map(|claim| &claim.metadata.uid);
         for uid in before.into_iter().chain(after).map(|claim| &claim.metadata.uid) {
             if leaving == Some(uid) {
-                self.creator.claim_queue.enqueue(&work_key(key, uid));
+                self.context.claim_queue.enqueue(&work_key(key, uid));
             } else {
-                self.creator.claim_queue.enqueue_now(&work_key(key, uid));
+                self.context.claim_queue.enqueue_now(&work_key(key, uid));
             }
         }
         if new.as_ref().is_some_and(|claim| claim.is_deleting_clone_source) {
             self.releasers.enqueue(SourceKind::Clone, key);
         }
-        if let Some(ClaimRecord { source: Some((kind, source)), waiting, .. }) = old
-            // The snapshots that other provisioners restore are left to the sweep.
-            && (waiting.is_some() || *kind == SourceKind::Clone)
-        {
+        if let Some((kind, source)) = old.as_ref().and_then(|claim| claim.source.as_ref()) {
             self.releasers.enqueue(*kind, source);
+        }
+        if new.is_some() {
+            self.deleter.spare_orphans(&index::claim(ClaimName::of(key)), None);
+        }
+    }
+
+    fn volume_changed(&self, change: &Change<VolumeRecord>) {
+        self.deleter.volume_changed(change);
+        let Change { old, new, .. } = change;
+        let has_same_claim = old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| old.has_same_claim(new));
+        if let Some(new) = new.as_ref().filter(|_| !has_same_claim) {
+            self.context.journal.mark_name_reused(new.claim_name);
+        }
+        // The claim has lost the PV that it was to bind to, or need no longer wait for an earlier claim's.
+        if let Some(old) = old
+            && (!has_same_claim || new.as_ref().is_some_and(|new| new.is_deletable != old.is_deletable))
+        {
+            self.context.wake_claim(old.claim_name);
         }
     }
 
     fn class_changed(&self, change: &Change<Arc<StorageClass>>) {
-        for key in self.waiting(&index::class(change.key.as_str())) {
-            self.creator.claim_queue.enqueue_now(&key);
+        for key in self.context.waiting(&index::class(change.key.as_str())) {
+            self.context.claim_queue.enqueue_now(&key);
         }
         if let Some(publisher) = &self.context.publisher {
             publisher.class_changed(&change.key);
@@ -202,9 +237,7 @@ impl Provisioner {
 
     fn node_changed(&self, name: &Key) {
         let change = self.context.nodes.reindex(name);
-        for index_key in [name.as_str(), ""].map(index::node) {
-            self.waiting(&index_key).for_each(|key| self.creator.node_changed(&key));
-        }
+        self.creator.node_changed(name, &change);
         if let Some(publisher) = &self.context.publisher {
             publisher.segments_changed(change);
         }
@@ -212,13 +245,7 @@ impl Provisioner {
 
     fn journal_changed(&self, change: &Change<Arc<Shard>>) {
         let diff = self.context.journal.observe(change);
-        diff.added.iter().for_each(|key| self.creator.claim_queue.enqueue_now(key));
+        diff.added.iter().for_each(|key| self.context.claim_queue.enqueue_now(key));
         diff.removed.iter().for_each(|intent| self.releasers.enqueue_source_of(intent));
-    }
-
-    /// The work keys of the waiting claims that are filed under `index_key`.
-    fn waiting(&self, index_key: &Key) -> impl Iterator<Item = Key> {
-        let work = |key: Key| Some(work_key(&key, &self.context.claims.get(key.as_str())?.waiting?.metadata.uid));
-        self.context.claims.lookup(index_key).into_iter().filter_map(work)
     }
 }

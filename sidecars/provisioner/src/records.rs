@@ -1,10 +1,11 @@
 //! What the provisioner keeps of claims and PVs. A bound claim is kept only as a clone's source that is being deleted.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::sync::Arc;
 
+use jiff::Timestamp;
 use outrigger_common::{
     cluster::{Key, fingerprint},
-    migration::{self, Plugin},
+    migration::VolumeIdentity,
     storage::{PersistentVolume, PersistentVolumeClaim, Phase, ReclaimPolicy, annotation},
 };
 
@@ -20,6 +21,7 @@ pub struct ClaimRecord {
     pub waiting: Option<Arc<PersistentVolumeClaim>>,
     /// What it is still to be filled from, whoever provisions it.
     pub source: Option<(SourceKind, Key)>,
+    pub created: Option<Timestamp>,
     /// It is being deleted, and has the finalizer of a clone's source.
     pub is_deleting_clone_source: bool,
 }
@@ -28,24 +30,28 @@ impl ClaimRecord {
     pub fn index_keys(&self) -> Vec<Key> {
         let mut keys = Vec::new();
         if let Some(claim) = &self.waiting {
-            keys.extend([index::class(class_name(claim)), index::node(selected_node(claim).unwrap_or_default())]);
+            keys.extend([index::class(class_name(claim)), index::claim(ClaimName::of(&claim.metadata.key()))]);
         }
         keys.extend(self.source.iter().map(|(kind, object)| index::source(*kind, object)));
         keys
     }
 }
 
-/// The keys under which claims are indexed.
+/// The keys under which claims and PVs are indexed. Each has a slash, so none is a PV's name.
 pub mod index {
-    use super::{Key, SourceKind};
+    use super::{ClaimName, Key, SourceKind, VolumeIdentity};
 
     pub fn class(name: &str) -> Key {
         Key::new("class", name)
     }
 
-    /// The empty name stands for claims that have no selected node.
-    pub fn node(name: &str) -> Key {
-        Key::new("node", name)
+    pub fn claim(name: ClaimName) -> Key {
+        Key::new("claim", &format!("{:x}", name.0))
+    }
+
+    /// Volumes of one name in different places share a key.
+    pub fn volume(id: VolumeIdentity) -> Key {
+        Key::new("volume", &format!("{:x}", id.name_hash()))
     }
 
     pub fn source(kind: SourceKind, object: &Key) -> Key {
@@ -80,45 +86,76 @@ pub fn scheduled_node(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.metadata.annotation(SELECTED_NODE).filter(|node| !node.is_empty())
 }
 
-/// A hash that is equal for any two handles which may name one volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HandleHash(NonZeroU64);
+/// The fingerprint of a claim's namespace and name. Some drivers name a volume's folder after those, so the volumes of
+/// two claims of one name may share their data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClaimName(u64);
 
-impl HandleHash {
-    pub fn of_handle(plugin: Option<&dyn Plugin>, handle: &str) -> Self {
-        Self(NonZeroU64::MIN | migration::handle_identity(plugin, handle))
-    }
-
-    /// None for a PV that no CSI driver can be called for.
-    pub fn of(plugin: Option<&dyn Plugin>, volume: PersistentVolume) -> Option<Self> {
-        Some(Self::of_handle(plugin, &migration::resolve(volume).ok()?.csi.volume_handle))
-    }
-
-    /// It has a slash, so it is never a PV's name.
-    pub fn index_key(self) -> Key {
-        Key::new("volume", &format!("{:x}", self.0))
+impl ClaimName {
+    pub fn of(claim: &Key) -> Self {
+        Self(fingerprint(claim.as_str()))
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeRecord {
-    /// The fingerprint of the UID in its `claimRef`.
-    claim: u64,
+    /// From its `claimRef`.
+    pub claim_name: ClaimName,
+    /// A short fingerprint of the UID in its `claimRef`.
+    claim_uid: u32,
+    /// This provisioner may delete the volume once that claim is gone, with no person's help.
+    pub is_deletable: bool,
     /// None for a volume that this provisioner's driver cannot reach, such as another node's.
-    pub id: Option<HandleHash>,
+    pub id: Option<VolumeIdentity>,
     pub action: Option<Arc<PvAction>>,
 }
 
 // One is kept for every volume of the driver.
-const _: () = assert!(size_of::<VolumeRecord>() <= 24);
+const _: () = assert!(size_of::<VolumeRecord>() <= 40);
+
+fn short_fingerprint(uid: &str) -> u32 {
+    u32::try_from(fingerprint(uid) >> 32).unwrap_or_default()
+}
 
 impl VolumeRecord {
-    pub fn new(claim_uid: Option<&str>, id: Option<HandleHash>, action: Option<PvAction>) -> Self {
-        Self { claim: fingerprint(claim_uid), id, action: action.map(Arc::new) }
+    /// `is_served` tells whether this provisioner is the one to delete the volume. The `id` is left to the caller.
+    pub fn new(volume: &PersistentVolume, is_served: bool, action: Option<PvAction>) -> Self {
+        let claim = volume.spec.claim_ref.clone().unwrap_or_default();
+        let is_deletable = match (&action, volume.status.phase) {
+            (Some(PvAction::Delete(_)), _) => true,
+            (Some(PvAction::Orphan(orphan)), _) => orphan.deletable_since.is_some(),
+            (_, Phase::Released | Phase::Failed) => false,
+            _ => {
+                is_served
+                    && !claim.uid.is_empty()
+                    && volume.spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete
+            }
+        };
+        Self {
+            claim_name: ClaimName::of(&claim.key()),
+            claim_uid: short_fingerprint(&claim.uid),
+            is_deletable,
+            id: None,
+            action: action.map(Arc::new),
+        }
     }
 
     pub fn is_for(&self, claim_uid: &str) -> bool {
-        self.claim == fingerprint(Some(claim_uid))
+        self.claim_uid == short_fingerprint(claim_uid)
+    }
+
+    pub fn has_same_claim(&self, other: &Self) -> bool {
+        self.claim_name == other.claim_name && self.claim_uid == other.claim_uid
+    }
+
+    /// Whether the PV may name the volume `id`.
+    pub fn names(&self, id: VolumeIdentity) -> bool {
+        self.id.is_some_and(|own| own.may_equal(id))
+    }
+
+    /// Whether the two PVs name one volume, or claims of one name.
+    pub fn may_share_data(&self, other: &Self) -> bool {
+        other.id.is_some_and(|id| self.names(id)) || self.claim_name == other.claim_name
     }
 
     pub fn is_to_be_deleted(&self) -> bool {
@@ -129,9 +166,16 @@ impl VolumeRecord {
         matches!(self.action.as_deref(), Some(PvAction::Orphan(_)))
     }
 
-    /// Only the PVs whose fate depends on other PVs of the same volume are indexed, so a bound one costs nothing.
+    /// Only the PVs whose fate depends on other PVs or claims are indexed, so a bound one costs nothing.
     pub fn index_keys(&self) -> Vec<Key> {
-        self.id.filter(|_| self.is_to_be_deleted() || self.is_orphan()).map(HandleHash::index_key).into_iter().collect()
+        let mut keys = Vec::new();
+        if self.is_to_be_deleted() || self.is_orphan() {
+            keys.extend(self.id.map(index::volume));
+        }
+        if self.is_orphan() {
+            keys.push(index::claim(self.claim_name));
+        }
+        keys
     }
 }
 
@@ -146,9 +190,16 @@ pub struct Alias {
 /// What a PV of this provisioner needs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PvAction {
-    AddFinalizer { uid: String, finalizers: Vec<String> },
-    RemoveFinalizer { uid: String },
+    AddFinalizer {
+        uid: String,
+        finalizers: Vec<String>,
+    },
+    RemoveFinalizer {
+        uid: String,
+    },
     Delete(Box<PersistentVolume>),
+    /// It is being deleted and has our finalizer, but is neither bound nor released.
+    Unreleased(Box<PersistentVolume>),
     Orphan(Orphan),
 }
 
@@ -163,6 +214,11 @@ impl PvAction {
             }
             (ReclaimPolicy::Delete, Phase::Released) if is_on_this_node && (is_protected || !meta.is_deleting()) => {
                 Some(Self::Delete(volume.clone().into()))
+            }
+            (ReclaimPolicy::Delete, Phase::Failed | Phase::Other)
+                if is_on_this_node && is_protected && meta.is_deleting() =>
+            {
+                Some(Self::Unreleased(volume.clone().into()))
             }
             (ReclaimPolicy::Delete, _) => None,
             _ if is_protected => Some(Self::RemoveFinalizer { uid: meta.uid.clone() }),
@@ -184,8 +240,8 @@ mod tests {
             ("Delete", "Bound", true, "A---"),
             ("Delete", "Released", true, "DD-D"),
             ("Delete", "Released", false, "----"),
-            ("Delete", "Failed", true, "----"),
-            ("Delete", "Available", true, "----"),
+            ("Delete", "Failed", true, "---U"),
+            ("Delete", "Available", true, "---U"),
             ("Retain", "Released", true, "-R-R"),
             ("Recycle", "Bound", false, "-R-R"),
         ] {
@@ -197,6 +253,7 @@ mod tests {
                     Some(PvAction::AddFinalizer { .. }) => 'A',
                     Some(PvAction::RemoveFinalizer { .. }) => 'R',
                     Some(PvAction::Delete(_)) => 'D',
+                    Some(PvAction::Unreleased(_)) => 'U',
                     Some(PvAction::Orphan(_)) => 'K',
                     None => '-',
                 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outrigger_common::{
-    migration::{self, Plugin},
+    migration::{self, Plugin, VolumeIdentity},
     storage::{PersistentVolume, PersistentVolumeClaim, annotation},
 };
 
@@ -13,7 +13,7 @@ use crate::{
         source::{Named, SourceKind},
     },
     nodes::LocalNode,
-    records::{ClaimRecord, HandleHash, PvAction, VolumeRecord, scheduled_node},
+    records::{ClaimRecord, PvAction, VolumeRecord, scheduled_node},
 };
 
 const PROVISIONER_ANNOTATIONS: [&str; 2] =
@@ -53,10 +53,12 @@ impl Scope {
         let source = Named::by(&claim).filter(|_| is_pending).and_then(|named| Some((named.kind()?, named.key())));
         let is_deleting_clone_source =
             claim.metadata.is_deleting() && claim.metadata.has_finalizer(SourceKind::Clone.finalizer());
+        let created = claim.metadata.creation_timestamp;
         let waiting = self.is_waiting(&claim).then(|| Arc::new(claim));
         (waiting.is_some() || is_deleting_clone_source || source.is_some()).then_some(ClaimRecord {
             waiting,
             source,
+            created,
             is_deleting_clone_source,
         })
     }
@@ -68,9 +70,11 @@ impl Scope {
         if action.is_none() && !is_reachable {
             return None;
         }
-        let claim_uid = volume.spec.claim_ref.as_ref().map(|claim| claim.uid.clone());
-        let id = if is_reachable { HandleHash::of(self.plugin, volume) } else { None };
-        Some(VolumeRecord::new(claim_uid.as_deref(), id, action))
+        let mut record = VolumeRecord::new(&volume, is_ours && is_on_this_node, action);
+        if is_reachable {
+            record.id = VolumeIdentity::of(self.plugin, volume);
+        }
+        Some(record)
     }
 
     /// Whether the PV's source is the driver's, in CSI form or in-tree.

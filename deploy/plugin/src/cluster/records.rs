@@ -9,7 +9,7 @@ use k8s_openapi::{
 };
 use outrigger_common::{
     cluster::{self, Interner, Key, ObjectMeta, StringMap, fingerprint, secrets::SecretRef},
-    migration,
+    migration::{self, VolumeIdentity},
     snapshot::{self, SnapshotError, VolumeSnapshot, VolumeSnapshotContent},
     storage::{
         AccessMode, Bytes, PersistentVolume, PersistentVolumeClaim, Phase, Quantity, ReclaimPolicy, ResourceList,
@@ -178,7 +178,7 @@ pub struct Volume {
     pub driver: Option<Text>,
     pub handle: Box<str>,
     /// It is equal for any two handles that may name one volume.
-    pub handle_identity: u64,
+    pub identity: Option<VolumeIdentity>,
     pub claim: Option<Key>,
     pub phase: Phase,
     pub phase_since: Timestamp,
@@ -210,7 +210,6 @@ pub struct Secrets {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct VolumeStatus {
-    phase: String,
     message: String,
 }
 
@@ -233,6 +232,8 @@ impl Volume {
         });
         let claim = spec.claim_ref.as_ref().map(|claim| Key::new(&claim.namespace, &claim.name));
         let phase_since = volume.status.last_phase_transition_time.unwrap_or(meta.created);
+        let csi_plugin = spec.csi.as_ref().and_then(|csi| migration::for_driver(&csi.driver));
+        let identity = VolumeIdentity::of(csi_plugin.or_else(|| migration::for_volume(spec)), volume.clone());
         let csi = migration::resolve(volume).map(|resolved| resolved.csi).unwrap_or_default();
         let secrets = Secrets {
             delete,
@@ -244,12 +245,12 @@ impl Volume {
         Self {
             meta,
             driver: (!csi.driver.is_empty()).then(|| shared.text(&csi.driver)),
-            handle_identity: migration::handle_identity(migration::for_driver(&csi.driver), &csi.volume_handle),
+            identity,
             handle: csi.volume_handle.into(),
             claim,
             phase,
             phase_since,
-            failure: (status.phase == "Failed").then(|| shared.text(&status.message)),
+            failure: (phase == Phase::Failed).then(|| shared.text(&status.message)),
             policy,
             is_single_node,
             orphan,

@@ -23,10 +23,15 @@ pub fn delete_command(view: &mut View, name: &Name) -> Result<String, String> {
         return Err("It is not released, so a claim may be about to use it.".into());
     };
     // Upstream's provisioner deletes a volume even while another PV names it.
-    let is_same_volume =
-        |other: &Volume| other.handle_identity == volume.handle_identity && other.driver == volume.driver;
+    let is_same_volume = |other: &Volume| {
+        other.driver == volume.driver && other.identity.zip(volume.identity).is_some_and(|(a, b)| a.may_equal(b))
+    };
     if let Some((other, _)) = volumes.iter().find(|(key, other)| is_same_volume(other) && **key != name.key) {
         return Err(format!("The PV {other} names the same volume."));
+    }
+    let is_namesake = |other: &Volume| other.driver == volume.driver && other.claim.as_ref() == Some(claim);
+    if let Some((other, _)) = volumes.iter().find(|(key, other)| is_namesake(other) && **key != name.key) {
+        return Err(format!("The PV {other} is for a claim {claim} too, and some drivers give both the same folder."));
     }
     match view.get::<Claim>(claim) {
         Lookup::Absent => {}

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use outrigger_common::{
     cluster::{api::ApiError, queue::Outcome},
     driver::Code,
+    migration::VolumeIdentity,
     storage::{PersistentVolume, ReclaimPolicy},
     text,
 };
 
 use super::{
+    namesakes::is_gone_without_successor,
     observed::{ClaimState, Failure, Live, Observed, PvForm},
     state::{Created, State},
     step::{ReconcileResult, Report, Step},
@@ -21,7 +23,7 @@ use crate::{
     digest::digest,
     intent::{Intent, Rejection, class::ResolvedClass},
     orphan,
-    records::{Alias, HandleHash},
+    records::Alias,
 };
 
 const DISCARD_TRIES: usize = 5;
@@ -38,13 +40,17 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     if let Some(step) = after_write(observed, state, created) {
         return step;
     }
+    if matches!(observed.delete_results.last(), Some(Ok(()))) {
+        return discarded(created).into();
+    }
 
     // Upstream too writes this PV from its cache. Any longer history leaves time for others to have acted.
     let may_trust_cache = state.history.is_single_call()
         && created.rejection.is_none()
         && observed.cache.claim.is_some()
         && observed.written.is_empty();
-    if let (Some(_), Some(reference), None) = (&created.rejection, &intent.secrets.provisioner, &observed.secret) {
+    let may_be_discarded = created.rejection.is_some() || observed.cache.claim.is_none();
+    if let (true, Some(reference), None) = (may_be_discarded, &intent.secrets.provisioner, &observed.secret) {
         return Step::ReadSecret(reference.clone());
     }
     if !may_trust_cache && observed.live.is_none() {
@@ -54,14 +60,14 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     if claim_waits && created.rejection.is_none() && observed.written.is_empty() {
         let mut volume = usual_pv(observed, created);
         // A StorageClass is replaced by a delete and a create, so one that is missing may come back with `Retain`.
-        if observed.own_class().is_none() && !state.history.is_single_call() {
+        if observed.own_class().is_none() && !state.history.had_its_class {
             volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
         }
         return Step::WritePv(PvForm::Usual, volume.into());
     }
 
     let Some(aliases) = &observed.aliases else {
-        return Step::FindAliases { ids: handle_hashes(observed, created), name: intent.name.clone() };
+        return Step::FindAliases { ids: identities(observed, created), name: intent.name.clone() };
     };
     let Some(existing) = &observed.existing_pv else { return Step::ReadPv(intent.name.clone()) };
     let may_be_made_again = Report::VolumeMayBeLeaked(intent.clone(), MAY_BE_MADE_AGAIN.into());
@@ -88,12 +94,14 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
     }
 
     let upstream_would_act = claim_waits || upstream_would_have_finished(observed, state, intent);
+    let is_replaced = matches!(observed.live, Some(Live { claim: ClaimState::Replaced(_), .. }));
+    let says_delete = usual_pv(observed, created).spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete;
     match &created.rejection {
-        Some(rejection) if upstream_would_act && may_discard(created, rejection) => {
-            discard(observed, state, created, rejection)
-        }
+        Some(rejection) if upstream_would_act && may_discard(created, rejection) => discard(observed, state, created),
         Some(rejection) if claim_waits => call_again(state, rejection.to_string()),
         None if claim_waits => save_later(state, "a PV of its name has just been deleted".into()),
+        // A PV could not be called back once the new claim stops waiting, so the entry stays until the volume is gone.
+        None if upstream_would_act && is_replaced && says_delete => discard(observed, state, created),
         None if upstream_would_act && observed.written.is_empty() => write(observed, created, PvForm::Usual),
         Some(_) | None => write_orphan(observed, created),
     }
@@ -101,16 +109,15 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
 
 /// Whether upstream, in our place, would still be at work on the volume of a claim that has been deleted.
 ///
-/// It forgets such a claim at a restart and at a final error, and builds each call from the StorageClass as it is
-/// then. A new claim of the same name may share the volume's folder, so that ends the work too.
+/// It builds each call from the StorageClass as it is then. Unlike upstream, we also stop once a later claim of the
+/// same name has had a call or a volume, because that may share the folder.
 fn upstream_would_have_finished(observed: &Observed, state: &State, intent: &Intent) -> bool {
-    let history = state.history;
     let class = observed.own_class().and_then(|class| ResolvedClass::of(class, observed.settings.scope.plugin).ok());
     let is_same_request = class.is_some_and(|class| class.parameters().is_ok_and(|it| it == intent.parameters));
-    matches!(observed.live, Some(Live { claim: ClaimState::Deleted, .. }))
-        && !history.has_unseen_activity
-        && !history.had_final_error
-        && (history.is_single_call() || is_same_request)
+    observed.live.as_ref().is_some_and(|live| is_gone_without_successor(observed, &live.claim))
+        && state.history.is_in_progress
+        && !observed.is_name_reused
+        && (state.history.had_its_class || is_same_request)
 }
 
 /// Ends the reconcile if the last write of a PV succeeded, or failed in a way that leaves nothing else to try.
@@ -154,7 +161,12 @@ fn usual_pv(observed: &Observed, created: &Created) -> PersistentVolume {
 fn write(observed: &Observed, created: &Created, form: PvForm) -> Step {
     let mut volume = usual_pv(observed, created);
     if form != PvForm::Usual {
-        let is_deleted = matches!(observed.live, Some(Live { claim: ClaimState::Deleted | ClaimState::Replaced, .. }));
+        let is_replaced = matches!(observed.live, Some(Live { claim: ClaimState::Replaced(_), .. }));
+        let is_deleted = is_replaced || matches!(observed.live, Some(Live { claim: ClaimState::Deleted, .. }));
+        // An orphan that would have had the policy `Retain` never expires.
+        if is_replaced || observed.is_name_reused {
+            volume.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Retain;
+        }
         orphan::mark(&mut volume, !is_deleted);
         volume.metadata.name = orphan_name(observed, created);
     }
@@ -181,20 +193,17 @@ fn orphan_name(observed: &Observed, created: &Created) -> String {
 }
 
 /// The in-tree form of a PV can lose a part of the handle, so both spellings count.
-fn handle_hashes(observed: &Observed, created: &Created) -> Vec<HandleHash> {
+fn identities(observed: &Observed, created: &Created) -> Vec<VolumeIdentity> {
     let plugin = observed.settings.scope.plugin;
-    HandleHash::of(plugin, created.volume.clone())
-        .into_iter()
-        .chain([HandleHash::of_handle(plugin, &created.handle)])
-        .collect()
+    let stored = VolumeIdentity::of(plugin, created.volume.clone());
+    stored.into_iter().chain([VolumeIdentity::of_handle(plugin, &created.handle)]).collect()
 }
 
 fn is_same_volume(observed: &Observed, created: &Created, existing: &PersistentVolume) -> bool {
     let scope = &observed.settings.scope;
     let is_same_place = scope.is_on_this_node(existing) || existing.spec.affinity() == created.volume.spec.affinity();
-    is_same_place
-        && HandleHash::of(scope.plugin, existing.clone())
-            .is_some_and(|id| handle_hashes(observed, created).contains(&id))
+    let is_ours = |id: VolumeIdentity| identities(observed, created).into_iter().any(|own| own.may_equal(id));
+    is_same_place && VolumeIdentity::of(scope.plugin, existing.clone()).is_some_and(is_ours)
 }
 
 /// Upstream deletes a volume that is too small or was not filled, and keeps one that has no in-tree form. If the policy
@@ -204,20 +213,27 @@ fn may_discard(created: &Created, rejection: &Rejection) -> bool {
         && created.volume.spec.persistent_volume_reclaim_policy == created.intent.policy
 }
 
-fn discard(observed: &Observed, state: &mut State, created: &Arc<Created>, rejection: &Rejection) -> Step {
-    if let Some(Err(problem)) = &observed.secret {
-        return call_again(state, format!("{rejection}: {problem}"));
+fn discard(observed: &Observed, state: &mut State, created: &Arc<Created>) -> Step {
+    let reason = created.rejection.as_ref().map_or_else(|| "its claim has been replaced".into(), Rejection::to_string);
+    match (&created.intent.secrets.provisioner, &observed.secret) {
+        (Some(reference), None) => return Step::ReadSecret(reference.clone()),
+        (_, Some(Err(problem))) => return call_again(state, format!("{reason}: {problem}")),
+        _ => {}
     }
     match observed.delete_results.last() {
-        Some(Ok(())) => {
-            let report = Report::Failed(format!("{rejection}; it was deleted again"));
-            ReconcileResult::new(Outcome::Retry).clearing(&created.intent).reporting(report).into()
-        }
         Some(Err(error)) if observed.delete_results.len() >= DISCARD_TRIES || error.code == Code::DEADLINE_EXCEEDED => {
-            call_again(state, format!("{rejection}: cannot delete the unused volume {}: {error}", created.handle))
+            call_again(state, format!("{reason}: cannot delete the unused volume {}: {error}", created.handle))
         }
-        Some(Err(_)) | None => Step::DeleteVolume(created.clone()),
+        _ => Step::DeleteVolume(created.clone()),
     }
+}
+
+fn discarded(created: &Arc<Created>) -> ReconcileResult {
+    let (outcome, report) = match &created.rejection {
+        Some(rejection) => (Outcome::Retry, Report::Failed(format!("{rejection}; it was deleted again"))),
+        None => (Outcome::Idle, Report::Discarded(created.clone())),
+    };
+    ReconcileResult::new(outcome).clearing(&created.intent).reporting(report)
 }
 
 fn provisioned(created: &Arc<Created>) -> ReconcileResult {

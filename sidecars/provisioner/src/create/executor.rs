@@ -1,6 +1,6 @@
 //! Carries out the steps that [`next`] decides on.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use k8s_openapi::api::core::v1 as core;
@@ -22,19 +22,24 @@ use tokio::time::Instant;
 
 use super::{
     class_reader::ClassReader,
+    namesakes::holds_up,
     next::next,
     observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
     prepare::{Prepared, Preparer},
-    report::Reporter,
-    state::State,
+    report::{Reporter, fingerprint_of},
+    state::{History, State},
     step::{IntentInputs, ReconcileResult, Report, Step},
 };
 use crate::{
     context::Context,
     intent::{Intent, ProvisionerIdentity, split_work_key},
+    journal::Standing,
     options::Options,
     protection::{self, Releasers},
-    records::{Alias, FINALIZER, SELECTED_NODE, VolumeRecord, class_name, scheduled_node},
+    records::{
+        Alias, ClaimName, FINALIZER, SELECTED_NODE, VolumeRecord, class_name, index, scheduled_node, selected_node,
+    },
+    segment_index::SegmentChange,
 };
 
 /// Upstream's settings for the queue of PVs that could not be written.
@@ -42,9 +47,8 @@ const SAVE_WORKERS: usize = 4;
 const SAVE_BACKOFF_START: Duration = Duration::from_millis(5);
 
 pub struct Creator {
-    pub claim_queue: Arc<Queue>,
     /// A key is reconciled here instead while its state has a created volume.
-    pub unsaved_queue: Arc<Queue>,
+    unsaved_queue: Arc<Queue>,
     context: Arc<Context>,
     settings: Settings,
     identity: ProvisionerIdentity,
@@ -52,8 +56,8 @@ pub struct Creator {
     class_reader: ClassReader<Result<Option<Arc<StorageClass>>, ApiError>>,
     releasers: Releasers,
     states: PerKey<State>,
-    /// The claims for which no topology could be chosen.
-    awaiting_nodes: Mutex<HashSet<Key>>,
+    /// The claims for which no topology could be chosen, each with its selected node.
+    awaiting_nodes: Mutex<HashMap<Key, Option<String>>>,
 }
 
 /// One reconcile of one claim.
@@ -74,7 +78,6 @@ impl Creator {
         let (scope, naming) = (context.scope.clone(), options.volumes.naming.clone());
         let save_backoff = Backoff { start: SAVE_BACKOFF_START, ..backoff };
         Self {
-            claim_queue: Queue::new("claims", "provision", options.workers, backoff),
             unsaved_queue: Queue::new("unsavedpvs", "save-volume", SAVE_WORKERS, save_backoff),
             context: context.clone(),
             settings: Settings { scope, naming, backoff, has_topology, node_election: options.node_election },
@@ -89,19 +92,38 @@ impl Creator {
 
     pub fn start(self: &Arc<Self>) {
         let Context { term, classes, volumes, nodes, .. } = &*self.context;
-        term.work(&self.claim_queue, self, Self::reconcile_claim);
+        term.work(&self.context.claim_queue, self, Self::reconcile_claim);
         term.work(&self.unsaved_queue, self, Self::reconcile_unsaved);
-        term.retry_on_recovery(classes, &self.claim_queue);
-        term.retry_on_recovery(&nodes.labels, &self.claim_queue);
-        term.retry_on_recovery(&nodes.keys, &self.claim_queue);
+        term.retry_on_recovery(classes, &self.context.claim_queue);
+        term.retry_on_recovery(&nodes.labels, &self.context.claim_queue);
+        term.retry_on_recovery(&nodes.keys, &self.context.claim_queue);
         term.retry_on_recovery(classes, &self.unsaved_queue);
         term.retry_on_recovery(volumes, &self.unsaved_queue);
     }
 
-    pub fn node_changed(&self, key: &Key) {
-        if self.awaiting_nodes.lock().contains(key) {
-            self.claim_queue.enqueue(key);
+    /// Wakes the claims that lack a topology, if they select this node or if it has brought a new segment.
+    pub fn node_changed(&self, name: &Key, change: &SegmentChange) {
+        for (key, selected) in &*self.awaiting_nodes.lock() {
+            if selected.as_ref().map_or(change.added.is_some(), |selected| selected == name.as_str()) {
+                self.context.claim_queue.enqueue(key);
+            }
         }
+    }
+
+    /// Ends the term's work on the journal, and names the volumes that a successor will not know of.
+    pub async fn hand_over(self: Arc<Self>) {
+        let context = &*self.context;
+        let reporter = Reporter { context, claim: None, intent: None, started: Instant::now(), is_repeat: false };
+        for (intent, standing) in context.journal.abandon() {
+            if standing != Standing::Refused {
+                let message = "a call was open when the provisioner stopped, and the journal lacks its entry; if its \
+                               claim gets no PV and the volume exists, delete it by hand";
+                reporter.report(&Report::VolumeMayBeLeaked(intent, message.into()), "");
+            } else if self.states.get(&intent.key()).history.was_unclear {
+                reporter.report(&Report::UnclearAnswers(intent), "");
+            }
+        }
+        context.journal.flush().await;
     }
 
     async fn reconcile_claim(self: Arc<Self>, key: Key) -> Outcome {
@@ -123,7 +145,7 @@ impl Creator {
         }
         let outcome = Box::pin(self.reconcile(&key)).await;
         if self.states.get(&key).created.is_none() && outcome == Outcome::Retry {
-            self.claim_queue.enqueue(&key);
+            self.context.claim_queue.enqueue(&key);
             return Outcome::Idle;
         }
         outcome
@@ -134,23 +156,40 @@ impl Creator {
         let (context, mut state, started) = (&*self.context, self.states.get(key), Instant::now());
         let entry = context.journal.find(key);
         let intent = entry.as_ref().map(|found| found.entry.intent.clone());
-        let cache = self.cache(key, intent.as_deref());
+        let mut cache = self.cache(key, intent.as_deref());
+        if intent.is_none() && cache.claim.is_some() {
+            cache.namesake = self.namesake(key);
+        }
         let claim = cache.claim.clone();
         let mut reconciliation = Reconciliation {
             creator: self,
             context,
             key,
             observed: Observed::new(&self.settings, started, fastrand::f64(), entry, cache),
-            reporter: Reporter { context, claim: claim.as_deref(), intent: intent.as_deref(), started },
+            reporter: Reporter {
+                context,
+                claim: claim.as_deref(),
+                intent: intent.as_deref(),
+                started,
+                is_repeat: false,
+            },
             secret: Secret::default(),
             written_uid: String::new(),
         };
         let outcome = loop {
+            reconciliation.observed.is_name_reused = context.journal.is_name_reused(key);
             let step = next(&reconciliation.observed, &mut state);
+            if let Step::Finish(result) = &step {
+                let logged = fingerprint_of(&result.reports);
+                reconciliation.reporter.is_repeat = logged == state.logged;
+                let is_retried =
+                    matches!(result.outcome, Outcome::Retry | Outcome::RetryRateLimited | Outcome::Wait(_));
+                state.logged = if is_retried { logged } else { 0 };
+            }
             // A shutdown waits for a call to the driver and for its PV, but not for the reads that come before one.
             let is_before_call = state.created.is_none() && !matches!(step, Step::CreateVolume(_) | Step::Finish(_));
             let may_cancel = is_before_call && reconciliation.observed.reply.is_none();
-            let work = Box::pin(reconciliation.carry_out(step));
+            let work = Box::pin(reconciliation.carry_out(step, state.history));
             let done = if may_cancel {
                 context.term.unless_closing(work).await.unwrap_or(Ok(Some(Outcome::Idle)))
             } else {
@@ -162,6 +201,7 @@ impl Creator {
                 Err(failure) => reconciliation.observed.failure = Some(failure),
             }
         };
+        context.journal.set_standing(key, state.history.standing());
         self.states.set(key, state);
         outcome
     }
@@ -172,17 +212,34 @@ impl Creator {
         let claim = claim.filter(|claim| claim.metadata.uid == uid);
         let class = claim.as_deref().map(class_name).or(intent.map(|intent| &*intent.class));
         let name = intent.map(|intent| intent.name.clone()).or_else(|| self.settings.naming.name(uid).ok());
+        let node = claim.as_deref().and_then(selected_node).filter(|_| intent.is_some_and(|it| it.placement.is_some()));
         Cache {
+            node_segment: node.and_then(|node| context.nodes.segment_of(node).ok()),
+            namesake: None,
             class: class.and_then(|name| context.classes.get(name)),
             volume: name.and_then(|name| context.volumes.get(&name)),
             claim,
         }
     }
+
+    /// The volume of an earlier claim of this name that is about to be deleted, whether or not it has a PV yet.
+    fn namesake(&self, key: &Key) -> Option<String> {
+        let context = &self.context;
+        let (claim, uid) = split_work_key(key);
+        let name = ClaimName::of(&claim);
+        let earlier = |pv: &Key, volume: &VolumeRecord| {
+            // Without the permission, an orphan can neither expire nor be spared.
+            let is_stalled =
+                || context.held_volumes.lock().contains(pv) || (volume.is_orphan() && !context.may_patch_volumes());
+            (holds_up(volume, name, uid) && !is_stalled()).then(|| pv.to_string())
+        };
+        context.journal.deletable_namesake(key).or_else(|| context.volumes.collect(earlier).pop())
+    }
 }
 
 impl Reconciliation<'_> {
     /// Gives the outcome once the reconcile is finished.
-    async fn carry_out(&mut self, step: Step) -> Result<Option<Outcome>, Failure> {
+    async fn carry_out(&mut self, step: Step, history: History) -> Result<Option<Outcome>, Failure> {
         let Self { creator, context, key, .. } = *self;
         let (api, (claim_key, uid)) = (&context.term.api, split_work_key(key));
         match step {
@@ -207,7 +264,7 @@ impl Reconciliation<'_> {
             }
             Step::FindAliases { ids, name } => {
                 let alias = |key: &Key, volume: &VolumeRecord| {
-                    let is_alias = key.as_str() != name && volume.id.is_some_and(|id| ids.contains(&id));
+                    let is_alias = key.as_str() != name && ids.iter().any(|id| volume.names(*id));
                     is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_to_be_deleted() })
                 };
                 self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
@@ -229,17 +286,17 @@ impl Reconciliation<'_> {
             Step::ReadSecret(reference) => {
                 let secret = context
                     .term
-                    .read_secret(Some(&reference), &creator.claim_queue, self.key)
+                    .read_secret(Some(&reference), &context.claim_queue, self.key)
                     .await
                     .map_err(|error| error.to_string());
                 self.observed.secret = Some(secret.clone().map(|secret| secret.uid().into()));
                 self.secret = secret.unwrap_or_default();
             }
-            Step::Record { entry, is_trusted, warning } => {
-                if let Some(warning) = warning {
+            Step::Record { entry, is_trusted, warnings } => {
+                for warning in warnings {
                     self.reporter.report(&warning, "");
                 }
-                context.journal.set_stuck(&entry.intent.name, false);
+                context.journal.set_stuck(&entry.intent.name, history.standing() == Standing::Reported);
                 self.observed.recorded =
                     Some(context.journal.record(entry, is_trusted, self.observed.entry.as_ref()).await);
             }
@@ -277,7 +334,7 @@ impl Reconciliation<'_> {
                     |annotations: &mut Map<_, _>| annotations.remove(SELECTED_NODE).is_some_and(|it| it == node);
                 self.observed.node_update = Some(self.annotate_claim(deselect).await);
             }
-            Step::Finish(result) => return Ok(Some(self.finish(result))),
+            Step::Finish(result) => return Ok(Some(self.finish(result, history))),
         }
         Ok(None)
     }
@@ -288,7 +345,7 @@ impl Reconciliation<'_> {
         }
         let prepared = self.creator.preparer.prepare(inputs).await;
         if let Err(Failure::NoTopology(_) | Failure::NoCsiNode { .. }) = prepared {
-            self.creator.awaiting_nodes.lock().insert(self.key.clone());
+            self.creator.awaiting_nodes.lock().insert(self.key.clone(), inputs.node.clone());
         }
         let Prepared { intent, source } = prepared?;
         if let Some((source, meta)) = intent.source.as_ref().zip(source) {
@@ -326,21 +383,33 @@ impl Reconciliation<'_> {
         })
     }
 
-    fn finish(&self, ReconcileResult { outcome, entry_to_clear, reports }: ReconcileResult) -> Outcome {
+    fn finish(
+        &self,
+        ReconcileResult { outcome, entry_to_clear, reports }: ReconcileResult,
+        history: History,
+    ) -> Outcome {
         for report in &reports {
             self.reporter.report(report, &self.written_uid);
-            // A volume that cannot be reached must not hold its source, and with it a namespace, for ever.
-            if let Report::SecretUnavailable(intent, _) = report {
-                self.context.journal.set_stuck(&intent.name, true);
-                self.creator.releasers.enqueue_source_of(intent);
-            }
+        }
+        // A volume that cannot be settled must not hold its source, and with it a namespace, for ever.
+        let lacks_secret = reports.iter().any(|report| matches!(report, Report::SecretUnavailable(..)));
+        if let Some(intent) = self.reporter.intent
+            && (lacks_secret || history.standing() == Standing::Reported)
+        {
+            self.context.journal.set_stuck(&intent.name, true);
+            self.creator.releasers.enqueue_source_of(intent);
         }
         if let Some(intent) = entry_to_clear {
             self.context.journal.clear(&intent, self.observed.entry.as_ref());
             self.creator.releasers.enqueue_source_of(&intent);
+            for later in self.context.waiting(&index::claim(ClaimName::of(&intent.claim.key()))) {
+                if later != *self.key {
+                    self.context.claim_queue.enqueue(&later);
+                }
+            }
             // Another process's entry has taken the place of the one that was found.
             if self.context.journal.find(self.key).is_some() {
-                self.creator.claim_queue.enqueue(self.key);
+                self.context.claim_queue.enqueue(self.key);
             }
         }
         outcome

@@ -9,7 +9,7 @@ use outrigger_common::{
 
 use super::{
     observed::{Failure, Observed},
-    state::{State, finality},
+    state::{State, TRIES_WITHOUT_CLAIM, finality},
     step::{ReconcileResult, Report, Step},
 };
 use crate::{
@@ -38,7 +38,8 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
         return failed(Outcome::Retry).into();
     }
     if observed.node_update == Some(Ok(())) {
-        return failed(Outcome::Idle).into();
+        let result = failed(Outcome::Idle);
+        return if state.history.was_open { result } else { result.clearing(intent) }.into();
     }
     if observed.waiting_claim().is_none() {
         let history = &mut state.history;
@@ -59,6 +60,28 @@ pub fn after_call_error(observed: &Observed, state: &mut State, error: &CallErro
         return ReconcileResult::new(Outcome::Wait(pause)).reporting(Report::Failed(cause)).into();
     }
     failed(Outcome::Retry).into()
+}
+
+/// Bounds the time for which a volume that no claim waits for can hold its source, and stay unreported.
+pub fn count_try_without_claim(
+    observed: &Observed,
+    state: &mut State,
+    intent: &Arc<Intent>,
+    result: &mut ReconcileResult,
+) {
+    let tries = state.history.tries_without_claim.saturating_add(1);
+    state.history.tries_without_claim = tries;
+    // The claim's own back-off may have grown long, and its source or a new claim of its name waits meanwhile.
+    if result.outcome == Outcome::Retry && state.created.is_none() {
+        result.outcome = Outcome::Wait(observed.settings.backoff.after(tries));
+    }
+    if tries == TRIES_WITHOUT_CLAIM {
+        let message = format!(
+            "no claim needs it any longer, and {tries} tries have not settled it; any source is freed and the tries go \
+             on; if they never succeed and the volume exists, delete it by hand"
+        );
+        result.reports.push(Report::VolumeMayBeLeaked(intent.clone(), message));
+    }
 }
 
 /// A final error does not show that an earlier open call made nothing, so the volume's name goes to a person.

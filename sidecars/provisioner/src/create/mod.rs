@@ -3,15 +3,18 @@
 //! [`next`] holds every decision and does no I/O. The executor carries out each [`Step`], notes the answer in
 //! [`Observed`], and asks again.
 
+mod build;
 mod class_reader;
 mod conclude;
 mod executor;
 mod failure;
+mod namesakes;
 mod next;
 mod node_election;
 mod observed;
 mod prepare;
 mod report;
+mod resume;
 mod state;
 mod step;
 #[cfg(test)]
@@ -21,6 +24,7 @@ mod trust;
 pub use self::executor::Creator;
 #[cfg(test)]
 pub use self::{
+    namesakes::holds_up,
     next::next,
     observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
     state::{Attempt, Created, State},

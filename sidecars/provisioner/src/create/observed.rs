@@ -12,11 +12,11 @@ use tokio::time::Instant;
 
 use super::state::Created;
 use crate::{
-    intent::{Intent, Naming},
+    intent::{Intent, Naming, topology::Segment},
     journal::{EntryView, Recorded},
     nodes::SyncedNodes,
     options::NodeElection,
-    records::{Alias, VolumeRecord},
+    records::{Alias, VolumeRecord, scheduled_node},
     scope::Scope,
 };
 
@@ -39,6 +39,8 @@ pub struct Observed<'a> {
     /// The journal entry, as it stood when the reconcile began.
     pub entry: Option<EntryView>,
     pub cache: Cache,
+    /// Whether another claim or a PV has used the claim's name since the entry was made. It is current at each step.
+    pub is_name_reused: bool,
 
     pub live: Option<Live>,
     /// The PV of the volume's name, from the API server.
@@ -71,6 +73,10 @@ pub struct Cache {
     pub class: Option<Arc<StorageClass>>,
     /// The PV of the volume's name.
     pub volume: Option<VolumeRecord>,
+    /// The topology of the claim's selected node, if the entry has a placement to compare it with.
+    pub node_segment: Option<Segment>,
+    /// The volume of an earlier claim of the same name that is about to be deleted.
+    pub namesake: Option<String>,
 }
 
 /// The claim and its StorageClass, as the API server has them.
@@ -87,7 +93,7 @@ pub enum ClaimState {
     /// It has been deleted, and no claim has its name.
     Deleted,
     /// It has been deleted, and a new claim has its name.
-    Replaced,
+    Replaced(Arc<PersistentVolumeClaim>),
 }
 
 impl ClaimState {
@@ -95,7 +101,7 @@ impl ClaimState {
     pub fn of(found: Option<PersistentVolumeClaim>, uid: &str) -> Self {
         match found {
             None => Self::Deleted,
-            Some(claim) if claim.metadata.uid != uid => Self::Replaced,
+            Some(claim) if claim.metadata.uid != uid => Self::Replaced(claim.into()),
             Some(claim) if claim.spec.volume_name.is_empty() => Self::Unbound(claim.into()),
             Some(_) => Self::Bound,
         }
@@ -139,6 +145,7 @@ impl<'a> Observed<'a> {
             jitter,
             entry,
             cache,
+            is_name_reused: false,
             live: None,
             existing_pv: None,
             aliases: None,
@@ -179,6 +186,12 @@ impl<'a> Observed<'a> {
     /// The claim, if it waits for this provisioner.
     pub fn waiting_claim(&self) -> Option<&Arc<PersistentVolumeClaim>> {
         self.unbound_claim().filter(|claim| self.settings.scope.is_waiting(claim))
+    }
+
+    /// Whether the claim waits for this provisioner, but first for the scheduler to select a node.
+    pub fn awaits_node(&self) -> bool {
+        let is_chosen_later = self.class().is_some_and(|class| class.waits_for_consumer());
+        is_chosen_later && self.waiting_claim().is_some_and(|claim| scheduled_node(claim).is_none())
     }
 
     pub fn class(&self) -> Option<&Arc<StorageClass>> {

@@ -110,12 +110,13 @@ impl Preparer {
             single_node_multi_writer: self.context.capabilities.can(ControllerRpc::SingleNodeMultiWriter),
             parameters: resolved.parameters()?,
             extra_metadata: settings.extra_metadata,
-            claim_metadata: ClaimMetadata::select(meta, &settings.claim_labels, &settings.claim_annotations)?,
+            claim_metadata: ClaimMetadata::select(meta, &settings.claim_labels, &settings.claim_annotations),
             secrets: resolved.secrets(&Names { volume: name, claim: &meta.key(), annotations: &meta.annotations })?,
             attributes_class,
             ..Intent::default()
         };
         intent.usage.capabilities(intent.single_node_multi_writer)?;
+        intent.claim_metadata.check_size(&intent.all_parameters())?;
         let mut source = None;
         if let Some((named, kind)) = named.zip(source_kind) {
             let target = self.target(claim, &intent, &resolved.class.provisioner, inputs.has_begun);
@@ -128,6 +129,7 @@ impl Preparer {
         }
         // No await may follow this. If it fails, the claim must be waiting for a Node's change before one can arrive.
         intent.placement = self.placement(inputs, &resolved)?;
+        intent.node = inputs.node.clone().filter(|_| intent.placement.is_some());
         Ok(Prepared { intent, source })
     }
 

@@ -5,6 +5,7 @@ use outrigger_common::{
     cluster::{
         Object, ResourceVersion,
         events::{ObjectReference, Severity},
+        fingerprint,
     },
     storage::{PersistentVolume, PersistentVolumeClaim},
 };
@@ -12,6 +13,21 @@ use tokio::time::Instant;
 
 use super::{state::Created, step::Report};
 use crate::{context::Context, intent::Intent, records::class_name};
+
+/// Tells the warnings of one reconcile from those of another.
+pub fn fingerprint_of(reports: &[Report]) -> u64 {
+    let mut causes = Vec::new();
+    for report in reports {
+        if let Report::Failed(cause)
+        | Report::NotSaved(cause)
+        | Report::VolumeMayBeLeaked(_, cause)
+        | Report::SecretUnavailable(_, cause) = report
+        {
+            causes.push(cause);
+        }
+    }
+    fingerprint(causes)
+}
 
 /// Reports on one reconcile.
 pub struct Reporter<'a> {
@@ -21,6 +37,8 @@ pub struct Reporter<'a> {
     /// The intent of the journal entry that the reconcile found.
     pub intent: Option<&'a Intent>,
     pub started: Instant,
+    /// The last reconcile gave the same warnings, so they go only into Events, which count their repeats.
+    pub is_repeat: bool,
 }
 
 impl Reporter<'_> {
@@ -55,6 +73,23 @@ impl Reporter<'_> {
             Report::VolumeMayBeLeaked(intent, message) | Report::SecretUnavailable(intent, message) => {
                 self.on_volume(intent, &intent.name, "", message);
             }
+            Report::UnclearAnswers(intent) => tracing::warn!(
+                volume = intent.name,
+                claim = %intent.claim.key(),
+                "No longer asking for this volume; the driver's errors do not show whether it made one"
+            ),
+            Report::AwaitingNamesake(volume) => {
+                let message = format!("Waiting until the volume {volume} of an earlier claim of this name is deleted");
+                self.on_claim(Severity::Normal, "Provisioning", &message);
+            }
+            Report::NamesakeRemains(volume) => tracing::warn!(
+                volume,
+                "No longer waiting for the delete of this volume of an earlier claim of the same name"
+            ),
+            Report::Discarded(created) => {
+                tracing::info!(volume = created.intent.name, "Deleted the volume of a claim that was replaced");
+                self.context.refresh_capacity(&created.intent.class, created.volume.spec.affinity());
+            }
             Report::Orphaned(created, name) => {
                 let message = format!(
                     "no claim wants it, so it is kept as the orphan PV {name} with the policy Retain; to delete the \
@@ -76,7 +111,9 @@ impl Reporter<'_> {
     }
 
     fn warn(&self, cause: &str) {
-        tracing::warn!(err = cause, "Cannot provision");
+        if !self.is_repeat {
+            tracing::warn!(err = cause, "Cannot provision");
+        }
         if let Some(claim) = self.claim {
             let message = format!("cannot provision a volume of the StorageClass {:?}: {cause}", class_name(claim));
             self.on_claim(Severity::Warning, "ProvisioningFailed", &message);
@@ -92,7 +129,9 @@ impl Reporter<'_> {
     /// The claim may be gone, so the Event is on the PV, which need not exist.
     fn on_volume(&self, intent: &Intent, pv: &str, uid: &str, message: &str) {
         let claim = intent.claim.key();
-        tracing::warn!(volume = intent.name, %claim, err = message, "An unfinished volume needs attention");
+        if !self.is_repeat {
+            tracing::warn!(volume = intent.name, %claim, err = message, "An unfinished volume needs attention");
+        }
         let (kind, version) = (PersistentVolume::KIND, ResourceVersion::default());
         let object = ObjectReference { kind, key: pv.into(), uid: uid.into(), version };
         let message = format!("Volume {} of the claim {claim}: {message}", intent.name);

@@ -10,7 +10,15 @@ use outrigger_common::{
 use outrigger_proto::csi::CreateVolumeResponse;
 use tokio::time::Instant;
 
-use crate::intent::{Intent, ProvisionerIdentity, PvOverrides, Rejection};
+use crate::{
+    intent::{Intent, ProvisionerIdentity, PvOverrides, Rejection},
+    journal::Standing,
+};
+
+/// How often an open call is repeated after its claim has gone, before its source is freed and a person is told.
+pub const TRIES_WITHOUT_CLAIM: u32 = 20;
+/// The final errors after which a volume may exist.
+const UNCLEAR: [Code; 4] = [Code::INTERNAL, Code::UNKNOWN, Code::DATA_LOSS, Code::ALREADY_EXISTS];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -24,6 +32,10 @@ pub struct State {
     /// With `--node-deployment`, when this node next tries to take the claim.
     pub election_turn: Option<Instant>,
     pub election_turns_taken: u32,
+    /// Until when the first call waits for the volume of an earlier claim of the same name to be deleted.
+    pub namesake_deadline: Option<Instant>,
+    /// The fingerprint of the last warnings in the log, which are not repeated there.
+    pub logged: u64,
     /// The last reported reason why the PV cannot be written.
     pub save_error: Option<String>,
 }
@@ -36,18 +48,32 @@ pub struct History {
     pub is_open: bool,
     /// Some call has been open.
     pub was_open: bool,
-    /// Some call had a final error.
-    pub had_final_error: bool,
+    /// Some call had a final error that does not say whether a volume was made.
+    pub was_unclear: bool,
+    /// Upstream, in our place, would go on with this volume after the claim's deletion. It remembers a call that it
+    /// made for a waiting claim, until a final answer or until the claim stops waiting for another reason.
+    pub is_in_progress: bool,
+    /// The last call began while the StorageClass that its request was built from still existed.
+    pub had_its_class: bool,
     /// Another process may have called the driver or written a PV, or a write of ours may have succeeded unseen.
     pub has_unseen_activity: bool,
     /// The calls that followed a final error after the claim had gone.
     pub last_tries: u32,
+    /// The reconciles that have failed since the claim has gone.
+    pub tries_without_claim: u32,
 }
 
 impl History {
     /// An entry that another process wrote counts as open.
     pub fn assume_open_call(&mut self) {
-        (self.is_open, self.was_open, self.has_unseen_activity) = (true, true, true);
+        self.is_open = true;
+        self.was_open = true;
+        self.note_unseen_activity();
+    }
+
+    pub fn note_unseen_activity(&mut self) {
+        self.has_unseen_activity = true;
+        self.is_in_progress = false;
     }
 
     /// Notes how a call ended. `None` is a success.
@@ -55,7 +81,18 @@ impl History {
         self.calls = self.calls.saturating_add(1);
         self.is_open = error.is_none_or(|error| finality(error) == Finality::Open);
         self.was_open |= self.is_open;
-        self.had_final_error |= !self.is_open;
+        self.is_in_progress &= self.is_open;
+        self.was_unclear |= error.is_some_and(|error| UNCLEAR.contains(&error.code));
+    }
+
+    pub fn standing(self) -> Standing {
+        if self.tries_without_claim >= TRIES_WITHOUT_CLAIM {
+            Standing::Reported
+        } else if self.was_open {
+            Standing::Open
+        } else {
+            Standing::Refused
+        }
     }
 
     /// Whether nobody has called the driver for this entry yet.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use outrigger_common::{
     cluster::{queue::Outcome, secrets::SecretRef},
+    migration::VolumeIdentity,
     storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
 };
 
@@ -11,7 +12,7 @@ use super::{
     observed::PvForm,
     state::{Attempt, Created},
 };
-use crate::{intent::Intent, journal::Entry, records::HandleHash};
+use crate::{intent::Intent, journal::Entry};
 
 /// Each step but `Finish` fills one field of [`Observed`](super::observed::Observed), or else its `failure`.
 #[derive(Debug)]
@@ -22,7 +23,7 @@ pub enum Step {
     ReadPv(String),
     /// Syncs the PVs, and finds those, other than `name`, that have one of these handles.
     FindAliases {
-        ids: Vec<HandleHash>,
+        ids: Vec<VolumeIdentity>,
         name: String,
     },
     SyncNodes,
@@ -33,15 +34,15 @@ pub enum Step {
     /// Builds the intent from the claim and the objects that it names, and protects its source.
     Prepare(IntentInputs),
     ReadSecret(SecretRef),
-    /// Stores the journal entry, and gives the warning that goes with replacing the old one.
+    /// Stores the journal entry, after the warnings that go with it.
     Record {
         entry: Entry,
         is_trusted: bool,
-        warning: Option<Report>,
+        warnings: Vec<Report>,
     },
     CreateVolume(Box<Attempt>),
     WritePv(PvForm, Box<PersistentVolume>),
-    /// Deletes a volume that cannot serve its claim, as upstream does.
+    /// Deletes a volume that upstream would delete too, and that is to get no PV.
     DeleteVolume(Arc<Created>),
     /// Makes this node the claim's selected node, unless another has won.
     SelectNode(String),
@@ -106,6 +107,14 @@ pub enum Report {
     VolumeMayBeLeaked(Arc<Intent>, String),
     /// The same, and its entry stays, because its Secret is out of reach.
     SecretUnavailable(Arc<Intent>, String),
+    /// The driver gave only final answers, but not all of them show that it made nothing.
+    UnclearAnswers(Arc<Intent>),
+    /// The first call waits until this volume of an earlier claim of the same name is deleted.
+    AwaitingNamesake(String),
+    /// That volume is still there, and the call is made all the same.
+    NamesakeRemains(String),
+    /// The volume of a deleted claim was deleted, so that a new claim of its name can go ahead.
+    Discarded(Arc<Created>),
     /// An orphan PV of this name has been written.
     Orphaned(Arc<Created>, String),
 }

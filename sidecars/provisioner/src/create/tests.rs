@@ -6,8 +6,8 @@ use crate::simulation::script::{
     Fate::{Fails, IsInvalid, IsTooSmall, LosesReply, MakesItAndFails, NeverArrives, Succeeds},
     Move::{
         self, BindToAnotherPv, Call, Class, ClassOfAnotherDriver, ClassWithSecret, DeleteClaim, DeleteClass, Import,
-        Kubernetes, NameAnotherSecret, OwnPv, Reconcile, RemovePvs, Restart, ReuseName, SelectAnotherNode,
-        StallWatches,
+        Kubernetes, NameAnotherSecret, OwnPv, Reconcile, ReconcileLater, RemovePvs, Restart, ReuseName,
+        SelectAnotherNode, StallWatches, Wait,
     },
     play,
 };
@@ -19,6 +19,8 @@ const SUCCESS: Move = Reconcile(Succeeds);
 const PROVISIONED: &str = r#"Finish Done("provision") ["Provisioned"], clearing the entry"#;
 const ORPHANED: &str = r#"Finish Idle ["Orphaned"], clearing the entry"#;
 const DROPPED: &str = "Finish Idle [], clearing the entry";
+const NAMED: &str = r#"Finish Idle ["UnclearAnswers"], clearing the entry"#;
+const RETRY_SOON: &str = r#"Finish Wait(1s) ["Failed"]"#;
 const RETRY: &str = r#"Finish Retry ["Failed"]"#;
 
 /// Each row has a history, and the steps of its last reconcile apart from reads and journal writes.
@@ -49,9 +51,9 @@ fn an_open_call_is_repeated_unless_the_claim_waits_and_its_class_is_replaced() {
         (&[OPEN, OPEN], repeated),
         (&[Reconcile(NeverArrives), OPEN], repeated),
         (&[OPEN, DeleteClass, OPEN], repeated),
-        (&[OPEN, DeleteClaim, OPEN], repeated),
-        (&[OPEN, BindToAnotherPv, OPEN], repeated),
-        (&[OPEN, DeleteClaim, Class(Delete, "y"), OPEN], repeated),
+        (&[OPEN, DeleteClaim, OPEN], &["CreateVolume", RETRY_SOON]),
+        (&[OPEN, BindToAnotherPv, OPEN], &["CreateVolume", RETRY_SOON]),
+        (&[OPEN, DeleteClaim, Class(Delete, "y"), OPEN], &["CreateVolume", RETRY_SOON]),
         (&[OPEN, Class(Delete, "y"), OPEN], &["Prepare", "CreateVolume", RETRY]),
     ]);
 }
@@ -73,11 +75,11 @@ fn after_only_final_answers_the_request_is_built_afresh_or_dropped_with_no_call(
     assert_eq!(play(&[FINAL, FINAL]), ["Prepare", "Record", "CreateVolume", RETRY]);
     check(&[
         (&[FINAL, SUCCESS], &["Prepare", "CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
-        (&[FINAL, DeleteClaim, SUCCESS], &[DROPPED]),
-        (&[FINAL, ReuseName, SUCCESS], &[DROPPED]),
-        (&[FINAL, BindToAnotherPv, SUCCESS], &[DROPPED]),
+        (&[FINAL, DeleteClaim, SUCCESS], &[NAMED]),
+        (&[FINAL, ReuseName, SUCCESS], &[NAMED]),
+        (&[FINAL, BindToAnotherPv, SUCCESS], &[NAMED]),
         (&[Reconcile(IsInvalid), DeleteClaim, SUCCESS], &[DROPPED]),
-        (&[Call(Fails), DeleteClaim, SUCCESS], &[r#"Finish Idle ["Failed"], clearing the entry"#]),
+        (&[Call(Fails), DeleteClaim, SUCCESS], &[r#"Finish Idle ["Failed", "UnclearAnswers"], clearing the entry"#]),
     ]);
 }
 
@@ -108,7 +110,7 @@ fn a_final_answer_after_an_open_call_gets_three_more_tries_once_the_claim_is_gon
 fn another_processs_entry_counts_as_open() {
     check(&[
         (&[FINAL, Restart, SUCCESS], &["CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
-        (&[FINAL, Restart, DeleteClaim, OPEN], &["CreateVolume", RETRY]),
+        (&[FINAL, Restart, DeleteClaim, OPEN], &["CreateVolume", RETRY_SOON]),
     ]);
 }
 
@@ -130,6 +132,10 @@ fn a_waiting_claim_gets_the_usual_pv_and_retain_wins() {
 fn a_deleted_claim_gets_its_classs_policy_where_upstream_would_have_finished() {
     check(&[
         (&[Call(Succeeds), DeleteClaim, SUCCESS], &["WritePv Usual V Delete", PROVISIONED]),
+        (&[FINAL, Call(Succeeds), DeleteClaim, DeleteClass, SUCCESS], &["WritePv Usual V Delete", PROVISIONED]),
+        (&[OPEN, Restart, Call(Succeeds), DeleteClaim, SUCCESS], &["WritePv Usual V Delete", PROVISIONED]),
+        (&[OPEN, Restart, OPEN, DeleteClaim, SUCCESS], &["CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
+        (&[FINAL, OPEN, DeleteClaim, SUCCESS], &["CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
         (&[OPEN, DeleteClaim, SUCCESS], &["CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
         (&[OPEN, DeleteClaim, Class(Delete, "x"), SUCCESS], &["CreateVolume", "WritePv Usual V Delete", PROVISIONED]),
         (&[OPEN, DeleteClaim, Class(Retain, "x"), SUCCESS], &["CreateVolume", "WritePv Usual V Retain", PROVISIONED]),
@@ -162,25 +168,23 @@ fn any_other_volume_becomes_an_orphan() {
     let orphaned: &[_] = &["CreateVolume", "WritePv Orphan V Retain", ORPHANED];
     check(&[
         (&[OPEN, Restart, DeleteClaim, SUCCESS], orphaned),
-        (&[OPEN, Restart, OPEN, DeleteClaim, SUCCESS], orphaned),
         (&[OPEN, OwnPv(Retain, "x"), Kubernetes, DeleteClaim, RemovePvs, Restart, SUCCESS], orphaned),
-        (&[OPEN, OwnPv(Retain, "x"), DeleteClaim, StallWatches, RemovePvs, SUCCESS], orphaned),
+        (
+            &[OPEN, OwnPv(Retain, "x"), DeleteClaim, StallWatches, RemovePvs, SUCCESS],
+            &["CreateVolume", "WritePv Orphan V Retain for good", ORPHANED],
+        ),
         (&[OPEN, FINAL, DeleteClaim, SUCCESS], orphaned),
-        (&[FINAL, OPEN, DeleteClaim, SUCCESS], orphaned),
-        (&[OPEN, ReuseName, SUCCESS], orphaned),
-        (&[OPEN, StallWatches, ReuseName, SUCCESS], orphaned),
         (&[OPEN, BindToAnotherPv, SUCCESS], orphaned),
         (&[OPEN, DeleteClaim, DeleteClass, SUCCESS], orphaned),
         // Upstream forgets a claim that is bound, and would ask a replaced class's server for another volume.
         (&[OPEN, BindToAnotherPv, OPEN, DeleteClaim, SUCCESS], orphaned),
         (&[OPEN, DeleteClaim, Class(Delete, "y"), SUCCESS], orphaned),
-        (&[OPEN, ReuseName, OPEN, DeleteClaim, SUCCESS], orphaned),
     ]);
 }
 
 #[test]
 fn the_loser_of_a_race_for_the_pvs_name_writes_an_orphan_of_another_name() {
-    let steps = ["WritePv Usual V Delete", "WritePv Orphan V-orphan Retain", ORPHANED];
+    let steps = ["WritePv Usual V Delete", "WritePv Orphan V-orphan Retain for good", ORPHANED];
     check(&[(&[Call(Succeeds), OwnPv(Delete, "y"), SUCCESS], &steps)]);
 }
 
@@ -193,15 +197,15 @@ fn a_volume_that_is_too_small_is_deleted_only_where_upstream_would_delete_it() {
         (&[Reconcile(NeverArrives), DeleteClaim, small], &["CreateVolume", "DeleteVolume", discarded]),
         (&[Call(IsTooSmall), Import(Retain), SUCCESS], &[discarded]),
         (&[Call(IsTooSmall), Restart, DeleteClaim, SUCCESS], &["CreateVolume", "WritePv Orphan V Retain", ORPHANED]),
-        (&[Call(IsTooSmall), ReuseName, SUCCESS], &["WritePv Orphan V Retain", ORPHANED]),
+        (&[Call(IsTooSmall), ReuseName, SUCCESS], &["DeleteVolume", discarded]),
     ]);
 }
 
 #[test]
-fn a_class_that_is_missing_after_several_calls_gives_retain() {
+fn a_class_that_was_missing_when_the_call_began_gives_retain() {
     check(&[
         (&[OPEN, DeleteClass, SUCCESS], &["CreateVolume", "WritePv Usual V Retain", PROVISIONED]),
-        (&[FINAL, Call(Succeeds), DeleteClass, SUCCESS], &["WritePv Usual V Retain", PROVISIONED]),
+        (&[FINAL, Call(Succeeds), DeleteClass, SUCCESS], &["WritePv Usual V Delete", PROVISIONED]),
         (&[Call(Succeeds), DeleteClass, SUCCESS], &["WritePv Usual V Delete", PROVISIONED]),
     ]);
 }
@@ -218,7 +222,7 @@ fn a_claim_that_moved_to_another_node_leaves_an_orphan_and_the_pvs_name_free() {
             &[OPEN, SelectAnotherNode, OPEN, DeleteClaim, SUCCESS],
             &["CreateVolume", "WritePv Orphan V Retain", ORPHANED],
         ),
-        (&[FINAL, SelectAnotherNode, SUCCESS], &[DROPPED]),
+        (&[FINAL, SelectAnotherNode, SUCCESS], &[NAMED]),
     ]);
 }
 
@@ -256,4 +260,43 @@ fn another_processs_parameters_count_only_if_a_class_of_this_driver_confirms_the
 fn a_class_of_another_driver_gives_a_deleted_claims_volume_no_policy() {
     let orphaned = ["CreateVolume", "WritePv Orphan V Retain", ORPHANED];
     check(&[(&[OPEN, DeleteClaim, ClassOfAnotherDriver, SUCCESS], &orphaned)]);
+}
+
+#[test]
+fn a_later_claim_of_the_same_name_waits_until_the_earlier_volume_is_deleted() {
+    let discarded: &[_] = &["CreateVolume", "DeleteVolume", r#"Finish Idle ["Discarded"], clearing the entry"#];
+    let waits: &[_] = &[r#"Finish InProgress(30s) ["AwaitingNamesake"]"#];
+    let goes_ahead: &[_] = &["Prepare", "CreateVolume", "WritePv Usual pvc-999 Delete", PROVISIONED];
+    check(&[
+        (&[OPEN, ReuseName, ReconcileLater], waits),
+        (&[SUCCESS, Kubernetes, ReuseName, ReconcileLater], waits),
+        (&[OPEN, ReuseName, ReconcileLater, SUCCESS], discarded),
+        (&[OPEN, StallWatches, ReuseName, SUCCESS], discarded),
+        (&[OPEN, ReuseName, ReconcileLater, SUCCESS, ReconcileLater], goes_ahead),
+        (
+            &[Class(Retain, "x"), OPEN, ReuseName, ReconcileLater],
+            &["Prepare", "CreateVolume", "WritePv Usual pvc-999 Retain", PROVISIONED],
+        ),
+        (&[Class(Retain, "x"), OPEN, ReuseName, SUCCESS], &["CreateVolume", "WritePv Usual V Retain", PROVISIONED]),
+    ]);
+}
+
+#[test]
+fn once_the_later_claim_has_had_a_call_the_earlier_volume_is_an_orphan_for_good() {
+    let overtaken = [OPEN, ReuseName, ReconcileLater, Wait, ReconcileLater];
+    let kept: &[_] = &["CreateVolume", "WritePv Orphan V Retain for good", ORPHANED];
+    check(&[
+        (&overtaken, &["Prepare", "CreateVolume", "WritePv Usual pvc-999 Delete", PROVISIONED]),
+        (&[&overtaken[..], &[SUCCESS]].concat(), kept),
+        (&[&overtaken[..], &[DeleteClaim, RemovePvs, SUCCESS]].concat(), kept),
+        (&[&overtaken[..], &[DeleteClaim, RemovePvs, Restart, SUCCESS]].concat(), kept),
+        (&[OPEN, Restart, ReuseName, SUCCESS], kept),
+    ]);
+}
+
+#[test]
+fn the_twentieth_try_without_a_claim_brings_one_warning_and_the_entry_stays() {
+    let ending = |tries| play(&[vec![OPEN, DeleteClaim], vec![OPEN; tries]].concat()).pop().unwrap();
+    let quiet = r#"Finish Wait(8s) ["Failed"]"#;
+    assert_eq!([19, 20, 21].map(ending), [quiet, r#"Finish Wait(8s) ["Failed", "VolumeMayBeLeaked"]"#, quiet]);
 }

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use outrigger_common::{
     cluster::{Interner, Key},
+    migration::VolumeIdentity,
     storage::{PersistentVolume, VolumeAttachment},
 };
 
-use crate::{records::HandleHash, scope::Scope};
+use crate::{records::index, scope::Scope};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attachment {
-    /// The name of its PV or, for a pod's inline volume, the [`HandleHash::index_key`].
+    /// The name of its PV or, for a pod's inline volume, the [`index::volume`].
     pub volume: Key,
     pub node: Arc<Key>,
     pub is_deleting: bool,
@@ -26,8 +27,8 @@ impl Attachment {
         let volume = match (spec.source.persistent_volume_name, spec.source.inline_volume_spec) {
             (Some(name), _) => name.as_str().into(),
             (None, Some(inline)) if scope.is_our_name(&spec.attacher) => {
-                HandleHash::of(scope.plugin, PersistentVolume { spec: *inline, ..PersistentVolume::default() })?
-                    .index_key()
+                let volume = PersistentVolume { spec: *inline, ..PersistentVolume::default() };
+                index::volume(VolumeIdentity::of(scope.plugin, volume)?)
             }
             (None, _) => return None,
         };

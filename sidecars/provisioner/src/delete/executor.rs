@@ -1,6 +1,7 @@
 //! Carries out the steps that [`next`] decides on.
 
 use std::{
+    collections::HashSet,
     sync::{
         Arc, Once,
         atomic::{AtomicI32, Ordering},
@@ -10,36 +11,37 @@ use std::{
 
 use anyhow::Context as _;
 use jiff::Timestamp;
-use metrics::{counter, gauge, histogram};
+use metrics::gauge;
 use outrigger_common::{
     cluster::{
         Interner, Key, Object,
-        api::{Encoded, Patch, Selector, Subresource},
-        events::ObjectReference,
+        api::{ApiError, Encoded, Patch, Selector, Subresource},
         finalizers,
         queue::{Outcome, PerKey, Queue},
         secrets::Secret,
         store::{Change, Store},
     },
     driver::ControllerRpc,
-    migration::{self, Resolved},
+    migration::{self, Resolved, VolumeIdentity},
     storage::{PersistentVolume, PersistentVolumeClaim},
     text,
 };
 use outrigger_proto::csi::DeleteVolumeRequest;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
     attachments::Attachment,
     next::{Done, Observed, Report, State, Step, is_same_request, next},
+    report::report,
     secret,
 };
 use crate::{
     context::Context,
     options::Options,
     orphan::{Orphan, no_expiry_patch},
-    records::{Alias, FINALIZER, HandleHash, PvAction, VolumeRecord},
+    records::{Alias, FINALIZER, PvAction, VolumeRecord, index},
 };
 
 pub struct Deleter {
@@ -50,7 +52,9 @@ pub struct Deleter {
     /// Only deletes need the VolumeAttachments, and their list would slow the first claims.
     watch_attachments: Once,
     states: PerKey<State>,
-    /// This term's share of the gauge.
+    /// The orphans that were seen in use, and whose expiry is not turned off yet. The other object may be gone by now.
+    orphans_in_use: Mutex<HashSet<Key>>,
+    /// How many orphans this term has added to the gauge, which outlives it.
     orphans: AtomicI32,
 }
 
@@ -71,6 +75,7 @@ impl Deleter {
             attachments: attachments.into(),
             watch_attachments: Once::new(),
             states: PerKey::default(),
+            orphans_in_use: Mutex::default(),
             orphans: AtomicI32::new(0),
         }
     }
@@ -92,13 +97,49 @@ impl Deleter {
             _ => self.queue.enqueue_now(key),
         }
         for id in [old, new].into_iter().filter_map(|record| record.as_ref()?.id) {
-            self.enqueue_dependents(&id.index_key(), key);
+            self.enqueue_dependents(&index::volume(id), key);
+        }
+        if let Some(new) = new {
+            for index_key in new.id.map(index::volume).into_iter().chain([index::claim(new.claim_name)]) {
+                self.spare_orphans(&index_key, Some((key, new)));
+            }
+        }
+        if !matches!(new_action, Some(PvAction::Orphan(orphan)) if orphan.deletable_since.is_some()) {
+            self.orphans_in_use.lock().remove(key);
         }
         let [was_orphan, is_orphan] = [old, new].map(|it| i32::from(it.as_ref().is_some_and(VolumeRecord::is_orphan)));
         if was_orphan != is_orphan {
             self.orphans.fetch_add(is_orphan - was_orphan, Ordering::Relaxed);
             gauge!("csi_sidecar_orphan_volumes").increment(is_orphan - was_orphan);
         }
+    }
+
+    /// Ends the expiry of the orphans under `index_key`, because a claim, or else the PV `user`, may use their data.
+    pub fn spare_orphans(&self, index_key: &Key, user: Option<(&Key, &VolumeRecord)>) {
+        let volumes = &self.context.volumes;
+        for name in volumes.lookup(index_key) {
+            let Some(orphan) = volumes.get(name.as_str()).filter(|it| it.is_orphan() && it.is_deletable) else {
+                continue;
+            };
+            if user.is_none_or(|(key, user)| *key != name && user.may_share_data(&orphan)) {
+                self.queue.enqueue(&name);
+                self.orphans_in_use.lock().insert(name);
+            }
+        }
+    }
+
+    /// Whether a cached PV or claim may use the orphan's data, or one that has gone since did.
+    fn is_orphan_in_use(&self, key: &Key, record: &VolumeRecord) -> bool {
+        let Context { claims, volumes, .. } = &*self.context;
+        let Some(PvAction::Orphan(orphan)) = record.action.as_deref().filter(|_| record.is_deletable) else {
+            return false;
+        };
+        let sharers = volumes.collect(|name, other| (name != key && other.may_share_data(record)).then_some(()));
+        let mut in_use = self.orphans_in_use.lock();
+        if !sharers.is_empty() || claims.get(orphan.claim.as_str()).is_some() {
+            in_use.insert(key.clone());
+        }
+        in_use.contains(key)
     }
 
     fn attachment_changed(&self, change: &Change<Attachment>) {
@@ -110,7 +151,7 @@ impl Deleter {
         if record.as_ref().is_some_and(VolumeRecord::is_to_be_deleted) {
             self.queue.enqueue(volume);
         }
-        let index_key = record.and_then(|record| record.id).map_or_else(|| volume.clone(), HandleHash::index_key);
+        let index_key = record.and_then(|record| record.id).map_or_else(|| volume.clone(), index::volume);
         self.enqueue_dependents(&index_key, volume);
     }
 
@@ -130,18 +171,22 @@ impl Deleter {
             delete_orphans_after: self.delete_orphans_after,
             may_patch: context.may_patch_volumes(),
             driver_attaches: context.capabilities.can(ControllerRpc::PublishUnpublishVolume),
-            has_cached_alias: record
-                .as_ref()
-                .is_some_and(|it| it.is_orphan() && !aliases(&context.volumes, &key, id).is_empty()),
-            action: record.and_then(|record| record.action),
+            is_gone: record.is_none(),
+            action: record.as_ref().and_then(|record| record.action.clone()),
             ..Observed::default()
         };
         let mut secret = Secret::default();
         let outcome = loop {
+            observed.is_in_use = record.as_ref().is_some_and(|record| self.is_orphan_in_use(&key, record));
             let update = match next(&observed, &mut state) {
-                Step::Finish(outcome, report) => {
-                    if let Some(report) = report {
-                        self.report(&observed, report, started);
+                Step::Finish(outcome, ending) => {
+                    self.set_held(
+                        &key,
+                        record.as_ref(),
+                        matches!(ending, Some(Report::Held(_) | Report::Detaching(_))),
+                    );
+                    if let Some(ending) = ending {
+                        report(&context.term.events, observed.action.as_deref(), &mut state, ending, started);
                     }
                     break outcome;
                 }
@@ -162,11 +207,21 @@ impl Deleter {
         outcome
     }
 
+    fn set_held(&self, key: &Key, record: Option<&VolumeRecord>, is_held: bool) {
+        let held = &self.context.held_volumes;
+        if let Some(record) = record.filter(|_| is_held) {
+            held.lock().insert(key.clone());
+            self.context.wake_claim(record.claim_name);
+        } else {
+            held.lock().remove(key);
+        }
+    }
+
     async fn carry_out(
         self: &Arc<Self>,
         step: Step<'_>,
         key: &Key,
-        id: Option<HandleHash>,
+        id: Option<VolumeIdentity>,
         secret: &mut Secret,
     ) -> anyhow::Result<Update> {
         let (context, api) = (&*self.context, &self.context.term.api);
@@ -182,8 +237,8 @@ impl Deleter {
                 return Ok(Box::new(|observed| observed.live_action = Some(action)));
             }
             Step::ReadClaim(claim) => {
-                let exists = api.get_raw(PersistentVolumeClaim::KIND, claim).await?.is_some();
-                return Ok(Box::new(move |observed| observed.claim_exists = Some(exists)));
+                let claim = api.get::<PersistentVolumeClaim>(&claim).await.context("cannot read the claim")?;
+                return Ok(Box::new(|observed| observed.claim = Some(claim)));
             }
             Step::DeleteVolume(volume) => {
                 let Resolved { csi, origin, .. } = migration::resolve(volume.clone())?;
@@ -202,7 +257,12 @@ impl Deleter {
                 Done::DeletedPv
             }
             Step::AddFinalizer { uid, finalizers } => {
-                self.patch(key, &finalizers::add(PersistentVolume::KIND, uid, finalizers, FINALIZER)).await?
+                let is_released = context.volumes.get(key.as_str()).is_some_and(|record| record.is_to_be_deleted());
+                match self.patch(key, &finalizers::add(PersistentVolume::KIND, uid, finalizers, FINALIZER)).await {
+                    // Upstream deletes a released PV's volume without the finalizer, so a refusal must not stop that.
+                    Err(error) if is_released && (error.is_forbidden() || error.is_invalid()) => Done::RefusedFinalizer,
+                    done => done?,
+                }
             }
             Step::RemoveFinalizer { uid } => {
                 self.patch(key, &Patch::Strategic(finalizers::remove_strategic(uid, FINALIZER))).await?
@@ -213,6 +273,16 @@ impl Deleter {
                     _ => None,
                 };
                 context.volumes.patch_with_retry(api, key, Subresource::None, remove).await?;
+                Done::Patched
+            }
+            Step::RemoveFinalizerIfUnreleased => {
+                let remove = |record: &VolumeRecord| match record.action.as_deref()? {
+                    PvAction::Unreleased(volume) => Some(finalizers::remove_strategic(&volume.metadata.uid, FINALIZER)),
+                    _ => None,
+                };
+                if !context.volumes.patch_with_retry(api, key, Subresource::None, remove).await? {
+                    return Ok(Box::new(|observed| observed.action = None));
+                }
                 Done::Patched
             }
             Step::ExpireOrphan(orphan) => self.patch_orphan(key, orphan, &orphan.expiry_patch(FINALIZER)).await?,
@@ -227,18 +297,23 @@ impl Deleter {
         context.require(ControllerRpc::CreateDeleteVolume)?;
         let class = context.classes.get(secret::class_name(volume));
         let reference = secret::reference(volume, class.as_deref(), context.scope.plugin)?;
-        // A namespace's Secrets go with its claims, and the driver may not need one to delete.
-        let secret = context.term.read_secret(reference.as_ref(), &self.queue, &volume.metadata.key()).await;
-        Ok(secret.unwrap_or_else(|error| {
-            tracing::warn!(err = %error, "Deleting the volume without its secret");
-            Secret::default()
-        }))
+        match context.term.read_secret(reference.as_ref(), &self.queue, &volume.metadata.key()).await {
+            // A namespace's Secrets go with its claims, and the driver may not need one to delete.
+            Err(error) if error.is_out_of_reach() => {
+                if self.states.get(&volume.metadata.key()).undeleted.is_none() {
+                    tracing::warn!(err = %error, "Deleting the volume without its secret");
+                }
+                Ok(Secret::default())
+            }
+            // Without its Secret, a call could succeed in the wrong account.
+            secret => Ok(secret?),
+        }
     }
 
     async fn find_holders(
         self: &Arc<Self>,
         key: &Key,
-        id: Option<HandleHash>,
+        id: Option<VolumeIdentity>,
         attached: bool,
     ) -> anyhow::Result<Update> {
         let volumes = &self.context.volumes;
@@ -265,7 +340,7 @@ impl Deleter {
     }
 
     /// With `--node-deployment` the store lacks other nodes' PVs. A PV without affinity may name one of their volumes.
-    async fn aliases_on_other_nodes(&self, key: &Key, id: Option<HandleHash>) -> anyhow::Result<Vec<Alias>> {
+    async fn aliases_on_other_nodes(&self, key: &Key, id: Option<VolumeIdentity>) -> anyhow::Result<Vec<Alias>> {
         let Context { scope, volumes, term, .. } = &*self.context;
         let action = volumes.get(key.as_str()).and_then(|record| record.action);
         let has_no_affinity = matches!(action.as_deref(), Some(PvAction::Delete(it)) if it.spec.affinity().is_empty());
@@ -277,7 +352,8 @@ impl Deleter {
         let check = |object: &Encoded| match object.object::<PersistentVolume>() {
             Ok(other) if scope.has_our_source(&other) && !scope.is_on_this_node(&other) => {
                 let name = other.metadata.key();
-                if HandleHash::of(scope.plugin, other) == id {
+                if VolumeIdentity::of(scope.plugin, other).zip(id).is_some_and(|(theirs, ours)| theirs.may_equal(ours))
+                {
                     found.push(Alias { name, is_to_be_deleted: false });
                 }
             }
@@ -293,7 +369,7 @@ impl Deleter {
         Ok(found)
     }
 
-    async fn patch(&self, key: &Key, patch: &Patch) -> anyhow::Result<Done> {
+    async fn patch(&self, key: &Key, patch: &Patch) -> Result<Done, ApiError> {
         self.context.volumes.patch(&self.context.term.api, key, Subresource::None, patch).await?;
         Ok(Done::Patched)
     }
@@ -307,36 +383,6 @@ impl Deleter {
         anyhow::ensure!(is_patched.await?, "the orphan has changed");
         Ok(Done::Patched)
     }
-
-    fn report(&self, observed: &Observed, report: Report, started: Instant) {
-        let events = &self.context.term.events;
-        let volume = match observed.action.as_deref() {
-            Some(PvAction::Delete(volume)) => Some(&**volume),
-            _ => None,
-        };
-        let class = [("class", volume.map(|volume| volume.spec.storage_class_name.clone()).unwrap_or_default())];
-        match (report, volume.map(ObjectReference::of)) {
-            (Report::Deleted, _) => {
-                tracing::debug!("Deleted the volume");
-                counter!("controller_persistentvolume_delete_total", &class).increment(1);
-                histogram!("controller_persistentvolume_delete_duration_seconds", &class).record(started.elapsed());
-            }
-            (Report::NotDeleted(cause), Some(object)) => {
-                tracing::warn!(err = cause, "Cannot delete the volume");
-                events.warning(&object, "VolumeFailedDelete", &cause);
-                counter!("controller_persistentvolume_delete_failed_total", &class).increment(1);
-            }
-            (Report::Detaching(cause), Some(object)) => {
-                events.normal(&object, "VolumeDelete", &format!("{cause}, and is deleted once it has been detached"));
-            }
-            (Report::WriteFailed(cause) | Report::NotDeleted(cause) | Report::Detaching(cause), _) => {
-                tracing::warn!(err = cause, "Cannot update the PV");
-            }
-            (Report::OrphanExpired, _) => {
-                tracing::info!("Gave an orphan PV the policy Delete, by --delete-orphans-after");
-            }
-        }
-    }
 }
 
 /// A replica that no longer leads reports no orphans.
@@ -347,9 +393,9 @@ impl Drop for Deleter {
 }
 
 /// The PVs other than `key` that name the volume `id`.
-fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<HandleHash>) -> Vec<Alias> {
+fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<VolumeIdentity>) -> Vec<Alias> {
     volumes.collect(|name, other| {
-        let is_alias = id.is_some() && other.id == id && name != key;
+        let is_alias = id.is_some_and(|id| other.names(id)) && name != key;
         is_alias.then(|| Alias { name: name.clone(), is_to_be_deleted: other.is_to_be_deleted() })
     })
 }
@@ -358,10 +404,9 @@ fn aliases(volumes: &Store<VolumeRecord>, key: &Key, id: Option<HandleHash>) -> 
 fn attached_as(
     attachments: &Store<Attachment>,
     key: &Key,
-    id: Option<HandleHash>,
+    id: Option<VolumeIdentity>,
     aliases: &[Alias],
 ) -> Vec<Attachment> {
-    let index_keys =
-        aliases.iter().map(|alias| alias.name.clone()).chain([key.clone()]).chain(id.map(HandleHash::index_key));
+    let index_keys = aliases.iter().map(|alias| alias.name.clone()).chain([key.clone()]).chain(id.map(index::volume));
     index_keys.flat_map(|it| attachments.lookup(&it)).filter_map(|name| attachments.get(name.as_str())).collect()
 }

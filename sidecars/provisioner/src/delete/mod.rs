@@ -5,6 +5,7 @@
 mod attachments;
 mod executor;
 mod next;
+mod report;
 mod secret;
 #[cfg(test)]
 mod tests;

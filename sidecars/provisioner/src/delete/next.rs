@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{Key, queue::Outcome, store::Synced},
-    storage::PersistentVolume,
+    storage::{PersistentVolume, PersistentVolumeClaim, Phase},
 };
 
 use super::attachments::Attachment;
@@ -16,6 +16,9 @@ use crate::{
 
 /// The longest wait for something whose change also enqueues the PV.
 const RECHECK: Duration = Duration::from_mins(5);
+
+/// When a pod and its claim go together, the detach begins only with the kubelet's next status, every 10 seconds.
+const DETACH_DELAY: Duration = Duration::from_secs(15);
 
 /// What one reconcile of a PV has learnt so far. A field that is `None` has not been asked for.
 #[derive(Default)]
@@ -28,8 +31,10 @@ pub struct Observed {
     pub driver_attaches: bool,
     /// What the cached PV needs.
     pub action: Option<Arc<PvAction>>,
-    /// Whether the cache has another PV for the same volume.
-    pub has_cached_alias: bool,
+    /// Whether the cache has no record of the PV.
+    pub is_gone: bool,
+    /// Whether another PV has been seen to name an orphan's volume, or a PV or a claim to use its claim's name.
+    pub is_in_use: bool,
 
     pub has_read_secret: bool,
     /// The other PVs that name the same volume.
@@ -40,8 +45,8 @@ pub struct Observed {
     pub attachments: Option<Synced<Vec<Attachment>>>,
     /// What the PV needs as the API server has it.
     pub live_action: Option<Option<Arc<PvAction>>>,
-    /// Whether a claim has the name that an orphan's claim had.
-    pub claim_exists: Option<bool>,
+    /// The claim that has the name in the PV's `claimRef`, from the API server.
+    pub claim: Option<Option<PersistentVolumeClaim>>,
     /// The last step that changed something.
     pub done: Option<Done>,
     /// Why a step could not be carried out.
@@ -53,6 +58,8 @@ pub enum Done {
     DeletedVolume,
     DeletedPv,
     Patched,
+    /// Admission has refused the finalizer.
+    RefusedFinalizer,
 }
 
 /// What is remembered of a PV from one reconcile to the next.
@@ -60,6 +67,12 @@ pub enum Done {
 pub struct State {
     /// The UID of the PV whose volume has been deleted.
     pub deleted_uid: Option<String>,
+    /// The PV whose volume is still to be deleted.
+    pub undeleted: Option<Arc<PvAction>>,
+    /// Since when it has been seen attached, with no detach under way.
+    pub attached_since: Option<Timestamp>,
+    /// The last warning in the log, which is not repeated there.
+    pub logged: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -70,6 +83,8 @@ pub enum Step<'a> {
     },
     /// Guarded by the PV's version, because its policy may be `Delete` again.
     RemoveFinalizerIfRetained,
+    /// Guarded by the PV's version, because Kubernetes may have bound or released it.
+    RemoveFinalizerIfUnreleased,
     ReadSecret(&'a PersistentVolume),
     /// Syncs the PVs and, if `attachments` is set, the VolumeAttachments.
     FindHolders {
@@ -81,7 +96,7 @@ pub enum Step<'a> {
     RemoveFinalizer {
         uid: &'a str,
     },
-    ReadClaim(&'a Key),
+    ReadClaim(Key),
     /// Gives an orphan the policy `Delete`, if it is still as it was seen.
     ExpireOrphan(&'a Orphan),
     /// Takes an orphan out of the reach of `--delete-orphans-after` for good.
@@ -94,6 +109,10 @@ pub enum Step<'a> {
 pub enum Report {
     Deleted,
     NotDeleted(String),
+    /// Another PV or an attachment holds the volume.
+    Held(String),
+    /// The PV has gone, or is about to, and its volume has not been deleted.
+    VolumeLeft(Box<PersistentVolume>, &'static str),
     /// The volume is being detached, and will be deleted after that.
     Detaching(String),
     /// The PV could not be updated or deleted.
@@ -104,13 +123,23 @@ pub enum Report {
 /// The next step for one PV.
 pub fn next<'a>(observed: &'a Observed, state: &mut State) -> Step<'a> {
     let Some(action) = observed.action.as_deref() else {
-        *state = State::default();
-        return Step::Finish(Outcome::Idle, None);
+        let report = match std::mem::take(state).undeleted.as_deref() {
+            Some(PvAction::Delete(volume)) if observed.is_gone => {
+                Some(Report::VolumeLeft(volume.clone(), "it was removed before its volume could be deleted"))
+            }
+            _ => None,
+        };
+        return Step::Finish(Outcome::Idle, report);
     };
+    if !matches!(action, PvAction::Delete(_)) {
+        state.undeleted = None;
+        state.attached_since = None;
+    }
     match (action, &observed.failure) {
         (PvAction::Delete(volume), _) => delete(observed, state, volume),
         (_, Some(cause)) => Step::Finish(Outcome::RetryRateLimited, Some(Report::WriteFailed(cause.clone()))),
         (PvAction::Orphan(orphan), None) => expire_orphan(observed, orphan),
+        (PvAction::Unreleased(volume), None) => let_go(observed, volume),
         _ if observed.done.is_some() => Step::Finish(Outcome::Idle, None),
         (PvAction::AddFinalizer { .. }, None) if !observed.may_patch => Step::Finish(Outcome::Idle, None),
         (PvAction::AddFinalizer { uid, finalizers }, None) => Step::AddFinalizer { uid, finalizers },
@@ -124,10 +153,21 @@ fn delete<'a>(observed: &'a Observed, state: &mut State, volume: &'a PersistentV
         state.deleted_uid = Some(meta.uid.clone());
     }
     if state.deleted_uid.as_ref() == Some(&meta.uid) {
+        state.undeleted = None;
         return remove_pv(observed, volume);
     }
     if let Some(cause) = &observed.failure {
+        state.undeleted.clone_from(&observed.action);
         return Step::Finish(Outcome::Retry, Some(Report::NotDeleted(cause.clone())));
+    }
+    // Without the finalizer, the PV could go while the driver fails, and take the only record of the volume along.
+    match observed.done {
+        None if observed.may_patch && !meta.has_finalizer(FINALIZER) => {
+            return Step::AddFinalizer { uid: &meta.uid, finalizers: &meta.finalizers };
+        }
+        // The change has enqueued the PV.
+        Some(Done::Patched) => return Step::Finish(Outcome::Idle, None),
+        _ => {}
     }
     if !observed.has_read_secret {
         return Step::ReadSecret(volume);
@@ -139,8 +179,9 @@ fn delete<'a>(observed: &'a Observed, state: &mut State, volume: &'a PersistentV
     if observed.was_kept_at_sync {
         return Step::Finish(Outcome::Idle, None);
     }
-    if let Some(report) = obstacle(&meta.name, aliases, observed.attachments.as_ref()) {
-        return Step::Finish(Outcome::Wait(RECHECK), Some(report));
+    if let Some(wait) = wait_for_holders(observed, state, &meta.name, aliases) {
+        state.undeleted.clone_from(&observed.action);
+        return wait;
     }
     match observed.live_action.as_ref().map(Option::as_deref) {
         None => Step::ReadPv,
@@ -155,17 +196,53 @@ pub fn is_same_request(a: &PersistentVolume, b: &PersistentVolume) -> bool {
     (&a.metadata.uid, &a.metadata.annotations, &a.spec) == (&b.metadata.uid, &b.metadata.annotations, &b.spec)
 }
 
-/// Why the volume must stay for now.
-fn obstacle(name: &str, aliases: &Synced<Vec<Alias>>, attachments: Option<&Synced<Vec<Attachment>>>) -> Option<Report> {
-    let attachments = attachments.map_or(&[][..], |synced| synced.as_slice());
+/// Ends the reconcile if the volume must stay for now.
+fn wait_for_holders<'a>(
+    observed: &Observed,
+    state: &mut State,
+    name: &str,
+    aliases: &Synced<Vec<Alias>>,
+) -> Option<Step<'a>> {
+    let attachments = observed.attachments.as_ref().map_or(&[][..], |synced| synced.as_slice());
     let still_attached = |to: &Attachment| format!("persistentvolume {name} is still attached to node {}", to.node);
+    let held = |cause| Some(Step::Finish(Outcome::Wait(RECHECK), Some(Report::Held(cause))));
     if let Some(attachment) = attachments.iter().find(|attachment| !attachment.is_deleting) {
-        return Some(Report::NotDeleted(still_attached(attachment)));
+        let since = *state.attached_since.get_or_insert(observed.now);
+        let left = DETACH_DELAY.saturating_sub(observed.now.duration_since(since).unsigned_abs());
+        if left.is_zero() {
+            return held(still_attached(attachment));
+        }
+        return Some(Step::Finish(Outcome::InProgress(left), Some(Report::Detaching(still_attached(attachment)))));
     }
     if let Some(alias) = aliases.iter().find(|alias| !alias.is_to_be_deleted) {
-        return Some(Report::NotDeleted(format!("the PV {} names the same volume", alias.name)));
+        return held(format!("the PV {} names the same volume", alias.name));
     }
-    attachments.first().map(|attachment| Report::Detaching(still_attached(attachment)))
+    let detaching = attachments.first()?;
+    Some(Step::Finish(Outcome::Wait(RECHECK), Some(Report::Detaching(still_attached(detaching)))))
+}
+
+/// Only a released PV's volume is deleted, so the finalizer must not hold a PV that Kubernetes will never release.
+fn let_go<'a>(observed: &Observed, volume: &PersistentVolume) -> Step<'a> {
+    let reference = volume.spec.claim_ref.as_ref().filter(|claim| !claim.uid.is_empty());
+    let cause = match (reference, &observed.claim) {
+        _ if volume.status.phase == Phase::Failed => "it was deleted in the phase Failed",
+        (None, _) => "it was deleted while no claim had it",
+        (Some(reference), None) => return Step::ReadClaim(reference.key()),
+        // Kubernetes binds no claim to a PV that is being deleted, and a new PV needs this one's name.
+        (Some(reference), Some(Some(claim)))
+            if claim.metadata.uid == reference.uid
+                && claim.spec.volume_name.is_empty()
+                && !claim.metadata.is_deleting() =>
+        {
+            "it was deleted before its claim was bound"
+        }
+        // Kubernetes is about to bind it or to release it.
+        (Some(_), Some(_)) => return Step::Finish(Outcome::Wait(RECHECK), None),
+    };
+    match observed.done {
+        None => Step::RemoveFinalizerIfUnreleased,
+        Some(_) => Step::Finish(Outcome::Idle, Some(Report::VolumeLeft(volume.clone().into(), cause))),
+    }
 }
 
 fn remove_pv<'a>(observed: &Observed, volume: &'a PersistentVolume) -> Step<'a> {
@@ -182,10 +259,12 @@ fn remove_pv<'a>(observed: &Observed, volume: &'a PersistentVolume) -> Step<'a> 
     }
 }
 
-/// An orphan is deleted only by `--delete-orphans-after`, and never once another PV has taken its volume into use.
+/// An orphan is deleted only by `--delete-orphans-after`, and never once its volume or its claim's name has been used
+/// again. Some drivers name a volume's folder after its claim.
 fn expire_orphan<'a>(observed: &'a Observed, orphan: &'a Orphan) -> Step<'a> {
     let Some(since) = orphan.deletable_since else { return Step::Finish(Outcome::Idle, None) };
-    if observed.has_cached_alias || observed.aliases.as_ref().is_some_and(|aliases| !aliases.is_empty()) {
+    let has_alias = observed.aliases.as_ref().is_some_and(|aliases| !aliases.is_empty());
+    if observed.is_in_use || has_alias || matches!(observed.claim, Some(Some(_))) {
         let may_write = observed.done.is_none() && observed.may_patch;
         return if may_write { Step::DisableOrphanExpiry(orphan) } else { Step::Finish(Outcome::Idle, None) };
     }
@@ -194,12 +273,10 @@ fn expire_orphan<'a>(observed: &'a Observed, orphan: &'a Orphan) -> Step<'a> {
     if age < limit {
         return Step::Finish(Outcome::Later(limit.saturating_sub(age)), None);
     }
-    match (&observed.aliases, observed.claim_exists, observed.done) {
+    match (&observed.aliases, &observed.claim, observed.done) {
         (None, ..) => Step::FindHolders { attachments: false },
-        (_, None, _) => Step::ReadClaim(&orphan.claim),
-        // Some drivers name a volume's folder after its claim, so the new claim may be using it.
-        (_, Some(true), _) => Step::Finish(Outcome::Later(limit.clamp(Duration::from_secs(1), RECHECK)), None),
-        (_, Some(false), None) => Step::ExpireOrphan(orphan),
-        (_, Some(false), Some(_)) => Step::Finish(Outcome::Idle, Some(Report::OrphanExpired)),
+        (_, None, _) => Step::ReadClaim(orphan.claim.clone()),
+        (_, Some(_), None) => Step::ExpireOrphan(orphan),
+        (_, Some(_), Some(_)) => Step::Finish(Outcome::Idle, Some(Report::OrphanExpired)),
     }
 }

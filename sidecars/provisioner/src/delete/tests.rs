@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::store::Synced,
-    storage::{PersistentVolume, Phase, ReclaimPolicy},
+    storage::{PersistentVolume, PersistentVolumeClaim, Phase, ReclaimPolicy},
 };
 
 use super::{Attachment, Done, Observed, State, Step, next};
@@ -26,7 +26,7 @@ struct Case {
     aliases: Vec<bool>,
     /// For each attachment, whether it is being deleted.
     attachments: Vec<bool>,
-    claim_exists: bool,
+    claim: Option<PersistentVolumeClaim>,
     /// The step that fails.
     fails: &'static str,
 }
@@ -42,7 +42,7 @@ impl Case {
             state: State::default(),
             aliases: Vec::new(),
             attachments: Vec::new(),
-            claim_exists: false,
+            claim: None,
             fails: "",
         }
         .with(|case| (case.observed.may_patch, case.observed.driver_attaches) = (true, true))
@@ -92,7 +92,7 @@ impl Case {
                         attachments.then(|| Synced::assume(self.attachments.iter().map(attachment).collect()));
                 }
                 Step::ReadPv => observed.live_action = Some(action(&live)),
-                Step::ReadClaim(_) => observed.claim_exists = Some(self.claim_exists),
+                Step::ReadClaim(_) => observed.claim = Some(self.claim.clone()),
                 Step::DeleteVolume(_) => observed.done = Some(Done::DeletedVolume),
                 Step::DeletePv(_) => observed.done = Some(Done::DeletedPv),
                 _ => observed.done = Some(Done::Patched),
@@ -126,7 +126,13 @@ fn the_volume_goes_first_then_the_pv_and_then_the_finalizer() {
             (|_| {}, whole),
             (|case| case.aliases = vec![true], whole),
             (|case| (case.attachments, case.observed.driver_attaches) = (vec![false], false), whole),
-            (|case| case.cached.metadata.finalizers.clear(), &format!("DeletePv {DELETED}")),
+            (
+                |case| {
+                    case.cached.metadata.finalizers.clear();
+                    case.observed.may_patch = false;
+                },
+                &format!("DeletePv {DELETED}"),
+            ),
             (
                 |case| case.cached.metadata.deletion_timestamp = Some(Timestamp::UNIX_EPOCH),
                 &format!("RemoveFinalizer {DELETED}"),
@@ -144,8 +150,18 @@ fn another_pv_or_an_attachment_holds_the_volume() {
         Case::released,
         "ReadSecret FindHolders",
         &[
-            (|case| case.aliases = vec![true, false], &waits("NotDeleted", "the PV other names the same volume")),
-            (|case| case.attachments = vec![true, false], &waits("NotDeleted", attached)),
+            (|case| case.aliases = vec![true, false], &waits("Held", "the PV other names the same volume")),
+            (
+                |case| case.attachments = vec![true, false],
+                &format!("Finish(InProgress(15s), Some(Detaching({attached:?})))"),
+            ),
+            (
+                |case| {
+                    case.attachments = vec![true, false];
+                    case.state.attached_since = Timestamp::from_second(-15).ok();
+                },
+                &waits("Held", attached),
+            ),
             (|case| case.attachments = vec![true], &waits("Detaching", attached)),
             (|case| case.fails = "FindHolders", r#"Finish(Retry, Some(NotDeleted("no")))"#),
         ],
@@ -201,11 +217,14 @@ fn an_orphan_expires_only_by_the_flag_and_while_nobody_may_be_using_it() {
             (|case| case.observed.delete_orphans_after = None, IDLE),
             (|case| case.observed.now = Timestamp::from_second(45).unwrap(), "Finish(Later(15s), None)"),
             (|case| case.observed.now = Timestamp::from_second(-5).unwrap(), "Finish(Later(60s), None)"),
-            (|case| case.claim_exists = true, "FindHolders ReadClaim Finish(Later(60s), None)"),
+            (
+                |case| case.claim = Some(fixtures::claim("claim", 2)),
+                &format!("FindHolders ReadClaim DisableOrphanExpiry {IDLE}"),
+            ),
             (|case| case.cached.metadata.annotations.retain(|key, _| key != orphan::DELETABLE), IDLE),
             (|case| case.aliases = vec![false], &format!("FindHolders DisableOrphanExpiry {IDLE}")),
             (
-                |case| (case.observed.has_cached_alias, case.observed.delete_orphans_after) = (true, None),
+                |case| (case.observed.is_in_use, case.observed.delete_orphans_after) = (true, None),
                 &format!("DisableOrphanExpiry {IDLE}"),
             ),
             (
@@ -214,8 +233,36 @@ fn an_orphan_expires_only_by_the_flag_and_while_nobody_may_be_using_it() {
             ),
             (
                 |case| case.cached.spec.persistent_volume_reclaim_policy = ReclaimPolicy::Delete,
-                &format!("{CHECKS} DeleteVolume DeletePv {DELETED}"),
+                &format!("AddFinalizer {IDLE}"),
             ),
         ],
     );
+}
+
+#[test]
+fn a_deleted_pv_that_will_never_be_released_is_let_go_with_a_warning() {
+    let steps = |change: fn(&mut Case)| {
+        let mut case = Case::released();
+        case.cached.status.phase = Phase::Other;
+        case.cached.metadata.deletion_timestamp = Some(Timestamp::UNIX_EPOCH);
+        let steps = case.with(change).reconcile();
+        steps.split("(PersistentVolume").next().unwrap().to_owned()
+    };
+    let let_go = "RemoveFinalizerIfUnreleased Finish(Idle, Some(VolumeLeft";
+    assert_eq!(steps(|case| case.cached.status.phase = Phase::Failed), let_go);
+    assert_eq!(steps(|case| case.cached.spec.claim_ref = None), let_go);
+    assert_eq!(steps(|case| case.claim = Some(fixtures::claim("claim", 1))), format!("ReadClaim {let_go}"));
+    let awaits_release = "ReadClaim Finish(Wait(300s), None)";
+    assert_eq!(steps(|_| {}), awaits_release);
+    assert_eq!(steps(|case| case.claim = Some(fixtures::claim("claim", 2))), awaits_release);
+}
+
+#[test]
+fn a_pv_that_goes_while_its_delete_fails_is_reported() {
+    for (fails, is_reported) in [("DeleteVolume", true), ("DeletePv", false)] {
+        let mut case = Case { fails, ..Case::released() };
+        case.reconcile();
+        let gone = Observed { is_gone: true, ..Observed::default() };
+        assert_eq!(format!("{:?}", next(&gone, &mut case.state)).contains("VolumeLeft"), is_reported, "{fails}");
+    }
 }

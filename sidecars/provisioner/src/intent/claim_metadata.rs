@@ -7,8 +7,8 @@ use outrigger_common::{
 };
 use serde::{Deserialize, Serialize};
 
-/// The limit on the keys and values that are passed for one claim. It is four times what CSI suggests for a map.
-const MAX_BYTES: usize = 16 * 1024;
+/// What CSI allows the keys and values of one map.
+const MAX_BYTES: usize = 4 * 1024;
 
 /// Keys of labels or annotations. One that ends in `*` stands for all that begin as it does.
 #[derive(Clone, Debug, Default)]
@@ -52,21 +52,21 @@ pub struct ClaimMetadata {
 }
 
 impl ClaimMetadata {
-    pub fn select(claim: &ObjectMeta, labels: &KeyPatterns, annotations: &KeyPatterns) -> anyhow::Result<Self> {
-        let selected =
-            Self { labels: labels.select(&claim.labels), annotations: annotations.select(&claim.annotations) };
-        let (mut total, mut largest) = (0, (0, ""));
-        for (key, value) in selected.labels.iter().chain(&selected.annotations) {
-            total += key.len() + value.len();
-            largest = largest.max((key.len() + value.len(), key.as_str()));
-        }
+    pub fn select(claim: &ObjectMeta, labels: &KeyPatterns, annotations: &KeyPatterns) -> Self {
+        Self { labels: labels.select(&claim.labels), annotations: annotations.select(&claim.annotations) }
+    }
+
+    /// Fails if these are among `all` parameters of a request, and those are larger than CSI allows.
+    pub fn check_size(&self, all: &StringMap) -> anyhow::Result<()> {
+        let bytes = |(key, value): &(&String, &String)| key.len() + value.len();
+        let Some((largest, _)) = self.labels.iter().chain(&self.annotations).max_by_key(bytes) else { return Ok(()) };
+        let total: usize = all.iter().map(|pair| bytes(&pair)).sum();
         ensure!(
             total <= MAX_BYTES,
-            "the claim's labels and annotations for the driver have {total} bytes, and the limit is {MAX_BYTES}; the \
-             largest is {:?}",
-            largest.1
+            "with the claim's labels and annotations the driver's parameters have {total} bytes, and CSI allows \
+             {MAX_BYTES}; the largest is {largest:?}"
         );
-        Ok(selected)
+        Ok(())
     }
 
     /// The parameters for `CreateVolume`. Their prefix is reserved, so no StorageClass can have one of these keys.
@@ -105,18 +105,22 @@ mod tests {
             ("csi.storage.k8s.io/pvc/label/cost.test/unit", ""),
             ("csi.storage.k8s.io/pvc/annotation/other", "c"),
         ];
-        assert_eq!(selected.unwrap().parameters(), pairs(&expected));
+        assert_eq!(selected.parameters(), pairs(&expected));
         assert!(patterns("a*b").is_err() && patterns("a=b").is_err());
     }
 
     #[test]
-    fn metadata_over_the_limit_is_refused_and_its_largest_key_is_named() {
-        let select = |length| {
-            let annotations = pairs(&[("a", ""), ("b", &"x".repeat(length))]);
-            let claim = ObjectMeta { annotations, ..ObjectMeta::default() };
-            ClaimMetadata::select(&claim, &KeyPatterns::default(), &patterns("*").unwrap())
+    fn metadata_may_not_take_the_parameters_past_the_limit_and_its_largest_key_is_named() {
+        let check = |keys, class_bytes| {
+            let claim = ObjectMeta { labels: pairs(&[("a", ""), ("b", "xx")]), ..ObjectMeta::default() };
+            let selected = ClaimMetadata::select(&claim, &patterns(keys).unwrap(), &KeyPatterns::default());
+            let mut all = selected.parameters();
+            all.insert("x".repeat(class_bytes), String::new());
+            selected.check_size(&all)
         };
-        assert!(select(MAX_BYTES - 2).is_ok());
-        assert!(select(MAX_BYTES - 1).unwrap_err().to_string().ends_with("the largest is \"b\""));
+        let room = MAX_BYTES - 2 * "csi.storage.k8s.io/pvc/label/a".len() - "xx".len();
+        assert!(check("*", room).is_ok());
+        assert!(check("*", room + 1).unwrap_err().to_string().ends_with("the largest is \"b\""));
+        assert!(check("", 2 * MAX_BYTES).is_ok(), "a class alone may be larger, as with upstream");
     }
 }

@@ -32,6 +32,8 @@ pub struct Intent {
     pub attributes_class: Option<String>,
     pub mutable_parameters: StringMap,
     pub source: Option<Source>,
+    /// The selected node for which the placement was chosen.
+    pub node: Option<String>,
     pub placement: Option<Placement>,
     pub secrets: Secrets,
 }
@@ -51,23 +53,33 @@ impl Intent {
         Self { claim, ..self.clone() } == *other
     }
 
+    /// Whether the two differ at most in that, and in the topologies that they offer.
+    pub fn is_equivalent_but_for_placement(&self, other: &Self) -> bool {
+        Self { placement: other.placement.clone(), ..self.clone() }.is_equivalent(other)
+    }
+
     /// Whether the driver cannot tell the two apart.
     pub fn has_same_request(&self, other: &Self) -> bool {
         self.request(StringMap::new()) == other.request(StringMap::new())
             && self.secrets.provisioner == other.secrets.provisioner
     }
 
-    pub fn request(&self, secrets: StringMap) -> Result<CreateVolumeRequest, AccessError> {
+    /// The `parameters` of the request.
+    pub fn all_parameters(&self) -> StringMap {
         let mut parameters = self.claim_metadata.parameters();
         parameters.extend(self.parameters.clone());
         if self.extra_metadata {
             parameters.extend(object_names(&self.claim.key(), &self.name));
         }
+        parameters
+    }
+
+    pub fn request(&self, secrets: StringMap) -> Result<CreateVolumeRequest, AccessError> {
         Ok(CreateVolumeRequest {
             name: self.name.clone(),
             capacity_range: Some(CapacityRange { required_bytes: self.bytes.0, limit_bytes: 0 }),
             volume_capabilities: self.usage.capabilities(self.single_node_multi_writer)?,
-            parameters,
+            parameters: self.all_parameters(),
             secrets,
             volume_content_source: self.source.as_ref().map(Source::to_csi),
             accessibility_requirements: self.placement.as_ref().map(Placement::to_csi),

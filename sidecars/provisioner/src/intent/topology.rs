@@ -124,6 +124,11 @@ impl PartialEq for Placement {
 }
 
 impl Placement {
+    /// Whether a volume in the most preferred place could be reached from a node in this segment.
+    pub fn prefers(&self, node: &Segment) -> bool {
+        self.segments.list.get(self.first).is_some_and(|first| first.fits(node))
+    }
+
     pub fn to_csi(&self) -> TopologyRequirement {
         let requisite: Vec<_> = self.segments.list.iter().map(Segment::to_csi).collect();
         let mut preferred = requisite.clone();

@@ -46,8 +46,19 @@ pub struct Entry {
     /// Always written as true. After a rollback, release 0.1 then retains the volume instead of deleting it.
     #[serde(rename = "stale")]
     pub retain_after_rollback: bool,
+    /// Another claim or a PV has used the claim's name since, so the volume may share its data with a wanted one.
+    #[serde(rename = "nameReused")]
+    pub is_name_reused: bool,
     /// See [`proof`].
     pub proof: Option<String>,
+}
+
+impl Entry {
+    /// Whether a successor that found `self` in the place of `other` would ask for the same volume.
+    pub fn stands_in_for(&self, other: &Self) -> bool {
+        let rest = Self { intent: other.intent.clone(), proof: other.proof.clone(), ..self.clone() };
+        rest == *other && self.intent.is_equivalent_but_for_placement(&other.intent)
+    }
 }
 
 /// One Lease of the journal.
@@ -134,6 +145,10 @@ impl Draft {
 
     pub fn remove(&mut self, entry: &Entry) {
         self.0.remove(&format!("{ENTRY_PREFIX}{}", entry.intent.claim.uid));
+    }
+
+    pub fn into_annotations(self) -> StringMap {
+        self.0
     }
 
     /// None if no entry is left.

@@ -1,6 +1,7 @@
 //! The journal: each intent is written to a Lease before the driver hears of it, and cleared once a PV records it.
 
 mod format;
+mod own;
 mod state;
 #[cfg(test)]
 pub mod testing;
@@ -10,6 +11,7 @@ mod writer;
 
 pub use self::{
     format::{Draft, Entry, Shard, proof},
+    own::Standing,
     state::{EntryView, Recorded},
     writer::Journal,
 };

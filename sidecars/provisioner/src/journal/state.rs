@@ -5,10 +5,19 @@ use std::{
     sync::Arc,
 };
 
-use outrigger_common::cluster::{Key, StringMap};
+use outrigger_common::{
+    cluster::{Key, StringMap},
+    storage::ReclaimPolicy,
+};
 
-use super::format::{Draft, Entry, Shard};
-use crate::intent::Intent;
+use super::{
+    format::{Draft, Entry, Shard},
+    own::{Own, Standing},
+};
+use crate::{
+    intent::{Intent, split_work_key},
+    records::ClaimName,
+};
 
 pub const MAX_ENTRIES: usize = 2048;
 pub const MAX_PER_NAMESPACE: usize = 512;
@@ -56,12 +65,6 @@ pub struct Diff {
     pub removed: Vec<Arc<Intent>>,
 }
 
-struct Own {
-    entry: Entry,
-    is_trusted: bool,
-    wants_storing: bool,
-}
-
 struct Stored {
     shard: Key,
     entry: Entry,
@@ -79,8 +82,8 @@ pub struct JournalState {
     takeovers: HashMap<Key, String>,
     /// The entries that the writes now in flight remove.
     removing: HashSet<Key>,
-    /// The last entry found no room.
-    pub is_full: bool,
+    /// The term is ending, so refused entries leave the Leases.
+    is_closing: bool,
 }
 
 impl JournalState {
@@ -95,19 +98,89 @@ impl JournalState {
         let is_trusted = own.is_some_and(|own| own.is_trusted && own.entry.intent == entry.intent);
         let displaced = own.filter(|_| foreign.is_some()).map(|own| own.entry.intent.clone());
         let displaced = displaced.filter(|intent| !intent.has_same_request(&entry.intent));
-        Some(EntryView { entry, is_trusted, is_foreign: foreign.is_some(), displaced })
+        let is_foreign = foreign.is_some() || own.is_some_and(|own| own.is_adopted);
+        Some(EntryView { entry, is_trusted, is_foreign, displaced })
     }
 
     /// `seen` is the owner of the entry that the reconcile found, which is the only other owner that may be replaced.
-    pub fn put(&mut self, entry: Entry, is_trusted: bool, seen: Option<&str>, may_store: bool) {
-        let (key, entry) =
-            (entry.intent.key(), Entry { owner: self.owner.clone(), retain_after_rollback: true, ..entry });
+    pub fn put(&mut self, mut entry: Entry, is_trusted: bool, seen: Option<&str>, may_store: bool) {
+        let key = entry.intent.key();
+        let before = self.own.get(&key);
+        let standing = match before.map(|own| own.standing) {
+            None | Some(Standing::Open) => Standing::Open,
+            Some(Standing::Refused | Standing::Retrying) => Standing::Retrying,
+            Some(Standing::Reported) => Standing::Reported,
+        };
+        entry.is_name_reused |= before.is_some_and(|own| own.entry.is_name_reused);
+        let wants_storing = self.has_place(&key);
+        let is_new = before.is_none() && !self.stored.contains_key(&key);
+
         self.take_over(&key, seen);
-        let has_place = self.stored.contains_key(&key) || self.own.get(&key).is_some_and(|own| own.wants_storing);
-        if may_store && !has_place {
-            self.is_full = !self.has_room(&entry.intent.claim.namespace);
+        let own = Own { is_trusted, standing, wants_storing, ..self.own_from(entry) };
+        self.own.insert(key.clone(), own);
+        if may_store {
+            self.find_place(&key);
         }
-        self.own.insert(key, Own { entry, is_trusted, wants_storing: has_place || (may_store && !self.is_full) });
+        if is_new {
+            self.mark_namesakes_of(&key);
+        }
+    }
+
+    /// Notes how the entry's reconcile has ended. True if a write is now due that should not wait.
+    pub fn set_standing(&mut self, key: &Key, standing: Standing, may_store: bool) -> bool {
+        let Some(own) = self.own.get_mut(key).filter(|own| !own.is_adopted) else { return false };
+        own.standing = standing;
+        if standing == Standing::Refused && self.is_closing {
+            own.wants_storing = false;
+            return true;
+        }
+        if standing == Standing::Open && may_store {
+            self.find_place(key);
+        }
+        self.recorded(key).is_none()
+    }
+
+    /// From now on, the entries that have had only final answers are removed from the Leases.
+    pub fn close(&mut self) {
+        self.is_closing = true;
+        for own in self.own.values_mut().filter(|own| own.standing == Standing::Refused) {
+            own.wants_storing = false;
+        }
+    }
+
+    /// Forgets the entries that a successor will not find, and gives them.
+    pub fn take_unstored(&mut self) -> Vec<(Arc<Intent>, Standing)> {
+        let is_unstored = |key: &Key, own: &mut Own| own.has_given_way() || !self.stored.contains_key(key);
+        self.own.extract_if(is_unstored).map(|(_, own)| (own.entry.intent, own.standing)).collect()
+    }
+
+    /// Notes that a PV names a claim of this name, so an unfinished volume of such a claim may share wanted data.
+    pub fn mark_name_reused(&mut self, name: ClaimName) {
+        for own in self.own.values_mut().filter(|own| own.claim_name == name) {
+            own.entry.is_name_reused = true;
+        }
+    }
+
+    pub fn is_name_reused(&self, key: &Key) -> bool {
+        self.own.get(key).is_some_and(|own| own.entry.is_name_reused)
+            || self.stored.get(key).is_some_and(|stored| stored.entry.is_name_reused)
+    }
+
+    /// The volume of another claim with the name in `key`, if this process may yet delete it.
+    pub fn deletable_namesake(&self, key: &Key) -> Option<String> {
+        let name = ClaimName::of(&split_work_key(key).0);
+        let is_deletable = |own: &Own| {
+            own.standing != Standing::Reported
+                && own.entry.intent.policy == ReclaimPolicy::Delete
+                && !own.entry.is_name_reused
+        };
+        let mut namesakes = self.own.iter().filter(|(other, own)| own.claim_name == name && *other != key);
+        namesakes.find(|(_, own)| is_deletable(own)).map(|(_, own)| own.entry.intent.name.clone())
+    }
+
+    /// Whether an entry that needs a place has none.
+    pub fn is_full(&self) -> bool {
+        self.own.values().any(|own| own.standing == Standing::Open && own.lacks_room && !own.wants_storing)
     }
 
     pub fn clear(&mut self, key: &Key, seen: Option<&str>) {
@@ -121,13 +194,15 @@ impl JournalState {
             (None, _) => Some(Recorded::Superseded),
             _ if self.removing.contains(key) => None,
             (_, Some(stored)) if !self.may_change(key, stored) => Some(Recorded::Superseded),
-            (Some(own), Some(stored)) if own.entry == stored.entry => Some(Recorded::Durably),
+            (Some(own), Some(stored)) if own.is_stored_as(&stored.entry) => Some(Recorded::Durably),
             (Some(own), _) => (!own.wants_storing).then_some(Recorded::InMemory),
         }
     }
 
     pub fn has_clearing_due(&self) -> bool {
-        self.stored.iter().any(|(key, stored)| self.may_change(key, stored) && !self.own.contains_key(key))
+        self.stored
+            .iter()
+            .any(|(key, stored)| self.may_change(key, stored) && self.own.get(key).is_none_or(Own::has_given_way))
     }
 
     /// The intents that may have a volume and no PV.
@@ -143,6 +218,9 @@ impl JournalState {
 
     /// Applies a change of one Lease. An own entry that another process has cleared is stored again.
     pub fn observe(&mut self, name: &Key, shard: Option<Arc<Shard>>) -> Diff {
+        if self.shards.get(name).map(Arc::as_ptr) == shard.as_ref().map(Arc::as_ptr) {
+            return Diff::default();
+        }
         match shard {
             Some(shard) => self.shards.insert(name.clone(), shard),
             None => self.shards.remove(name),
@@ -176,8 +254,10 @@ impl JournalState {
         self.removing.clear();
 
         for (key, stored) in &self.stored {
-            let own = self.own.get(key);
-            if !self.may_change(key, stored) || own.is_some_and(|own| !own.wants_storing || own.entry == stored.entry) {
+            let own = self.own.get(key).filter(|own| !own.has_given_way());
+            if !self.may_change(key, stored)
+                || own.is_some_and(|own| !own.wants_storing || own.is_stored_as(&stored.entry))
+            {
                 continue;
             }
             let draft = drafts.entry(stored.shard.clone()).or_insert_with(|| Draft::of(shard(&stored.shard)));
@@ -205,12 +285,58 @@ impl JournalState {
         let writes = drafts.into_iter().map(|(shard, draft)| Write { shard, annotations: draft.finish() });
         let changes = |write: &Write| write.annotations.as_ref() != shard(&write.shard).map(|it| &it.meta.annotations);
         let writes = writes.filter(changes).collect();
-        for key in unplaced {
-            self.is_full = true;
-            self.own.entry(key).and_modify(|own| own.wants_storing = false);
+        let is_open = |key| self.own.get(key).is_some_and(|own| own.standing == Standing::Open);
+        if unplaced.iter().any(is_open) && self.own.values().any(Own::can_give_way) {
+            for own in self.own.values_mut().filter(|own| own.can_give_way()) {
+                own.wants_storing = false;
+            }
+            return self.writes();
         }
-        self.is_full &= self.own.values().any(|own| !own.wants_storing);
+        for key in unplaced {
+            self.own.entry(key).and_modify(Own::deny_place);
+        }
         writes
+    }
+
+    /// A write that changes no entry, to learn whether the Leases can be written again. The next one undoes it.
+    pub fn probe(&self) -> Write {
+        let shard = Key::from(&*format!("{}-probe", self.stem));
+        // A role that may not delete Leases leaves this one empty.
+        let is_written = self.shards.get(&shard).is_some_and(|shard| !shard.meta.annotations.is_empty());
+        Write { annotations: (!is_written).then(|| Draft::of(None).into_annotations()), shard }
+    }
+
+    fn own_from(&self, entry: Entry) -> Own {
+        Own {
+            claim_name: ClaimName::of(&entry.intent.claim.key()),
+            entry: Entry { owner: self.owner.clone(), retain_after_rollback: true, ..entry },
+            is_trusted: false,
+            is_adopted: false,
+            standing: Standing::Open,
+            wants_storing: true,
+            lacks_room: false,
+        }
+    }
+
+    /// Marks the entries of earlier claims that had the name in `key`, those of other processes too.
+    fn mark_namesakes_of(&mut self, key: &Key) {
+        let (claim, _) = split_work_key(key);
+        let is_namesake = |other: &Key, entry: &Entry| {
+            other != key && entry.intent.claim.name == claim.name() && entry.intent.claim.namespace == claim.namespace()
+        };
+        let mut foreign = Vec::new();
+        for (other, stored) in &self.stored {
+            if is_namesake(other, &stored.entry) && !self.may_change(other, stored) && !self.own.contains_key(other) {
+                foreign.push((other.clone(), stored.entry.clone()));
+            }
+        }
+        for (other, entry) in foreign {
+            self.take_over(&other, Some(&entry.owner));
+            self.own.insert(other, Own { is_adopted: true, ..self.own_from(entry) });
+        }
+        for (other, own) in &mut self.own {
+            own.entry.is_name_reused |= is_namesake(other, &own.entry);
+        }
     }
 
     fn may_change(&self, key: &Key, stored: &Stored) -> bool {
@@ -223,20 +349,42 @@ impl JournalState {
         }
     }
 
-    fn has_room(&self, namespace: &str) -> bool {
-        let waiting = self
-            .own
-            .iter()
-            .filter(|(key, own)| own.wants_storing && !self.stored.contains_key(*key))
-            .map(|(key, _)| key);
-        let kept = self
-            .stored
-            .iter()
-            .filter(|(key, stored)| self.own.contains_key(*key) || !self.may_change(key, stored))
-            .map(|(key, _)| key);
-        let (all, here) = waiting
-            .chain(kept)
-            .fold((0, 0), |(all, here), key| (all + 1, here + usize::from(key.namespace() == namespace)));
-        all < MAX_ENTRIES && here < MAX_PER_NAMESPACE
+    /// Whether the entry counts towards the journal's limits.
+    fn has_place(&self, key: &Key) -> bool {
+        match (self.own.get(key), self.stored.get(key)) {
+            (Some(own), stored) => own.wants_storing || (stored.is_some() && !own.has_given_way()),
+            (None, stored) => stored.is_some(),
+        }
+    }
+
+    /// Gives an own entry a place if there is room, or if it is open and another can give way.
+    fn find_place(&mut self, key: &Key) {
+        let Some(may_displace) =
+            self.own.get(key).filter(|own| !own.wants_storing).map(|own| own.standing == Standing::Open)
+        else {
+            return;
+        };
+        let foreign =
+            self.stored.iter().filter(|(other, it)| !self.own.contains_key(*other) && !self.may_change(other, it));
+        let mut total = 0;
+        let mut in_namespace = 0;
+        for other in self.own.keys().chain(foreign.map(|(other, _)| other)) {
+            if other != key && self.has_place(other) {
+                total += 1;
+                in_namespace += usize::from(other.namespace() == key.namespace());
+            }
+        }
+        let is_namespace_full = in_namespace >= MAX_PER_NAMESPACE;
+        if is_namespace_full || total >= MAX_ENTRIES {
+            let makes_room = |other: &Key| may_displace && (!is_namespace_full || other.namespace() == key.namespace());
+            let candidates = self.own.iter_mut().filter(|(other, own)| own.can_give_way() && makes_room(other));
+            // A refused entry has less to lose than one whose volume may exist.
+            let Some((_, displaced)) = candidates.min_by_key(|(_, own)| own.standing == Standing::Reported) else {
+                self.own.entry(key.clone()).and_modify(Own::deny_place);
+                return;
+            };
+            displaced.wants_storing = false;
+        }
+        self.own.entry(key.clone()).and_modify(|own| own.wants_storing = true);
     }
 }

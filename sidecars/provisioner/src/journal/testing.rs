@@ -43,6 +43,7 @@ impl Leases {
 }
 
 pub fn entry(namespace: &str, number: usize) -> Entry {
-    let claim = json!({"namespace": namespace, "name": "claim", "uid": format!("{namespace}{number}")});
+    let claim =
+        json!({"namespace": namespace, "name": format!("claim-{number}"), "uid": format!("{namespace}{number}")});
     from_value(json!({"intent": {"name": format!("pvc-{number}"), "claim": claim, "policy": "Delete"}})).unwrap()
 }

@@ -4,7 +4,7 @@ use outrigger_common::cluster::StringMap;
 use serde_json::{from_value, json};
 
 use super::{
-    Entry, Recorded, proof,
+    Entry, Recorded, Standing, proof,
     state::{MAX_ENTRIES, MAX_PER_NAMESPACE},
     testing::{JournalState, Leases, entry},
 };
@@ -125,7 +125,7 @@ fn the_journal_is_bounded_in_all_and_for_each_namespace() {
         ["a", "b", "c", "d", "e"].map(&mut fill),
         [1, 2, 3, 4, 5].map(|count| MAX_ENTRIES.min(count * MAX_PER_NAMESPACE))
     );
-    assert!(state.is_full && state.recorded(&entry("e", 0).intent.key()) == Some(Recorded::InMemory));
+    assert!(state.is_full() && state.recorded(&entry("e", 0).intent.key()) == Some(Recorded::InMemory));
 }
 
 #[test]
@@ -167,4 +167,106 @@ fn an_entry_that_returns_while_its_clearing_is_in_flight_is_stored_again() {
     leases.show(&FIRST.into(), &mut state);
     assert_eq!((state.recorded(&key), leases.commit(&mut state)), (None, 1));
     assert_eq!(state.recorded(&key), Some(Recorded::Durably));
+}
+
+/// Fills the namespace `a` with entries whose reconciles have ended with `standing`.
+fn filled(standing: Standing) -> (Leases, JournalState) {
+    let mut leases = Leases::default();
+    let mut state = leases.open("first");
+    for number in 0..MAX_PER_NAMESPACE {
+        state.put(entry("a", number), true, None, true);
+        state.set_standing(&entry("a", number).intent.key(), standing, true);
+    }
+    leases.commit(&mut state);
+    (leases, state)
+}
+
+#[test]
+fn refused_and_reported_entries_give_way_to_a_first_call() {
+    for (standing, expected) in [
+        (Standing::Refused, Recorded::Durably),
+        (Standing::Reported, Recorded::Durably),
+        (Standing::Open, Recorded::InMemory),
+    ] {
+        let (mut leases, mut state) = filled(standing);
+        state.put(entry("a", 999), true, None, true);
+        leases.commit(&mut state);
+        assert_eq!(state.recorded(&entry("a", 999).intent.key()), Some(expected), "{standing:?}");
+        assert_eq!(state.is_full(), expected == Recorded::InMemory);
+        assert_eq!(leases.open("second").unsettled().count(), MAX_PER_NAMESPACE);
+    }
+}
+
+#[test]
+fn a_retry_displaces_nothing_until_its_call_is_open() {
+    let (mut leases, mut state) = filled(Standing::Refused);
+    state.put(entry("a", 999), true, None, true);
+    leases.commit(&mut state);
+    let stored = leases.open("second");
+    let mut all = (0..MAX_PER_NAMESPACE).map(|number| entry("a", number));
+    let displaced = all.find(|entry| stored.find(&entry.intent.key()).is_none()).unwrap();
+    let key = displaced.intent.key();
+
+    state.put(displaced, true, Some("first"), true);
+    assert_eq!(leases.commit(&mut state), 0);
+    assert!(state.set_standing(&key, Standing::Open, true));
+    leases.commit(&mut state);
+    assert_eq!(state.recorded(&key), Some(Recorded::Durably));
+}
+
+#[test]
+fn only_refused_entries_leave_the_leases_when_the_term_ends() {
+    for (standing, left) in [(Standing::Refused, 0), (Standing::Open, 1), (Standing::Reported, 1)] {
+        let (mut leases, mut state, entry) = with_one_entry();
+        state.set_standing(&entry.intent.key(), standing, true);
+        state.close();
+        leases.commit(&mut state);
+        assert_eq!(leases.open("second").unsettled().count(), left, "{standing:?}");
+        assert_eq!(state.take_unstored().len(), 1 - left);
+    }
+}
+
+#[test]
+fn a_refused_entry_follows_the_topology_only_for_another_node_or_an_open_call() {
+    let placed = |zone: &str, node: &str| {
+        let segments = Segments::new(vec![StringMap::from([("zone".into(), zone.into())]).into()]);
+        let mut entry = entry("a", 1);
+        let intent = Arc::make_mut(&mut entry.intent);
+        intent.placement = Some(Placement { requisite: segments.digest.clone(), first: 0, segments });
+        intent.node = Some(node.into());
+        entry
+    };
+    let key = entry("a", 1).intent.key();
+    let mut leases = Leases::default();
+    let mut state = leases.open("first");
+    for (zone, node, standing, writes) in [
+        ("a", "n1", Standing::Refused, [1, 0]),
+        ("b", "n1", Standing::Refused, [0, 0]),
+        ("b", "n2", Standing::Refused, [1, 0]),
+        ("c", "n2", Standing::Open, [0, 1]),
+    ] {
+        state.put(placed(zone, node), true, Some("first"), true);
+        let before_call = leases.commit(&mut state);
+        state.set_standing(&key, standing, true);
+        assert_eq!([before_call, leases.commit(&mut state)], writes, "{zone} {node}");
+    }
+}
+
+#[test]
+fn a_new_entry_marks_that_of_an_earlier_claim_of_its_name_for_good() {
+    let (mut leases, _, earlier) = with_one_entry();
+    let key = earlier.intent.key();
+    let mut second = leases.open("second");
+    second.put(entry("b", 2), true, None, true);
+    assert!(!second.is_name_reused(&key));
+
+    let mut later = entry("a", 2);
+    Arc::make_mut(&mut later.intent).claim.name.clone_from(&earlier.intent.claim.name);
+    second.put(later.clone(), true, None, true);
+    leases.commit(&mut second);
+    assert!(second.find(&key).unwrap().is_foreign, "it still counts as open");
+    second.put(earlier, false, Some("first"), true);
+    leases.commit(&mut second);
+    let third = leases.open("third");
+    assert!(third.is_name_reused(&key) && !third.is_name_reused(&later.intent.key()));
 }

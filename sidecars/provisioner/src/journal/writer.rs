@@ -25,9 +25,10 @@ use tokio::{
 
 use super::{
     format::{Entry, ID_LABEL, Shard},
+    own::Standing,
     state::{Diff, EntryView, JournalState, Recorded, Write},
 };
-use crate::{digest::digest, intent::Intent};
+use crate::{digest::digest, intent::Intent, records::ClaimName};
 
 const UNPROTECTED: &str = "the journal is off, so a crash can leak the volumes that are being created";
 /// How long to wait after a write of a Lease has failed or met a conflict.
@@ -38,6 +39,8 @@ const MAX_CLEAR_DELAY: Duration = Duration::from_secs(1);
 const MAX_BYTES_PER_SECOND: f64 = 1024. * 1024.;
 /// How long the journal may hold up provisioning.
 const MAX_WRITE_WAIT: Duration = Duration::from_secs(10);
+/// How often a failing journal that has nothing to write tries a write all the same.
+const PROBE_PAUSE: Duration = Duration::from_secs(5);
 /// A metric's series never go away, so only this many volumes are ever named in one.
 const MAX_STUCK_SERIES: usize = 256;
 
@@ -48,6 +51,8 @@ pub struct Journal {
     is_enabled: bool,
     state: Mutex<JournalState>,
     urgent: Notify,
+    /// Held while Leases are written, because a flush does not wait for the writer's turn.
+    writing: tokio::sync::Mutex<()>,
     /// Whether writes are failing. It also signals each change of the state.
     failing: watch::Sender<bool>,
     stuck: Mutex<HashSet<String>>,
@@ -77,6 +82,7 @@ impl Journal {
             is_enabled,
             state: Mutex::new(JournalState::new(format!("{:016x}", fastrand::u64(..)), Key::new(namespace, &stem))),
             urgent: Notify::new(),
+            writing: tokio::sync::Mutex::default(),
             failing: watch::Sender::new(false),
             stuck: Mutex::default(),
             stuck_series: Mutex::default(),
@@ -117,13 +123,35 @@ impl Journal {
         self.set_stuck(&intent.name, false);
     }
 
+    /// Notes how the reconcile of an entry that stays has ended.
+    pub fn set_standing(&self, key: &Key, standing: Standing) {
+        let may_store = self.leases.status() == Status::Ready;
+        if self.state.lock().set_standing(key, standing, may_store) {
+            self.urgent.notify_one();
+        }
+    }
+
+    /// See [`JournalState::mark_name_reused`].
+    pub fn mark_name_reused(&self, name: ClaimName) {
+        self.state.lock().mark_name_reused(name);
+    }
+
+    pub fn is_name_reused(&self, key: &Key) -> bool {
+        self.state.lock().is_name_reused(key)
+    }
+
+    /// See [`JournalState::deletable_namesake`].
+    pub fn deletable_namesake(&self, key: &Key) -> Option<String> {
+        self.state.lock().deletable_namesake(key)
+    }
+
     /// The volume of an entry that matches, and that can still be settled.
     pub fn find_volume(&self, matches: impl Fn(&Intent) -> bool) -> Option<String> {
         let (state, stuck) = (self.state.lock(), self.stuck.lock());
         state.unsettled().find(|intent| matches(intent) && !stuck.contains(&intent.name)).map(|it| it.name.clone())
     }
 
-    /// Notes whether the volume's entry cannot be settled, for want of its Secret.
+    /// Notes whether the volume's entry cannot be settled, for want of its Secret or of an answer.
     pub fn set_stuck(&self, volume: &str, is_stuck: bool) {
         let (mut stuck, mut series) = (self.stuck.lock(), self.stuck_series.lock());
         let changed = if is_stuck { stuck.insert(volume.into()) } else { stuck.remove(volume) };
@@ -144,10 +172,26 @@ impl Journal {
         diff
     }
 
-    /// Leaves no settled entry behind for a successor that may not know the journal.
-    pub async fn flush(self: Arc<Self>) {
-        self.urgent.notify_one();
-        let _ = self.failing.subscribe().wait_for(|failing| *failing || !self.state.lock().has_clearing_due()).await;
+    /// Ends the term's work, and gives the entries that no successor will find.
+    pub fn abandon(&self) -> Vec<(Arc<Intent>, Standing)> {
+        let mut state = self.state.lock();
+        state.close();
+        state.take_unstored()
+    }
+
+    /// Removes the settled and the refused entries from the Leases, because a successor would count them as open.
+    ///
+    /// It is safe once the election is lost, since it changes only entries that no other process has taken over.
+    pub async fn flush(&self) {
+        self.state.lock().close();
+        let clear = async {
+            let mut next_allowed = Instant::now();
+            while self.leases.status() == Status::Ready && self.state.lock().has_clearing_due() {
+                sleep_until(next_allowed).await;
+                next_allowed = self.commit().await;
+            }
+        };
+        self.within_wait_limit(clear).await;
     }
 
     /// Writes one Lease at a time. The entries that arrive during a write share the next one.
@@ -158,7 +202,7 @@ impl Journal {
         loop {
             let is_readable = self.leases.status() == Status::Ready;
             let next_allowed = if is_readable { self.commit().await } else { Instant::now() };
-            let is_full = self.state.lock().is_full;
+            let is_full = is_readable && self.state.lock().is_full();
             if is_full && !has_said_full {
                 tracing::warn!("The journal is full; further unfinished volumes are remembered in memory only");
                 has_said_full = true;
@@ -175,7 +219,13 @@ impl Journal {
 
     /// Writes each Lease that has changed, and gives the earliest time for the next writes.
     async fn commit(&self) -> Instant {
-        let writes = self.state.lock().writes();
+        let _writing = self.writing.lock().await;
+        let mut writes = self.state.lock().writes();
+        let probe = self.state.lock().probe();
+        let is_probing = writes.is_empty() && (*self.failing.borrow() || probe.annotations.is_none());
+        if is_probing {
+            writes.push(probe);
+        }
         // The drafts are made from these versions, and the watch may bring newer ones while we write.
         let bases: Vec<_> = writes.iter().map(|write| self.leases.versioned(write.shard.as_str())).collect();
         self.wake_waiters();
@@ -189,6 +239,8 @@ impl Journal {
             if is_repeat {
                 outcome = self.write_or_refresh(write, base).await;
             }
+            // After the term's end no listener passes the reply on.
+            self.state.lock().observe(&write.shard, self.leases.get(write.shard.as_str()));
             match outcome {
                 Ok(WriteOutcome::Written) => continue,
                 Ok(WriteOutcome::Conflict) => {}
@@ -202,7 +254,7 @@ impl Journal {
                 }
                 Err(error) => tracing::debug!(err = %error, "Cannot write the journal; trying again"),
             }
-            next_allowed = next_allowed.max(Instant::now() + RETRY_PAUSE);
+            next_allowed = next_allowed.max(Instant::now() + if is_probing { PROBE_PAUSE } else { RETRY_PAUSE });
         }
         next_allowed
     }

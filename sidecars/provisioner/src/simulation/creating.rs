@@ -13,7 +13,7 @@ use super::{
     cluster::Pv,
     fixtures::{self, SERVER, api_error},
     process::Memory,
-    rules::Shadow,
+    rules::{Seen, Shadow},
     world::{Reached, World},
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     intent::split_work_key,
     journal::{Entry, Recorded},
     orphan,
-    records::{Alias, FINALIZER, VolumeRecord},
+    records::{Alias, ClaimName, FINALIZER, VolumeRecord},
 };
 
 /// No reconcile needs more.
@@ -44,6 +44,7 @@ pub struct Reconciliation<'a> {
     shadow: Shadow,
     /// The cluster's position at its start.
     began: usize,
+    seen: Seen,
     started: Instant,
     steps: u32,
     /// The driver's answer, which is still on its way.
@@ -77,9 +78,20 @@ impl<'a> Creator<'a> {
         let entry = memory.journal.find(key);
         shadow.may_be_open |= entry.as_ref().is_some_and(|found| found.is_foreign);
         let (now, cache) = (time(self.started, world), cache(self.settings, key, memory, world));
+        let claims_position = memory.claims.position_of(&split_work_key(key).0);
         let observed = Observed::new(self.settings, now, 0.5, entry, cache);
         let (key, began) = (key.clone(), world.cluster.position());
-        Reconciliation { key, observed, state, shadow, began, started: self.started, steps: 0, answer: None }
+        Reconciliation {
+            key,
+            observed,
+            state,
+            shadow,
+            began,
+            seen: Seen { claims: claims_position, class: memory.class_position },
+            started: self.started,
+            steps: 0,
+            answer: None,
+        }
     }
 }
 
@@ -90,7 +102,12 @@ fn time(started: Instant, world: &World) -> Instant {
 fn cache(settings: &Settings, key: &Key, memory: &Memory, World { cluster, .. }: &World) -> Cache {
     let (claim, uid) = split_work_key(key);
     let name = settings.naming.name(uid).unwrap();
+    let holds_up =
+        |volume: &Pv| volume.record.as_ref().is_some_and(|it| create::holds_up(it, ClaimName::of(&claim), uid));
+    let earlier = memory.all_volumes(cluster).into_iter().find(|(_, volume)| holds_up(volume));
     Cache {
+        node_segment: None,
+        namesake: memory.journal.deletable_namesake(key).or(earlier.map(|(name, _)| name.to_string())),
         claim: memory.waiting_claim(cluster, &claim).filter(|claim| claim.metadata.uid == uid),
         class: cluster.at(memory.class_position).class.clone(),
         volume: memory.volume(cluster, &name.as_str().into()).and_then(|volume| volume.record.clone()),
@@ -107,6 +124,7 @@ impl Reconciliation<'_> {
         if self.steps > MAX_STEPS {
             world.violate(format!("the reconcile of {} does not end", self.key));
         }
+        self.observed.is_name_reused = memory.journal.is_name_reused(&self.key);
         let step = create::next(&self.observed, &mut self.state);
         world.tell(|| format!("{}: {}", self.key, describe(&step)));
         let is_read =
@@ -131,8 +149,7 @@ impl Reconciliation<'_> {
             Step::FindAliases { ids, name } => {
                 memory.volumes.position = cluster.position();
                 let aliases = cluster.now().volumes.iter().filter(|(key, volume)| {
-                    key.as_str() != name
-                        && volume.record.as_ref().and_then(|it| it.id).is_some_and(|id| ids.contains(&id))
+                    key.as_str() != name && volume.record.as_ref().is_some_and(|it| ids.iter().any(|id| it.names(*id)))
                 });
                 let alias = |(key, volume): (&Key, &Rc<Pv>)| Alias {
                     name: key.clone(),
@@ -144,10 +161,12 @@ impl Reconciliation<'_> {
                 self.observed.prepared = Some(fixtures::intent(&inputs.name, &inputs.claim, &inputs.class));
             }
             Step::ReadSecret(_) => self.observed.secret = Some(cluster.secret.clone().ok_or("no Secret".into())),
-            Step::Record { entry, is_trusted, warning } => {
-                if let Some(Report::VolumeMayBeLeaked(intent, _)) = warning {
-                    world.warned.insert(intent.name.clone());
-                    world.reach(Reached::WarnedOfOldRequest);
+            Step::Record { entry, is_trusted, warnings } => {
+                for warning in warnings {
+                    if let Report::VolumeMayBeLeaked(intent, _) = warning {
+                        world.warned.insert(intent.name.clone());
+                        world.reach(Reached::WarnedOfOldRequest);
+                    }
                 }
                 self.observed.recorded = Some(self.record(entry, is_trusted, memory, world));
             }
@@ -188,7 +207,8 @@ impl Reconciliation<'_> {
         }
         let handle = world.driver.create(&intent.parameters[SERVER], &intent.name, &intent.claim.name, fate);
         world.tell(|| format!("  {handle}: {fate:?}"));
-        self.shadow.called(&world.cluster, self.began, &intent.claim, fate);
+        self.shadow.called(&world.cluster, self.began, self.seen, &intent.claim, fate);
+        world.calls.push(intent.claim.clone());
         let is_removed = world.cluster.now().volumes_of(&handle).any(|(_, it)| it.is_removed_by_person);
         if fate.makes_volume() && !fate.is_final_error() && !is_removed && !is_squatted(&intent.name, &handle, world) {
             let is_undone = world.has_restored && !world.cluster.has_entry(&intent);
@@ -232,25 +252,27 @@ impl Reconciliation<'_> {
         if form == PvForm::Usual {
             volume.metadata.finalizers.push(FINALIZER.into());
         }
-        let has_consent = form == PvForm::Usual && self.shadow.allows_policy_delete(cluster, intent);
+        let has_consent = form == PvForm::Usual && self.shadow.allows_policy_delete(world, intent);
         let may_expire = form != PvForm::Usual && intent.policy == ReclaimPolicy::Delete;
         if !world.cluster.create_pv(volume, has_consent, may_expire) {
             return Err(api_error(fault.unwrap_or(409)));
         }
         world.reach(reached);
-        self.shadow.wrote_pv(&world.cluster);
+        // Upstream too repeats a write that got no answer.
         if let Some(code) = fault {
             return Err(api_error(code));
         }
+        self.shadow.wrote_pv(&world.cluster);
         memory.volumes.fetch(&world.cluster, &name);
         Ok(())
     }
 
     fn discard(&self, created: &Arc<Created>, world: &mut World) -> Result<(), CallError> {
-        if !self.shadow.allows_discard(&world.cluster, &created.intent, &created.handle) {
+        let is_unwanted = created.rejection.is_some() || self.shadow.allows_policy_delete(world, &created.intent);
+        if !is_unwanted || !self.shadow.allows_discard(world, &created.intent, &created.handle) {
             world.violate(format!("{} is discarded, where upstream would keep it", created.handle));
         }
-        world.reach(Reached::Discarded);
+        world.reach(if created.rejection.is_some() { Reached::Discarded } else { Reached::DiscardedForLaterClaim });
         if world.call_delete(&created.handle) { Ok(()) } else { Err(CallError::answer(Code::INTERNAL, "")) }
     }
 
@@ -281,6 +303,7 @@ impl Reconciliation<'_> {
                 memory.due.insert(self.key.clone());
             }
         }
+        memory.journal.set_standing(&self.key, self.state.history.standing(), true);
         ending.outcome
     }
 }
@@ -298,7 +321,9 @@ fn describe(step: &Step) -> String {
             let never_expires = *form != PvForm::Usual && meta.annotation(orphan::DELETABLE).is_none();
             format!("WritePv {form:?} {} {policy:?}{}", meta.name, if never_expires { " for good" } else { "" })
         }
-        Step::Record { warning: Some(_), .. } => "Record, with a warning".into(),
+        Step::Record { warnings, .. } if warnings.iter().any(|it| matches!(it, Report::VolumeMayBeLeaked(..))) => {
+            "Record, with a warning".into()
+        }
         Step::Finish(ReconcileResult { outcome, entry_to_clear, reports }) => {
             let reports: Vec<_> = reports.iter().map(|report| variant(format!("{report:?}"))).collect();
             format!(

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use jiff::Timestamp;
-use outrigger_common::cluster::{Key, store::Synced};
+use outrigger_common::{
+    cluster::{Key, store::Synced},
+    storage::PersistentVolumeClaim,
+};
 
 use super::{
     cluster::Pv,
@@ -39,7 +42,7 @@ enum Update {
     Secret,
     Holders(Vec<Alias>, Option<Vec<Attachment>>),
     Pv,
-    Claim(bool),
+    Claim(Option<Box<PersistentVolumeClaim>>),
     Done(Done),
     Failure,
 }
@@ -58,6 +61,7 @@ impl Deleter {
     /// Takes one step of the PV's reconcile, which begins if none is running. True if it goes on.
     pub fn step(&mut self, key: &Key, memory: &mut Memory, world: &mut World) -> bool {
         let Some(mut work) = self.running.remove(key).or_else(|| self.begin(key, memory, world)) else { return false };
+        work.observed.is_in_use |= shares_data(key, &work.cached, memory, world);
         let step = delete::next(&work.observed, self.states.entry(key.clone()).or_default());
         world.tell(|| format!("{key}: {}", format!("{step:?}").split(['{']).next().unwrap_or_default()));
         if let Step::Finish(_, report) = &step {
@@ -74,7 +78,7 @@ impl Deleter {
                     (Some(Synced::assume(aliases)), attachments.map(Synced::assume));
             }
             Update::Pv => observed.live_action = Some(record(memory, world, key).and_then(|it| it.action.clone())),
-            Update::Claim(exists) => observed.claim_exists = Some(exists),
+            Update::Claim(claim) => observed.claim = Some(claim.map(|claim| *claim)),
             Update::Done(done) => observed.done = Some(done),
             Update::Failure => observed.failure = Some("it failed".into()),
         }
@@ -91,7 +95,6 @@ impl Deleter {
             may_patch: true,
             driver_attaches: true,
             action: cached.record.as_ref()?.action.clone(),
-            has_cached_alias: !aliases(key, &cached, memory, world).is_empty(),
             ..Observed::default()
         };
         let began = world.cluster.position();
@@ -128,7 +131,9 @@ impl Reconciliation {
                 memory.volumes.fetch(&world.cluster, key);
                 Update::Pv
             }
-            Step::ReadClaim(claim) => Update::Claim(world.cluster.now().claims.contains_key(*claim)),
+            Step::ReadClaim(claim) => {
+                Update::Claim(world.cluster.now().claims.get(claim).map(|it| it.object.clone().into()))
+            }
             // A write that fails may have taken effect all the same.
             _ if fails && world.random.bool() => Update::Failure,
             write => match self.write(write, key, world).filter(|_| !fails) {
@@ -155,8 +160,13 @@ impl Reconciliation {
         let done = if matches!(step, Step::DeletePv(_)) { Done::DeletedPv } else { Done::Patched };
         let Some(live) = world.cluster.now().volumes.get(key).cloned() else { return Some(done) };
         let is_unchanged = live.record.as_ref().is_some_and(|record| record.action == self.observed.action);
-        let needs_version =
-            matches!(step, Step::RemoveFinalizerIfRetained | Step::ExpireOrphan(_) | Step::DisableOrphanExpiry(_));
+        let needs_version = matches!(
+            step,
+            Step::RemoveFinalizerIfRetained
+                | Step::RemoveFinalizerIfUnreleased
+                | Step::ExpireOrphan(_)
+                | Step::DisableOrphanExpiry(_)
+        );
         if live.object.metadata.uid != self.cached.object.metadata.uid || (needs_version && !is_unchanged) {
             return None;
         }
@@ -189,8 +199,12 @@ impl Reconciliation {
 
 fn note_ending(observed: &Observed, report: Option<&Report>, world: &mut World) {
     match report {
-        Some(Report::NotDeleted(cause)) if cause.contains("same volume") => world.reach(Reached::DeleteHeldByPv),
-        Some(Report::NotDeleted(cause)) if cause.contains("attached") => world.reach(Reached::DeleteHeldByAttachment),
+        Some(Report::Held(cause) | Report::Detaching(cause)) if cause.contains("same volume") => {
+            world.reach(Reached::DeleteHeldByPv)
+        }
+        Some(Report::Held(cause) | Report::Detaching(cause)) if cause.contains("attached") => {
+            world.reach(Reached::DeleteHeldByAttachment)
+        }
         None if observed.live_action.is_some() => world.reach(Reached::DeleteCalledOff),
         _ => {}
     }
@@ -198,6 +212,12 @@ fn note_ending(observed: &Observed, report: Option<&Report>, world: &mut World) 
 
 fn record<'a>(memory: &Memory, world: &'a World, key: &Key) -> Option<&'a VolumeRecord> {
     memory.volume(&world.cluster, key)?.record.as_ref()
+}
+
+fn shares_data(key: &Key, volume: &Pv, memory: &Memory, world: &World) -> bool {
+    let shares =
+        |other: &Pv| other.record.as_ref().zip(volume.record.as_ref()).is_some_and(|(a, b)| a.may_share_data(b));
+    memory.all_volumes(&world.cluster).iter().any(|(name, other)| name != key && shares(other))
 }
 
 /// The other PVs in the store that name the same volume.

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     intent::work_key,
     journal::testing::{JournalState, Leases},
+    records::{ClaimName, VolumeRecord},
 };
 
 /// A store: as far as its watch has come, and further for the objects that a reply has brought.
@@ -46,6 +47,8 @@ pub struct Memory {
     /// The waiting claims and the StorageClass's UID, as they were when work was last enqueued.
     waiting: Vec<Arc<PersistentVolumeClaim>>,
     class_uid: Option<String>,
+    /// The records of the PVs, as they were then.
+    records: BTreeMap<Key, VolumeRecord>,
 }
 
 impl Memory {
@@ -62,6 +65,7 @@ impl Memory {
             due: BTreeSet::new(),
             waiting: Vec::new(),
             class_uid: None,
+            records: BTreeMap::new(),
         };
         memory.read_leases(&world.cluster);
         memory.enqueue_changes(&world.cluster);
@@ -114,6 +118,21 @@ impl Memory {
             self.due.insert(work_key(&claim.metadata.key(), &claim.metadata.uid));
         }
         (self.waiting, self.class_uid) = (waiting, class_uid.cloned());
+
+        let volumes = self.all_volumes(cluster).into_iter();
+        let records: BTreeMap<_, _> = volumes.filter_map(|(name, it)| Some((name, it.record.clone()?))).collect();
+        let has_same_claim = |all: &BTreeMap<Key, VolumeRecord>, name: &Key, record: &VolumeRecord| {
+            all.get(name).is_some_and(|it| it.has_same_claim(record))
+        };
+        for (_, new) in records.iter().filter(|(name, new)| !has_same_claim(&self.records, name, new)) {
+            self.journal.mark_name_reused(new.claim_name);
+        }
+        for (_, old) in self.records.iter().filter(|(name, old)| !has_same_claim(&records, name, old)) {
+            let claims = self.waiting.iter().map(|claim| &claim.metadata);
+            let woken = claims.filter(|claim| ClaimName::of(&claim.key()) == old.claim_name);
+            self.due.extend(woken.map(|claim| work_key(&claim.key(), &claim.uid)));
+        }
+        self.records = records;
     }
 
     fn read_leases(&mut self, cluster: &Cluster) {

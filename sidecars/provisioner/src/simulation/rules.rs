@@ -5,15 +5,23 @@
 
 use outrigger_common::{
     cluster::Key,
-    storage::{ClaimRef, ReclaimPolicy},
+    storage::{ClaimRef, Phase, ReclaimPolicy},
 };
 
 use super::{
-    cluster::{Cluster, Objects},
+    cluster::{Cluster, Objects, Pv},
     driver::Fate,
     fixtures::SERVER,
+    world::World,
 };
 use crate::intent::Intent;
+
+/// How far the caches of claims and of StorageClasses had come. Upstream would have had the same caches.
+#[derive(Clone, Copy, Default)]
+pub struct Seen {
+    pub claims: usize,
+    pub class: usize,
+}
 
 /// What upstream would remember of one claim, had it run in the place of our process and got the same answers.
 #[derive(Clone, Copy, Default)]
@@ -26,11 +34,14 @@ pub struct Shadow {
     /// The position at which the work that led to the last call began, and that of its answer.
     began: usize,
     answered: usize,
+    /// The caches when that work began.
+    seen: Seen,
 }
 
 impl Shadow {
-    pub fn called(&mut self, cluster: &Cluster, began: usize, claim: &ClaimRef, fate: Fate) {
-        let would_call = self.is_in_progress || cluster.ever_since(began, |objects| objects.waits(claim));
+    pub fn called(&mut self, cluster: &Cluster, began: usize, seen: Seen, claim: &ClaimRef, fate: Fate) {
+        self.seen = seen;
+        let would_call = self.is_in_progress || cluster.ever_since(seen.claims, |objects| objects.waits(claim));
         self.is_in_progress = would_call && !fate.is_final_error();
         self.has_called = true;
         self.may_be_open |= !fate.is_final_error();
@@ -49,32 +60,38 @@ impl Shadow {
     }
 
     /// Whether the volume that the driver has returned may get a PV with the policy `Delete`.
-    pub fn allows_policy_delete(&self, cluster: &Cluster, intent: &Intent) -> bool {
+    pub fn allows_policy_delete(&self, world: &World, intent: &Intent) -> bool {
         let deletes = |objects: &Objects| {
             objects.class.as_ref().is_some_and(|class| class.reclaim_policy == ReclaimPolicy::Delete)
         };
-        self.would_act(cluster, intent) && cluster.ever_since(self.began, deletes)
+        self.would_act(world, intent) && world.cluster.ever_since(self.seen.class, deletes)
     }
 
-    /// Whether a volume that is too small may be deleted at once.
-    pub fn allows_discard(&self, cluster: &Cluster, intent: &Intent, handle: &str) -> bool {
-        self.would_act(cluster, intent)
-            && cluster.ever_since(self.answered, |objects| objects.volumes_of(handle).next().is_none())
+    /// Whether a volume that is to get no PV may be deleted at once.
+    pub fn allows_discard(&self, world: &World, intent: &Intent, handle: &str) -> bool {
+        self.would_act(world, intent)
+            && world.cluster.ever_since(self.answered, |objects| objects.volumes_of(handle).next().is_none())
     }
 
-    fn would_act(&self, cluster: &Cluster, intent: &Intent) -> bool {
-        cluster.ever_since(self.began, |objects| objects.waits(&intent.claim)) || self.would_finish(cluster, intent)
+    fn would_act(&self, world: &World, intent: &Intent) -> bool {
+        world.cluster.ever_since(self.began, |objects| objects.waits(&intent.claim)) || self.would_finish(world, intent)
     }
 
     /// Upstream builds each request from the StorageClass as it is then. Unlike upstream, we also promise to keep the
-    /// volume if a new claim has the old one's name.
-    fn would_finish(&self, cluster: &Cluster, intent: &Intent) -> bool {
+    /// volume once a later claim of the same name has had a call or has a volume.
+    fn would_finish(&self, world: &World, intent: &Intent) -> bool {
         let yields_it = |objects: &Objects| {
             objects.class.as_ref().is_some_and(|class| class.parameters[SERVER] == intent.parameters[SERVER])
         };
+        let is_later = |claim: &ClaimRef| claim.key() == intent.claim.key() && claim.uid > intent.claim.uid;
+        let mut since_first_call = world.calls.iter().skip_while(|claim| claim.uid != intent.claim.uid);
+        let is_for_later = |volume: &Pv| {
+            volume.object.status.phase == Phase::Bound && volume.object.spec.claim_ref.as_ref().is_some_and(is_later)
+        };
         self.is_in_progress
-            && cluster.ever_since(self.began, yields_it)
-            && cluster.ever_since(self.answered, |objects| !objects.claims.contains_key(&intent.claim.key()))
+            && world.cluster.ever_since(self.seen.class, yields_it)
+            && !since_first_call.any(is_later)
+            && world.cluster.ever_since(self.answered, |objects| !objects.volumes.values().any(|it| is_for_later(it)))
     }
 }
 
@@ -109,7 +126,10 @@ pub fn objection_to_delete(
 pub fn allows_expiry(cluster: &Cluster, name: &Key, began: usize) -> bool {
     let volume = &cluster.now().volumes[name];
     let claim = volume.object.spec.claim_ref.as_ref().map(ClaimRef::key).unwrap_or_default();
+    let names_claim = |other: &Pv| other.object.spec.claim_ref.as_ref().is_some_and(|it| it.key() == claim);
     volume.may_expire
+        && cluster
+            .ever_since(began, |objects| objects.volumes.iter().all(|(other, it)| other == name || !names_claim(it)))
         && cluster.ever_since(began, |objects| !objects.claims.contains_key(&claim))
         && cluster.ever_since(began, |objects| objects.volumes_of(volume.handle()).all(|(other, _)| other == name))
 }

@@ -20,6 +20,10 @@ pub enum Move {
     DeleteClaim,
     /// Replaces the claim by another of its name.
     ReuseName,
+    /// One reconcile of that later claim.
+    ReconcileLater,
+    /// A minute goes by.
+    Wait,
     BindToAnotherPv,
     /// Replaces the StorageClass by one with this policy and this server.
     Class(ReclaimPolicy, &'static str),
@@ -57,7 +61,9 @@ pub fn play(moves: &[Move]) -> Vec<String> {
         let cluster = &mut world.cluster;
         match next {
             Move::Reconcile(fate) | Move::Call(fate) => {
-                (world.fates, world.driver_faults, world.story) = (vec![fate], 100, Some(Vec::new()));
+                world.fates = vec![fate];
+                world.driver_faults = if creator.running.contains_key(&key) { 0 } else { 100 };
+                world.story = Some(Vec::new());
                 while creator.step(&key, &mut memory, &mut world) {
                     if world.story.iter().flatten().any(|line| line.ends_with("CreateVolume")) {
                         world.driver_faults = 0;
@@ -71,6 +77,13 @@ pub fn play(moves: &[Move]) -> Vec<String> {
             Move::StallWatches => is_stalled = true,
             Move::DeleteClaim => cluster.change(|objects| objects.claims.clear()),
             Move::ReuseName => cluster.put_claim(fixtures::claim("a", 999)),
+            Move::ReconcileLater => {
+                world.driver_faults = 0;
+                world.story = Some(Vec::new());
+                let later = fixtures::meta("ns", "a", 999);
+                while creator.step(&work_key(&later.key(), &later.uid), &mut memory, &mut world) {}
+            }
+            Move::Wait => cluster.clock += 60,
             Move::BindToAnotherPv => {
                 let mut bound = claim.clone();
                 bound.spec.volume_name = "another".into();

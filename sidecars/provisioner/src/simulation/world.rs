@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use outrigger_common::storage::ClaimRef;
+
 use super::{
     cluster::Cluster,
     driver::{Driver, Fate},
@@ -37,6 +39,7 @@ endings! {
     StuckWithoutSecret,
     Superseded,
     Discarded,
+    DiscardedForLaterClaim,
     Deleted,
     DeleteHeldByPv,
     DeleteHeldByAttachment,
@@ -69,6 +72,8 @@ pub struct World {
     /// has since taken away a PV of theirs, or their last trace.
     pub accountable: BTreeMap<String, Traces>,
     pub has_restored: bool,
+    /// The claims for which the running process has called the driver, in order.
+    pub calls: Vec<ClaimRef>,
     /// The names of the volumes that a warning has named.
     pub warned: BTreeSet<String>,
     pub reached: BTreeSet<Reached>,
@@ -89,6 +94,7 @@ impl World {
             fates: Vec::new(),
             accountable: BTreeMap::new(),
             has_restored: false,
+            calls: Vec::new(),
             warned: BTreeSet::new(),
             reached: BTreeSet::new(),
             violation: None,
@@ -125,6 +131,7 @@ impl World {
     }
 
     pub fn end_process(&mut self) {
+        self.calls.clear();
         self.erase_traces(|_, traces| traces.in_memory = false);
     }
 
