@@ -3,15 +3,38 @@
 use crate::process::flags::{Flags, Gate, Gates};
 
 /// The feature gate for volume group snapshots.
-pub const GROUPS: Gate = Gate::beta("CSIVolumeGroupSnapshot", "Serve VolumeGroupSnapshots.").off_by_default();
+pub const GROUPS: Gate =
+    Gate::stable("CSIVolumeGroupSnapshot", "Serve VolumeGroupSnapshots, while their CRDs and rules are there.");
 
-/// Declares the flag that releases before 8.2 had for [`GROUPS`], and tells whether groups are to be served.
-pub fn groups_are_on(flags: &mut Flags, gates: &Gates) -> bool {
-    const RETIRED: &str = "enable-volume-group-snapshots";
-    let by_flag = flags.get(RETIRED, false, "Retired form of --feature-gates=CSIVolumeGroupSnapshot=true.");
-    if !flags.was_given(RETIRED) {
-        return gates.is_on(GROUPS);
+/// What the command line says about groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupSwitch {
+    /// They are not served.
+    Off,
+    /// Nothing is said, so a cluster or a driver without groups is normal.
+    OnByDefault,
+    /// They are asked for by name.
+    On,
+}
+
+impl GroupSwitch {
+    /// Reads [`GROUPS`], and declares the flag that releases before 8.2 had for it.
+    pub fn read(flags: &mut Flags, gates: &Gates) -> Self {
+        const RETIRED: &str = "enable-volume-group-snapshots";
+        let by_flag = flags.get(RETIRED, false, "Retired form of --feature-gates=CSIVolumeGroupSnapshot=true.");
+        let by_flag = flags.was_given(RETIRED).then_some(by_flag);
+        if let Some(value) = by_flag {
+            flags.warn(format!("--{RETIRED} is retired; use --feature-gates=CSIVolumeGroupSnapshot={value}"));
+        }
+        match gates.given(GROUPS).or(by_flag) {
+            None => Self::OnByDefault,
+            Some(true) => Self::On,
+            Some(false) => Self::Off,
+        }
     }
-    flags.warn(format!("--{RETIRED} is retired; use --feature-gates=CSIVolumeGroupSnapshot={by_flag}"));
-    gates.given(GROUPS).unwrap_or(by_flag)
+
+    /// Whether groups are served where the cluster has them.
+    pub fn is_on(self) -> bool {
+        self != Self::Off
+    }
 }

@@ -21,8 +21,5 @@ pub const GROUP_CONTENT: Kind =
 /// VolumeGroupSnapshotClasses.
 pub const GROUP_CLASS: Kind = Kind::cluster_scoped(GROUP_API, "VolumeGroupSnapshotClass", "volumegroupsnapshotclasses");
 
-/// The versions at which a group kind can be used, best first, for
-/// [`Api::first_served`](crate::cluster::api::Api::first_served).
-pub const fn group_versions(kind: Kind) -> [Kind; 2] {
-    [kind, Kind { api_version: GROUP_BETA_API, ..kind }]
-}
+/// The API versions at which the group kinds can be used, best first.
+pub(super) const GROUP_VERSIONS: [&str; 2] = [GROUP_API, GROUP_BETA_API];

@@ -5,7 +5,9 @@
 mod class;
 mod gate;
 mod group;
+mod group_api;
 pub mod kind;
+mod logged;
 pub mod names;
 mod parts;
 mod single;
@@ -14,11 +16,13 @@ mod tests;
 
 pub use self::{
     class::{SecretUse, SnapshotClass, VolumeGroupSnapshotClass},
-    gate::{GROUPS, groups_are_on},
+    gate::{GROUPS, GroupSwitch},
     group::{
         GroupContentSource, GroupContentSpec, GroupContentStatus, GroupHandles, GroupSource, GroupSpec, GroupStatus,
         MemberInfo, VolumeGroupSnapshot, VolumeGroupSnapshotContent,
     },
+    group_api::{NoGroups, until_groups_are_served},
+    logged::LoggedWarnings,
     parts::{DeletionPolicy, SnapshotError, SnapshotRef},
     single::{
         ContentSource, ContentSpec, ContentStatus, SnapshotSource, SnapshotSpec, SnapshotStatus, VolumeSnapshot,

@@ -11,7 +11,7 @@ use outrigger_common::cluster::{
 use serde::Deserialize;
 use serde_json::Value;
 use snapshot_controller::{
-    plan::{self, Access, Attempt, Reply, Settings, Step},
+    plan::{self, Access, Attempt, GroupApi, Reply, Settings, Step},
     records::{Cache, Record, index},
     resource::{Resource, Target},
 };
@@ -23,8 +23,11 @@ use crate::{
     world::{Failure, Reached, World},
 };
 
-const SETTINGS: Settings =
-    Settings { records_volume_mode: true, is_distributed: false, group_api: Some("groupsnapshot.storage.k8s.io/v1") };
+const SETTINGS: Settings = Settings {
+    records_volume_mode: true,
+    is_distributed: false,
+    groups: GroupApi::Served("groupsnapshot.storage.k8s.io/v1"),
+};
 const WORKERS: usize = 4;
 
 /// A record with its index keys.

@@ -14,7 +14,8 @@ use crate::{
 pub fn call(world: &mut World, content: &Target, call: &Call) -> Result<Answer, CallError> {
     // A call that has done its work never ends in a final error, or nobody could keep its snapshot in sight.
     if world.injects_fault(world.refusal_odds) {
-        return Err(CallError::answer(Code::INTERNAL, "the storage is out of order"));
+        let code = world.random.choice([Code::INTERNAL, Code::NOT_FOUND, Code::PERMISSION_DENIED]).unwrap();
+        return Err(CallError::answer(code, "the storage is out of order"));
     }
     let answer = serve(world, content, call);
     if world.injects_fault(30) { Err(CallError::unanswered(Code::DEADLINE_EXCEEDED, "no answer")) } else { answer }
@@ -28,20 +29,17 @@ fn serve(world: &mut World, content: &Target, call: &Call) -> Result<Answer, Cal
         }
         Call::CreateGroup(request) => {
             take(world, &request.name, &request.source_volume_ids);
-            let describe = |volume| describe(world, &format!("{}/{volume}", request.name)).unwrap();
-            let snapshots: Vec<_> = request.source_volume_ids.iter().map(describe).collect();
-            Answer::Group(Some(csi::VolumeGroupSnapshot {
-                group_snapshot_id: request.name.clone(),
-                ready_to_use: snapshots[0].ready_to_use,
-                creation_time: snapshots[0].creation_time,
-                snapshots,
-            }))
+            Answer::Group(describe_group(world, &request.name))
         }
         Call::ListSnapshots(request) => {
             upload(world, root(&request.snapshot_id));
             Answer::Snapshot(describe(world, &request.snapshot_id))
         }
-        Call::GetGroup(_) => return Err(CallError::answer(Code::UNIMPLEMENTED, "no history imports a group")),
+        Call::GetGroup(request) => {
+            upload(world, &request.group_snapshot_id);
+            let group = describe_group(world, &request.group_snapshot_id);
+            Answer::Group(Some(group.ok_or_else(|| CallError::answer(Code::NOT_FOUND, "no such group"))?))
+        }
         Call::DeleteSnapshot(csi::DeleteSnapshotRequest { snapshot_id: id, .. })
         | Call::DeleteGroup(csi::DeleteVolumeGroupSnapshotRequest { group_snapshot_id: id, .. }) => {
             rules::check_delete(world, content, id);
@@ -68,6 +66,17 @@ fn upload(world: &mut World, id: &str) {
     if let Some(taken) = world.storage.get_mut(id) {
         taken.upload_left = taken.upload_left.saturating_sub(1);
     }
+}
+
+fn describe_group(world: &World, id: &str) -> Option<csi::VolumeGroupSnapshot> {
+    let volumes = &world.storage.get(id)?.volumes;
+    let snapshots: Vec<_> = volumes.iter().filter_map(|volume| describe(world, &format!("{id}/{volume}"))).collect();
+    Some(csi::VolumeGroupSnapshot {
+        group_snapshot_id: id.into(),
+        ready_to_use: snapshots[0].ready_to_use,
+        creation_time: snapshots[0].creation_time,
+        snapshots,
+    })
 }
 
 fn describe(world: &World, id: &str) -> Option<csi::Snapshot> {

@@ -63,7 +63,9 @@ pub fn act(world: &mut World) {
         59..63 => (delete_content, &[CONTENTS, GROUP_CONTENTS]),
         63..65 => (force_content_away, &[CONTENTS, GROUP_CONTENTS]),
         65..71 => (change_policy, &[CONTENTS, GROUP_CONTENTS]),
-        71..77 => (annotate, &[SNAPSHOTS, GROUPS, CONTENTS, Resource::Claim]),
+        71..73 => (force_member_away, &[SNAPSHOTS]),
+        73..75 => (point_at_new_snapshot, &[CONTENTS]),
+        75..77 => (annotate, &[SNAPSHOTS, GROUPS, CONTENTS, Resource::Claim]),
         77..87 => (request_restore, &[SNAPSHOTS]),
         87..96 => (begin_restore, &[Resource::Claim]),
         _ => return finish_restores(world),
@@ -140,6 +142,30 @@ fn force_content_away(world: &mut World, target: &Target, content: &Value) {
     world.forced.insert(owner_uid(content).into());
     world.api.edit(target, &json!({"metadata": {"finalizers": null}}));
     world.api.delete(target);
+}
+
+/// Nobody does this during a restore, which the member's finalizers protect.
+fn force_member_away(world: &mut World, target: &Target, snapshot: &Value) {
+    if snapshot["metadata"]["ownerReferences"].is_array() && world.restores.is_empty() {
+        world.forced.insert(uid(snapshot).into());
+        world.api.edit(target, &json!({"metadata": {"finalizers": null}}));
+        delete(world, target, snapshot);
+    }
+}
+
+/// Gives a retained import to a new VolumeSnapshot, with its UID.
+fn point_at_new_snapshot(world: &mut World, target: &Target, content: &Value) {
+    let is_retained_import =
+        content["spec"]["source"]["snapshotHandle"].is_string() && content["spec"]["deletionPolicy"] == "Retain";
+    if !is_retained_import || is_deleting(content) || world.api.snapshot_with(owner_uid(content)).is_some() {
+        return;
+    }
+    let snapshot = some_snapshot(world);
+    let spec = json!({"source": {"volumeSnapshotContentName": target.key.name()}});
+    let Some(created) = world.api.create(&snapshot, json!({"spec": spec})) else { return };
+    world
+        .api
+        .edit(target, &json!({"spec": {"volumeSnapshotRef": {"name": snapshot.key.name(), "uid": uid(&created)}}}));
 }
 
 /// Once a content is released, a change of its policy can come too late.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use outrigger_common::snapshot::names::{GROUP_HANDLE, finalizer};
+use outrigger_common::snapshot::names::{CONTENT, GROUP_CONTENT, GROUP_HANDLE, finalizer};
 use serde_json::Value;
 use snapshot_controller::{
     plan::{Request, Write},
@@ -30,6 +30,10 @@ pub fn check_delete(world: &mut World, content: &Target, id: &str) {
     if !world.deleted.contains(owner_uid(object)) {
         return world.violate(format!("{id} is deleted, and nobody has deleted its snapshot"));
     }
+    let mut states = world.api.log.iter().map(|change| &change.object).filter(|it| uid(it) == uid(object));
+    if is_imported && !states.any(|it| it["status"]["snapshotHandle"].is_string() && !is_released(it)) {
+        return world.violate(format!("{id} is deleted, and its import has never worked"));
+    }
     world.reached.insert(match content.resource {
         GROUP_CONTENTS => Reached::GroupDeleted,
         _ if is_imported => Reached::ImportDeleted,
@@ -37,10 +41,10 @@ pub fn check_delete(world: &mut World, content: &Target, id: &str) {
     });
 }
 
-/// The driver is about to take the snapshot `id`. While that is wanted, its claims must be held.
+/// The driver is about to take the snapshot `id`. While a single one is wanted, its claim must be held.
 pub fn check_sources(world: &mut World, id: &str, volumes: &[String]) {
-    let owner = id.split_once('-').unwrap().1;
-    if world.forced.contains(owner) || world.api.snapshot_with(owner).is_none_or(is_deleting) {
+    let (family, owner) = id.split_once('-').unwrap();
+    if family == "Group" || world.forced.contains(owner) || world.api.snapshot_with(owner).is_none_or(is_deleting) {
         return;
     }
     for volume in volumes {
@@ -60,12 +64,35 @@ pub fn check_write(world: &mut World, Write { target, request, events, .. }: &Wr
     if events.iter().any(|event| event.reason == "SnapshotContentMissing") && !world.forced.is_empty() {
         world.reached.insert(Reached::CutSnapshotLostItsContent);
     }
+    match (request, target.resource) {
+        (Request::Update(claim), Resource::Claim) if finalizers(claim).contains(&finalizer::CLAIM) => {
+            let source = |object: &Value| object["spec"]["source"]["persistentVolumeClaimName"] == target.key.name();
+            let is_single = |object: &Value| object["metadata"]["ownerReferences"].is_null();
+            if !world.api.log.iter().any(|change| source(&change.object) && is_single(&change.object)) {
+                world.violate(format!("{} is held for a group, and upstream would never release it", target.key));
+            }
+        }
+        (Request::Patch(patch), CONTENTS) if patch["spec"]["volumeSnapshotRef"]["uid"].is_string() => {
+            if world.api.objects.get(target).is_some_and(is_member) {
+                world.reached.insert(Reached::MemberBoundAgain);
+            }
+        }
+        _ => {}
+    }
     let (Request::Create(content), Resource::Content(_)) = (request, target.resource) else { return };
     let was_cut =
         world.api.snapshot_with(owner_uid(content)).is_some_and(|it| it["status"]["creationTime"].is_string());
     if was_cut && !is_member(content) && !world.api.objects.contains_key(target) {
         world.violate(format!("{} is made for a snapshot that has been cut", target.key));
     }
+}
+
+fn is_released(content: &Value) -> bool {
+    is_deleting(content) && is_marked(content)
+}
+
+fn is_marked(content: &Value) -> bool {
+    [CONTENT, GROUP_CONTENT].iter().any(|names| content["metadata"]["annotations"][names.being_deleted].is_string())
 }
 
 fn is_member(content: &Value) -> bool {
@@ -104,6 +131,11 @@ pub fn given_up(world: &World) -> BTreeSet<String> {
 /// The cluster has settled with every class and claim in place. Each snapshot that is wanted must be ready, and exist.
 pub fn check_wanted(world: &mut World) {
     let mut violations = Vec::new();
+    for (target, content) in world.api.all(CONTENTS).chain(world.api.all(GROUP_CONTENTS)) {
+        if is_marked(content) && world.api.snapshot_with(owner_uid(content)).is_some_and(|it| !is_deleting(it)) {
+            violations.push(format!("{} keeps the mark although its snapshot lives", target.key));
+        }
+    }
     for (target, snapshot) in world.api.all(SNAPSHOTS).chain(world.api.all(GROUPS)) {
         let is_imported = snapshot["spec"]["source"]["volumeSnapshotContentName"].is_string();
         let group = text(&snapshot["metadata"]["ownerReferences"][0]["uid"]);
@@ -129,7 +161,9 @@ pub fn check_the_end(world: &mut World) {
             CONTENTS | GROUP_CONTENTS => {
                 let is_kept =
                     object["spec"]["deletionPolicy"] == "Retain" || world.policy_changed.contains(uid(object));
-                is_deleting(object) || !is_kept && !owner_uid(object).is_empty()
+                // A member that is forced away while its group goes leaves its content, which keeps nothing in the storage.
+                let is_left_over = is_member(object) && world.forced.contains(owner_uid(object));
+                !is_left_over && (is_deleting(object) || !is_kept && !owner_uid(object).is_empty())
             }
             _ => false,
         };

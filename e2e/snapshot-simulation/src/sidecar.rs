@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use csi_snapshotter::{
     content::Content,
     objects::Scope,
-    plan::{self, Attempt, Memory, Naming, Reply, Settings, Step, Warning, Written},
+    plan::{self, Attempt, GroupState, Memory, Naming, Reply, Settings, Step, Warning, Written},
 };
 use jiff::Timestamp;
 use outrigger_common::{cluster::api::Subresource, retry::Backoff, snapshot::SnapshotClass};
@@ -17,7 +17,7 @@ use snapshot_controller::{
 };
 
 use crate::{
-    api::{CONTENTS, GROUP_CONTENTS},
+    api::{CONTENTS, GROUP_CONTENTS, text},
     driver,
     mirror::Mirror,
     world::{DRIVER, Failure, Reached, World},
@@ -60,7 +60,7 @@ impl Sidecar {
     pub fn sweep(&mut self, world: &mut World) {
         self.catch_up(world);
         for target in self.contents.records.keys().cloned().collect::<Vec<_>>() {
-            self.begin(target);
+            self.begin(world, target);
         }
         while !self.running.is_empty() {
             self.take_step(world, 0);
@@ -71,7 +71,7 @@ impl Sidecar {
     pub fn work(&mut self, world: &mut World) {
         if self.running.is_empty() || self.running.len() < WORKERS && world.random.bool() {
             if let Some(target) = world.random.choice(self.contents.records.keys()).cloned() {
-                self.begin(target);
+                self.begin(world, target);
             }
         } else {
             let worker = world.random.usize(..self.running.len());
@@ -79,10 +79,13 @@ impl Sidecar {
         }
     }
 
-    fn begin(&mut self, target: Target) {
+    fn begin(&mut self, world: &World, target: Target) {
         if self.running.iter().all(|(other, _)| *other != target) {
             let (content, memory) = (self.contents.records[&target].clone(), self.memories.remove(&target));
-            self.running.push((target, Attempt::new(content, false, memory.unwrap_or_default())));
+            let group = content.group_handle().map(|handle| group_state(world, handle));
+            let mut attempt = Attempt::new(content, false, memory.unwrap_or_default());
+            attempt.set_group(group.unwrap_or(GroupState::Unknown));
+            self.running.push((target, attempt));
         }
     }
 
@@ -105,6 +108,10 @@ impl Sidecar {
             Step::GetClass(name) => world.get(&Resource::Class(family).object(&name.as_str().into())).map(|class| {
                 Reply::Class(class.map(|class| scope().class(SnapshotClass::deserialize(class).unwrap())))
             }),
+            Step::ListMembers(group) => {
+                let contents = world.api.all(CONTENTS).map(|(_, object)| Deserialize::deserialize(object).unwrap());
+                Ok(Reply::Members(contents.filter_map(|content| scope().member_handle(content, group)).collect()))
+            }
             Step::ReadSecret(_) => Ok(Reply::Secret(Ok(()))),
             Step::Write(write, warning) => {
                 let request = match write.patch(attempt.content()) {
@@ -135,9 +142,19 @@ impl Sidecar {
     }
 }
 
+fn group_state(world: &World, handle: &str) -> GroupState {
+    if !world.storage.contains_key(handle) {
+        return GroupState::Deleted;
+    }
+    let mut contents = world.api.all(GROUP_CONTENTS);
+    let is_named = contents.any(|(_, content)| text(&content["status"]["volumeGroupSnapshotHandle"]) == handle);
+    if is_named { GroupState::Named } else { GroupState::Dropped }
+}
+
 fn warn(world: &mut World, warning: Option<&Warning>) {
     if let Some(Warning { message, .. }) = warning.filter(|warning| warning.message.contains("is let go")) {
-        world.reached.insert(Reached::SidecarGaveUp);
+        let is_import = message.contains("has never worked");
+        world.reached.insert(if is_import { Reached::ImportNeverWorked } else { Reached::SidecarGaveUp });
         world.warnings.push(message.clone());
     }
 }

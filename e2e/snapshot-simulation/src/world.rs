@@ -18,6 +18,8 @@ pub enum Reached {
     SnapshotDeleted,
     GroupDeleted,
     ImportDeleted,
+    ImportNeverWorked,
+    MemberBoundAgain,
     SnapshotRetained,
     DeletionWaitedForRestore,
     GroupWaitedForRestore,
@@ -28,10 +30,12 @@ pub enum Reached {
 }
 
 impl Reached {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::SnapshotDeleted,
         Self::GroupDeleted,
         Self::ImportDeleted,
+        Self::ImportNeverWorked,
+        Self::MemberBoundAgain,
         Self::SnapshotRetained,
         Self::DeletionWaitedForRestore,
         Self::GroupWaitedForRestore,

@@ -58,6 +58,9 @@ async fn snapshots_add_only_their_own_containers_and_rules(w: &mut World) -> Res
     assert!(added.contains("get volumesnapshots.snapshot.storage.k8s.io"));
     assert!(grants(&objects, SNAPSHOT_CONTROLLER).is_empty());
     assert_eq!(pod_of(&objects, "controller")["containers"][4]["command"], json!(["/csi-snapshotter"]));
+    // The role has no rules for groups, so the snapshotter is told not to look for them.
+    let gate = "--feature-gates=CSIVolumeGroupSnapshot=false";
+    assert!(has(&pod_of(&objects, "controller")["containers"][4]["args"], gate));
     let class = objects.iter().find(|object| object["kind"] == "VolumeSnapshotClass").unwrap();
     let default = &class["metadata"]["annotations"]["snapshot.storage.kubernetes.io/is-default-class"];
     assert_eq!([&class["driver"], &class["deletionPolicy"], default], ["disk.example.com", "Delete", "true"]);

@@ -26,8 +26,7 @@ async fn the_controller_exits_without_its_crds_and_starts_if_they_come_in_time(w
     let patient = w.start(SnapshotController, "--retry-crd-interval-max=10m").await?;
     patient.until_logged("Waiting for the snapshot CRDs").await?;
     prepare(w).await?;
-    ready_snapshot(w, "snap", json!({})).await?;
-    exits(w, &format!("--retry-crd-interval-max=3s {GROUPS}"), "volumegroupsnapshots").await
+    ready_snapshot(w, "snap", json!({})).await.map(drop)
 }
 
 async fn the_command_lines_that_vendors_ship_start_and_a_signal_ends_them(w: &mut World) -> Result<()> {
@@ -42,6 +41,7 @@ async fn the_command_lines_that_vendors_ship_start_and_a_signal_ends_them(w: &mu
         (elected, 0),
         ("--v=5 --leader-election=true --enable-distributed-snapshotting".into(), 0),
         ("--v=5".into(), 0),
+        ("--feature-gates=CSIVolumeGroupSnapshot=false".into(), 0),
         ("--enable-volume-group-snapshots=true".into(), 1),
     ];
     for (number, (flags, warnings)) in lines.into_iter().enumerate() {
@@ -53,7 +53,7 @@ async fn the_command_lines_that_vendors_ship_start_and_a_signal_ends_them(w: &mu
             assert_eq!(controller.get("/healthz/leader-election")?.0, 200);
         }
         let serves_groups = controller.metric("workqueue_depth", &["group-snapshot"]).is_some();
-        assert_eq!(serves_groups, flags.contains("group"));
+        assert_eq!(serves_groups, !flags.contains("Snapshot=false"));
         controller.signal(if number % 2 == 0 { Signal::INT } else { Signal::TERM })?;
         assert_eq!(controller.exit_code().await?, Some(0));
         let log = controller.log();

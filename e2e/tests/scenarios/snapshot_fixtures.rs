@@ -4,6 +4,7 @@
 //! part themselves, so that they choose the moment of each of its writes.
 
 pub use outrigger_e2e::roles::Role::SnapshotController;
+use outrigger_e2e::roles::Role::Snapshotter;
 
 use crate::prelude::*;
 
@@ -13,6 +14,8 @@ pub const IN_GROUP: &str = "snapshot.storage.kubernetes.io/volumesnapshot-in-gro
 pub const HELD: &str = "snapshot.storage.kubernetes.io/pvc-as-source-protection";
 pub const PROTECTED: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
 pub const MARK: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
+pub const GROUP_PROTECTED: &str = "groupsnapshot.storage.kubernetes.io/volumegroupsnapshotcontent-bound-protection";
+pub const GROUP_MARK: &str = "groupsnapshot.storage.kubernetes.io/volumegroupsnapshot-being-deleted";
 pub const GROUPS: &str = "--feature-gates=CSIVolumeGroupSnapshot=true";
 pub const CUT_AT: &str = "2023-11-14T22:13:20Z";
 /// Half a second after [`CUT_AT`].
@@ -29,6 +32,40 @@ pub async fn prepare(w: &World) -> Result<Object> {
     w.api.define_snapshots().await?;
     w.snapshot_class(json!({})).await?;
     Ok(w.bound_claim("data", json!({})).await?.0)
+}
+
+/// Installs all CRDs and both classes, and makes the bound claims `a` and `b`, which the group `db` selects. The driver
+/// takes snapshots, and cannot list them.
+pub async fn prepare_group_of_two(w: &World) -> Result<[Object; 2]> {
+    enable(w, &[ControllerRpc::CreateDeleteSnapshot]);
+    prepare(w).await?;
+    w.api.define_group_snapshots().await?;
+    w.group_class(json!({})).await?;
+    let claims = [w.bound_claim("a", json!({})).await?.0, w.bound_claim("b", json!({})).await?.0];
+    for claim in &claims {
+        claim.patch(json!({"metadata": {"labels": {"group": "db"}}})).await?;
+    }
+    Ok(claims)
+}
+
+/// Starts the controller and csi-snapshotter.
+pub async fn start_pair(w: &World, flags: &str) -> Result<[Sidecar; 2]> {
+    Ok([w.start(SnapshotController, flags).await?, w.start(Snapshotter, flags).await?])
+}
+
+pub async fn start_with_group_of_two(w: &World, flags: &str) -> Result<[Sidecar; 2]> {
+    prepare_group_of_two(w).await?;
+    start_pair(w, flags).await
+}
+
+/// Waits until the namespace has two VolumeSnapshots of which `holds` is true, and gives them.
+pub async fn two_members(w: &World, what: &str, holds: impl Fn(&Value) -> bool) -> Result<Vec<Object>> {
+    let listed = w.api.until_listed("VolumeSnapshot", what, |all| all.len() == 2 && all.iter().all(&holds)).await?;
+    Ok(listed.iter().map(|it| w.api.object("VolumeSnapshot", text(&it["metadata"]["name"]))).collect())
+}
+
+pub fn is_ready(snapshot: &Value) -> bool {
+    snapshot["status"]["readyToUse"] == true
 }
 
 pub fn of_class(w: &World, name: &str) -> Value {

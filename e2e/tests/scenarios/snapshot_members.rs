@@ -67,7 +67,7 @@ async fn a_dynamic_group_gets_its_members_and_takes_them_along(w: &mut World) ->
     let (content, uid) = (w.content_of(&group).await?, group.uid().await?);
     assert_eq!(content.name, format!("groupsnapcontent-{uid}"));
     assert_eq!(content.read().await?["spec"]["source"], json!({"volumeHandles": ["id-a", "id-b"]}));
-    assert!(holds(&claim.read().await?, HELD));
+    assert!(!holds(&claim.read().await?, HELD));
 
     class.delete().await?;
     claim.patch(json!({"metadata": {"labels": null}})).await?;
@@ -107,11 +107,9 @@ async fn a_dynamic_group_gets_its_members_and_takes_them_along(w: &mut World) ->
     content.patch_status(json!({"error": {"message": "slow"}})).await?;
     group.until_field("/status/error/message", "slow").await?;
     assert_eq!(its_content.read().await?["status"]["readyToUse"], true);
-    assert!(holds(&claim.read().await?, HELD), "the claim is a source, whatever its labels are now");
     report_group(&content, &volumes, true).await?;
     group.event("GroupSnapshotReady", "db").await?;
     member(w, "b").await?.0.until_field("/status/readyToUse", true).await?;
-    until_held(&claim, false).await?;
 
     snapshot.delete().await?;
     snapshot.event(PENDING, "VolumeGroupSnapshot").await?;
@@ -175,7 +173,7 @@ async fn a_group_is_protected_before_its_content_exists_and_can_be_retained(w: &
     w.api.define_group_snapshots().await?;
     prepare(w).await?;
     let class = w.group_class(json!({})).await?;
-    let claim = labelled_claim(w, "a", json!({"group": "db"}), json!({})).await?;
+    labelled_claim(w, "a", json!({"group": "db"}), json!({})).await?;
     let (controller, proxy) = w.start_behind_proxy(SnapshotController, &format!("{GROUPS} {NO_RETRIES}")).await?;
     proxy.judge_once(&["POST", "/volumegroupsnapshotcontents"], Verdict::HoldRequest);
     let group = w.group_snapshot("db", json!({})).await?;
@@ -185,7 +183,6 @@ async fn a_group_is_protected_before_its_content_exists_and_can_be_retained(w: &
     proxy.release();
     release(&content).await?;
     group.until_gone().await?;
-    until_held(&claim, false).await?;
     let cancelled = ["operation_name=\"CreateGroupSnapshot\"", "operation_status=\"cancel\""];
     controller.until_metric("snapshot_controller_operation_total_seconds_count", &cancelled, 1).await?;
 

@@ -1,11 +1,13 @@
 //! How the snapshot controller orders the deletion of a VolumeSnapshot and its content.
 
-use crate::{prelude::*, snapshot_fixtures::*, sources::SNAPSHOT_FINALIZER};
+use crate::{fixtures::warnings, prelude::*, snapshot_fixtures::*, sources::SNAPSHOT_FINALIZER};
 
 scenarios! {
     same: [the_policy_of_the_content_at_deletion_decides @ Alone],
     differs: [
         a_deletion_waits_for_a_restore_and_ends_with_it @ Alone,
+        a_claim_that_came_after_the_deletion_does_not_hold_the_snapshot @ Alone,
+        a_claim_that_does_not_decode_holds_up_only_what_it_may_restore @ Alone,
         a_lagging_watch_hides_neither_a_restore_nor_a_policy @ Alone,
         a_content_is_found_without_a_status_and_need_not_exist @ Alone,
         a_deleted_content_whose_snapshot_is_gone_is_released_only_if_retained @ Alone,
@@ -70,6 +72,72 @@ async fn a_deletion_waits_for_a_restore_and_ends_with_it(w: &mut World) -> Resul
     restored.delete().await?;
     release(&content).await?;
     snapshot.until_gone().await
+}
+
+async fn a_claim_that_came_after_the_deletion_does_not_hold_the_snapshot(w: &mut World) -> Result<()> {
+    let (controller, _) = set_up(w, "").await?;
+    let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"});
+    let (snapshot, content) = ready_snapshot(w, "snap", json!({})).await?;
+    let early = restore(w, &snapshot).await?;
+    snapshot.delete().await?;
+    snapshot.event(PENDING, "restored").await?;
+    // This usually falls into the second of the deletion.
+    w.claim("late", json!({"spec": {"dataSource": source}})).await?;
+    snapshot.patch(json!({"metadata": {"labels": {"look": "again"}}})).await?;
+    w.until_snapshots_reconciled(&controller).await?;
+    assert_eq!(warnings(&controller).iter().filter(|line| line.contains(PENDING)).count(), 1);
+    early.delete().await?;
+    release(&content).await?;
+    snapshot.until_gone().await?;
+
+    let (snapshot, content) = ready_snapshot(w, "unseen", json!({})).await?;
+    drop(controller);
+    snapshot.delete().await?;
+    let deleted_at: jiff::Timestamp = text(&snapshot.read().await?["metadata"]["deletionTimestamp"]).parse()?;
+    wait::until("the next second", || jiff::Timestamp::now().as_second() > deleted_at.as_second()).await?;
+    w.claim("later", json!({"spec": {"dataSource": merged(source, json!({"name": "unseen"}))}})).await?;
+    let _controller = w.start(SnapshotController, NO_RETRIES).await?;
+    release(&content).await?;
+    snapshot.until_gone().await
+}
+
+async fn a_claim_that_does_not_decode_holds_up_only_what_it_may_restore(w: &mut World) -> Result<()> {
+    fn spoil(claim: &mut Value) {
+        match claim["metadata"]["name"].as_str() {
+            Some("labels" | "restored") => claim["metadata"]["labels"] = json!(7),
+            Some("spec") => claim["spec"] = json!(7),
+            _ => claim.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().for_each(spoil),
+        }
+    }
+    fn spoil_reply(reply: &mut Value) {
+        match reply.get_mut("object") {
+            Some(claim) => spoil(claim),
+            None => spoil(reply),
+        }
+    }
+    prepare(w).await?;
+    w.claim("labels", json!({})).await?;
+    let spec = w.claim("pattern", json!({})).await?.read().await?["spec"].take();
+    w.api.within("default").create("PersistentVolumeClaim", "spec", json!({"spec": spec})).await?;
+    let proxy = w.proxy(SnapshotController).await?;
+    proxy.judge(
+        |it| if it.contains("/persistentvolumeclaims?") { Verdict::rewrite(spoil_reply) } else { Verdict::Pass },
+    );
+    let controller = w.start_through(&proxy, SnapshotController, NO_RETRIES).await?;
+    controller.until_logged("default/spec").await?;
+    let (snapshot, content) = ready_snapshot(w, "free", json!({})).await?;
+    snapshot.delete().await?;
+    release(&content).await?;
+
+    let (snapshot, content) = ready_snapshot(w, "held", json!({})).await?;
+    let restored = restore(w, &snapshot).await?;
+    let unknown = w.claim("spec", json!({})).await?;
+    snapshot.delete().await?;
+    snapshot.event(PENDING, "restored").await?;
+    restored.delete().await?;
+    snapshot.event(PENDING, "does not decode").await?;
+    unknown.delete().await?;
+    release(&content).await
 }
 
 async fn a_lagging_watch_hides_neither_a_restore_nor_a_policy(w: &mut World) -> Result<()> {

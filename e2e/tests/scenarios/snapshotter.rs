@@ -19,7 +19,7 @@ scenarios! {
     ],
     differs: [
         a_snapshots_life_takes_two_calls_and_six_requests,
-        an_import_that_was_never_looked_up_is_deleted_if_the_driver_has_it,
+        an_unbound_import_that_was_never_looked_up_is_deleted_if_the_driver_has_it,
         a_secret_that_appears_ends_the_back_off_of_a_snapshot,
         a_failed_delete_says_why_and_changes_no_status,
         others_annotations_and_finalizers_are_left_alone,
@@ -203,14 +203,15 @@ async fn a_snapshots_life_takes_two_calls_and_six_requests(w: &mut World) -> Res
     Ok(())
 }
 
-async fn an_import_that_was_never_looked_up_is_deleted_if_the_driver_has_it(w: &mut World) -> Result<()> {
+async fn an_unbound_import_that_was_never_looked_up_is_deleted_if_the_driver_has_it(w: &mut World) -> Result<()> {
     prepare(w, json!({})).await?;
     w.driver.storage().take_snapshot("alone", VOLUME, "")?;
     w.driver.storage().take_snapshot("member", VOLUME, "group")?;
     let mut contents = Vec::new();
     for name in ["alone", "member", "absent"] {
-        contents.push(content(w, name, importing(&format!("cut-{name}"))).await?);
-        release(contents.last().unwrap()).await?;
+        let unbound = json!({"spec": {"volumeSnapshotRef": {"uid": null}}});
+        contents.push(content(w, name, merged(importing(&format!("cut-{name}")), unbound)).await?);
+        contents.last().unwrap().delete().await?;
     }
     let _snapshotter = w.start(SNAPSHOTTER, NO_RETRIES).await?;
     for content in contents {

@@ -12,7 +12,7 @@ scenarios! {
     same: [
         a_group_is_taken_and_deleted_with_its_parameters_and_secret,
         a_member_is_looked_up_and_never_created_or_deleted,
-        groups_are_not_touched_without_the_gate,
+        groups_are_not_touched_with_the_gate_off,
     ],
     differs: [
         a_slow_group_is_polled_and_its_list_follows_the_driver,
@@ -127,10 +127,11 @@ async fn a_member_is_looked_up_and_never_created_or_deleted(w: &mut World) -> Re
     Ok(())
 }
 
-async fn groups_are_not_touched_without_the_gate(w: &mut World) -> Result<()> {
+async fn groups_are_not_touched_with_the_gate_off(w: &mut World) -> Result<()> {
     prepare_groups(w, json!({})).await?;
     group(w, "group", json!({})).await?;
-    let (snapshotter, proxy) = w.start_behind_proxy(SNAPSHOTTER, "").await?;
+    let (snapshotter, proxy) =
+        w.start_behind_proxy(SNAPSHOTTER, "--feature-gates=CSIVolumeGroupSnapshot=false").await?;
     until_reconciled(w, &snapshotter, json!({})).await?;
     assert!(proxy.seen(&["groupsnapshot"]).is_empty());
     assert_eq!(w.driver.count::<GroupControllerGetCapabilitiesRequest>(), 0);
@@ -211,7 +212,7 @@ async fn a_node_finds_the_group_class_although_it_has_no_label(w: &mut World) ->
 async fn absent_crds_are_reported_once_and_served_when_they_appear(w: &mut World) -> Result<()> {
     prepare_driver(w)?;
     let (snapshotter, proxy) = w.start_behind_proxy(SNAPSHOTTER, &format!("{GATE} --leader-election")).await?;
-    // Discovery has then been asked for a second time.
+    // It has then looked for the group CRDs a second time.
     proxy.until_seen(&["GET /apis/groupsnapshot.storage.k8s.io/v1beta2"], 2).await?;
     for path in ["/healthz", "/readyz", "/healthz/leader-election"] {
         assert_eq!(snapshotter.get(path)?.0, 200);

@@ -1,19 +1,23 @@
 //! Carries out the planner's steps.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{
-        Accept,
+        Accept, Key,
         api::{ApiError, Encoded, Patch, Selector, Subresource},
         events::{ObjectReference, Severity},
-        queue::Outcome,
+        queue::{Outcome, PerKey},
     },
     controller::Term,
+    snapshot::LoggedWarnings,
 };
+use tokio::sync::watch;
 
 use crate::{
     locks::ClaimLocks,
-    plan::{self, Attempt, Event, Reply, Request, Settings, Step},
+    plan::{self, Attempt, Event, Memory, Reply, Request, Settings, Step},
     records::Record,
     resource::{Resource, Target},
     stores::Stores,
@@ -26,44 +30,90 @@ type Answer = Result<Option<Encoded<'static>>, ApiError>;
 
 pub struct Executor {
     pub term: Term,
-    pub settings: Settings,
-    pub stores: Stores,
+    stores: watch::Sender<Arc<Stores>>,
     locks: ClaimLocks,
+    logged: LoggedWarnings,
+    memories: PerKey<Memory>,
+}
+
+/// One reconcile. It keeps the stores with which it began.
+struct Run<'a> {
+    executor: &'a Executor,
+    term: &'a Term,
+    settings: Settings,
+    stores: Arc<Stores>,
+    subject: Target,
 }
 
 impl Executor {
     pub fn new(term: &Term, settings: Settings) -> Self {
-        Self { term: term.clone(), stores: Stores::new(&settings), settings, locks: ClaimLocks::default() }
+        let stores = watch::Sender::new(Arc::new(Stores::new(settings)));
+        Self {
+            term: term.clone(),
+            stores,
+            locks: ClaimLocks::default(),
+            logged: LoggedWarnings::default(),
+            memories: PerKey::default(),
+        }
+    }
+
+    pub fn stores(&self) -> Arc<Stores> {
+        self.stores.borrow().clone()
+    }
+
+    pub fn use_stores(&self, stores: Arc<Stores>) {
+        self.stores.send_replace(stores);
     }
 
     /// Takes steps until the planner ends the reconcile.
     pub async fn reconcile(&self, subject: Target) -> Outcome {
-        let (mut attempt, mut guards) = (Attempt::new(subject.clone()), Vec::new());
+        let stores = self.stores();
+        Run { executor: self, term: &self.term, settings: stores.settings, stores, subject }.take_steps().await
+    }
+}
+
+impl Run<'_> {
+    async fn take_steps(&self) -> Outcome {
+        let mut attempt = Attempt::resume(self.subject.clone(), self.executor.memories.get(&self.key()));
+        let mut guards = Vec::new();
         loop {
-            let step = plan::next(&self.settings, &self.stores, &attempt, Timestamp::now());
-            let record = attempt.latest(&self.stores, &subject);
+            let step = plan::next(&self.settings, &*self.stores, &attempt, Timestamp::now());
+            let record = attempt.latest(&*self.stores, &self.subject);
             let reply = match &step {
                 Step::Get(target) => self.exchange(target, self.get(target)).await,
                 Step::ListClaims { namespace, selector } => self.list_claims(namespace, selector).await,
                 Step::Sync(resource, _) => self.sync(*resource).await,
                 Step::Lock(claim, access) => {
-                    guards.push(self.locks.take(claim, *access).await);
+                    guards.push(self.executor.locks.take(claim, *access).await);
                     Reply::Locked
                 }
                 Step::Write(write) => {
                     let reply = self.exchange(&write.target, self.write(&write.target, &write.request)).await;
                     if matches!(reply, Reply::Object(Some(_))) {
-                        self.record_events(&subject, record.as_ref(), &write.events);
+                        self.record_events(record.as_ref(), &write.events);
                     }
                     reply
                 }
                 Step::End(outcome, event) => {
-                    self.record_events(&subject, record.as_ref(), event.as_slice());
+                    self.record_events(record.as_ref(), event.as_slice());
+                    if event.is_none() {
+                        self.executor.logged.forget_if_well(&self.key(), *outcome);
+                    }
+                    self.executor.memories.set(&self.key(), attempt.into_memory(&*self.stores));
                     return *outcome;
                 }
             };
             attempt.record(step, reply);
         }
+    }
+
+    /// Objects of two kinds may have one name.
+    fn key(&self) -> Key {
+        format!("{:?} {}", self.subject.resource, self.subject.key).as_str().into()
+    }
+
+    fn is_news(&self, warning: &str) -> bool {
+        self.executor.logged.is_new(&self.key(), warning)
     }
 
     /// The answer also goes into the kind's store, so that a lagging watch repeats no work.
@@ -120,14 +170,21 @@ impl Executor {
 
     async fn sync(&self, resource: Resource) -> Reply {
         let Some(store) = self.stores.of(resource) else { return Reply::Failed };
+        let mut replacements = self.executor.stores.subscribe();
+        let is_dropped = |stores: &Arc<Stores>| !stores.of(resource).is_some_and(|kept| Arc::ptr_eq(kept, store));
         let sync = async {
-            // A claim that does not decode may be a restore. One such object of another kind must not stop the rest.
-            if resource == Resource::Claim { store.sync(|_| ()).await } else { store.sync_object("", |_| ()).await }
+            // An object that does not decode must not stop the rest. A claim, which may be a restore, always decodes.
+            tokio::select! {
+                outcome = store.sync_object("", |_| ()) => Some(outcome),
+                _ = replacements.wait_for(is_dropped) => None,
+            }
         };
-        match self.term.unless_closing(sync).await {
+        match self.term.unless_closing(sync).await.flatten() {
             Some(Ok(proof)) => Reply::Synced(proof),
             Some(Err(error)) => {
-                tracing::warn!(err = %error, "Cannot bring the cache up to date; trying again");
+                if self.is_news(&error.to_string()) {
+                    tracing::warn!(err = %error, "Cannot bring the cache up to date; trying again");
+                }
                 Reply::Failed
             }
             None => Reply::Failed,
@@ -139,21 +196,23 @@ impl Executor {
             return Reply::Conflict;
         }
         let kind = self.settings.kind(resource).name;
-        tracing::warn!(kind, name, err = %error, "A request to the API server has failed; trying again");
+        if self.is_news(&error.to_string()) {
+            tracing::warn!(kind, name, err = %error, "A request to the API server has failed; trying again");
+        }
         if error.code().is_some_and(|code| REFUSALS.contains(&code.as_u16())) {
             return Reply::Refused(format!("The API server refuses a request for the {kind} {name}: {error}"));
         }
         Reply::Failed
     }
 
-    fn record_events(&self, subject: &Target, record: Option<&Record>, events: &[Event]) {
+    fn record_events(&self, record: Option<&Record>, events: &[Event]) {
         let Some(meta) = record.and_then(Record::meta) else { return };
         for Event { severity, reason, message } in events {
             match severity {
-                Severity::Warning => tracing::warn!(reason, "{message}"),
-                Severity::Normal => tracing::debug!(reason, "{message}"),
+                Severity::Warning if self.is_news(message) => tracing::warn!(reason, "{message}"),
+                Severity::Warning | Severity::Normal => tracing::debug!(reason, "{message}"),
             }
-            let (kind, key) = (self.settings.kind(subject.resource), subject.key.clone());
+            let (kind, key) = (self.settings.kind(self.subject.resource), self.subject.key.clone());
             let object = ObjectReference { kind, key, uid: meta.uid.to_string(), version: meta.version };
             self.term.events.record(&object, *severity, reason, message);
         }

@@ -11,7 +11,7 @@ use tokio::sync::RwLock;
 
 use crate::plan::Access;
 
-/// One lock for each claim that is in use. A group takes several in the order of their names, so none can deadlock.
+/// One lock for each claim that is in use. A reconcile takes only one, so none can deadlock.
 #[derive(Default)]
 pub struct ClaimLocks(Mutex<HashMap<Key, Weak<RwLock<()>>>>);
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outrigger_common::{
     controller,
     process::flags::Flags,
-    snapshot::{GROUPS, groups_are_on},
+    snapshot::{GROUPS, GroupSwitch},
 };
 
 pub struct Options {
@@ -15,7 +15,7 @@ pub struct Options {
     pub(crate) crd_deadline: Duration,
     pub(crate) records_volume_mode: bool,
     pub(crate) is_distributed: bool,
-    pub(crate) serves_groups: bool,
+    pub(crate) groups: GroupSwitch,
 }
 
 impl Options {
@@ -33,7 +33,7 @@ impl Options {
             crd_deadline: flags.get(
                 "retry-crd-interval-max",
                 Duration::from_secs(30),
-                "How long to wait for the CRDs at start, in all, before exiting. At least 1s.",
+                "How long to wait for the CRDs of single snapshots at start, in all, before exiting. At least 1s.",
             ),
             records_volume_mode: flags.get(
                 "prevent-volume-mode-conversion",
@@ -45,7 +45,7 @@ impl Options {
                 false,
                 "Label a new content with the Node of its volume, for a csi-snapshotter on each node.",
             ),
-            serves_groups: groups_are_on(flags, &common.gates),
+            groups: GroupSwitch::read(flags, &common.gates),
             common,
         }
     }

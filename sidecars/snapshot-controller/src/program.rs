@@ -16,7 +16,7 @@ use outrigger_common::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::{controller::Controller, operations, options::Options, plan::Settings, resource::Resource};
+use crate::{controller::Controller, operations, options::Options};
 
 pub const PROGRAM: Program = Program {
     name: "snapshot-controller",
@@ -36,17 +36,17 @@ pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
     }
     let runtime = Runtime::start(&options.common, PROGRAM.name, 1, ReadinessGate::always_open()).await?;
     operations::show_in_flight(0);
-    let Some(settings) = shutdown.run_until_cancelled(wait_for_crds(runtime.api(), &options)).await else {
+    let Some(crds) = shutdown.run_until_cancelled(wait_for_crds(runtime.api(), &options)).await else {
         return Ok(());
     };
-    let settings = settings?;
+    crds?;
     let identity = Identity {
         lease: "snapshot-controller-leader".into(),
         event_source: Some(PROGRAM.name.into()),
         host: gethostname::gethostname().display().to_string(),
     };
     let start = async |term: &Term, (): &()| {
-        Controller::start(term, &options, settings).await;
+        Controller::start(term, &options).await;
         Ok(())
     };
     let needs = vec![
@@ -58,14 +58,14 @@ pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
 }
 
 /// The stock Deployment has no probe. It takes a pod that outlives this wait for one that can work.
-async fn wait_for_crds(api: &Api, options: &Options) -> anyhow::Result<Settings> {
+async fn wait_for_crds(api: &Api, options: &Options) -> anyhow::Result<()> {
     let deadline = options.crd_deadline.max(MIN_CRD_DEADLINE);
     let mut cause = "the API server has not answered".to_owned();
     let wait = async {
         let (mut failures, mut last_error) = (0_u32, LastError::default());
         loop {
-            match check_crds(api, options).await {
-                Ok(settings) => return settings,
+            match check_crds(api).await {
+                Ok(()) => return,
                 Err(error) => cause = with_causes(&*error),
             }
             if last_error.is_new(&cause) {
@@ -79,22 +79,9 @@ async fn wait_for_crds(api: &Api, options: &Options) -> anyhow::Result<Settings>
     outcome.map_err(|_| anyhow!("the snapshot CRDs are not usable after {deadline:?}: {cause}"))
 }
 
-async fn check_crds(api: &Api, options: &Options) -> anyhow::Result<Settings> {
-    let mut settings = Settings {
-        records_volume_mode: options.records_volume_mode,
-        is_distributed: options.is_distributed,
-        group_api: None,
-    };
-    if options.serves_groups {
-        let served = api.first_served(&kind::group_versions(kind::GROUP)).await?;
-        let served = served.context("CSIVolumeGroupSnapshot is on, and volumegroupsnapshots are not served")?;
-        settings.group_api = Some(served.api_version);
+async fn check_crds(api: &Api) -> anyhow::Result<()> {
+    for kind in [kind::SNAPSHOT, kind::CONTENT, kind::CLASS] {
+        api.check_listable(kind).await.with_context(|| format!("cannot list {}", kind.plural))?;
     }
-    for family in settings.families() {
-        for resource in [Resource::Snapshot(*family), Resource::Content(*family), Resource::Class(*family)] {
-            let kind = settings.kind(resource);
-            api.check_listable(kind).await.with_context(|| format!("cannot list {}", kind.plural))?;
-        }
-    }
-    Ok(settings)
+    Ok(())
 }

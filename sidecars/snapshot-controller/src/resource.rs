@@ -16,6 +16,14 @@ pub enum Resource {
 }
 
 impl Resource {
+    /// Whether it is watched only while groups are served.
+    pub fn is_for_groups(self) -> bool {
+        matches!(
+            self,
+            Self::Snapshot(Family::Group) | Self::Content(Family::Group) | Self::Class(Family::Group) | Self::Volume
+        )
+    }
+
     pub fn object(self, key: &Key) -> Target {
         Target { resource: self, key: key.clone() }
     }

@@ -10,39 +10,62 @@ use outrigger_common::{
 
 use crate::{
     family::Family,
-    plan::Settings,
+    plan::{GroupApi, Settings},
     records::{Cache, RawClaim, Record, index},
     resource::Resource,
 };
 
-pub struct Stores(BTreeMap<Resource, Arc<Store<Record>>>);
+/// The stores, with the settings that say which there are. Both are replaced when groups come or go.
+pub struct Stores {
+    pub settings: Settings,
+    /// Whether a claim's labels are kept, which only groups need.
+    keeps_labels: bool,
+    by_kind: BTreeMap<Resource, Arc<Store<Record>>>,
+}
 
 impl Stores {
-    pub fn new(settings: &Settings) -> Self {
-        let store_of = |resource| {
-            let new = match resource {
-                Resource::Snapshot(Family::Single) => store::<VolumeSnapshot>,
-                Resource::Snapshot(Family::Group) => store::<VolumeGroupSnapshot>,
-                Resource::Content(Family::Single) => store::<VolumeSnapshotContent>,
-                Resource::Content(Family::Group) => store::<VolumeGroupSnapshotContent>,
-                Resource::Class(_) => store::<SnapshotClass>,
-                Resource::Claim => store::<RawClaim>,
-                Resource::Volume => store::<PersistentVolume>,
-                Resource::Node => store::<Node>,
-            };
-            let store = new(settings.serves_groups()).served_as(settings.kind(resource)).indexed(index::keys_of);
-            (resource, Arc::new(store.if_forbidden("no snapshot is taken or deleted")))
+    pub fn new(settings: Settings) -> Self {
+        let keeps_labels = settings.groups != GroupApi::Absent;
+        Self { settings, keeps_labels, by_kind: BTreeMap::new() }.with_groups(settings.groups)
+    }
+
+    /// The stores for another state of groups. Those that both states have are shared, and the others are empty.
+    pub fn with_groups(&self, groups: GroupApi) -> Self {
+        let settings = Settings { groups, ..self.settings };
+        let mut by_kind = BTreeMap::new();
+        for resource in settings.watched() {
+            let store = self.of(resource).cloned().unwrap_or_else(|| self.new_store(resource, &settings));
+            by_kind.insert(resource, store);
+        }
+        Self { settings, keeps_labels: self.keeps_labels, by_kind }
+    }
+
+    fn new_store(&self, resource: Resource, settings: &Settings) -> Arc<Store<Record>> {
+        let new = match resource {
+            Resource::Snapshot(Family::Single) => store::<VolumeSnapshot>,
+            Resource::Snapshot(Family::Group) => store::<VolumeGroupSnapshot>,
+            Resource::Content(Family::Single) => store::<VolumeSnapshotContent>,
+            Resource::Content(Family::Group) => store::<VolumeGroupSnapshotContent>,
+            Resource::Class(_) => store::<SnapshotClass>,
+            Resource::Claim => store::<RawClaim>,
+            Resource::Volume => store::<PersistentVolume>,
+            Resource::Node => store::<Node>,
         };
-        Self(settings.watched().into_iter().map(store_of).collect())
+        let store = new(self.keeps_labels).served_as(settings.kind(resource)).indexed(index::keys_of);
+        Arc::new(if resource.is_for_groups() {
+            store.optional("group snapshots are not served")
+        } else {
+            store.if_forbidden("no snapshot is taken or deleted")
+        })
     }
 
     /// None if the kind is not watched.
     pub fn of(&self, resource: Resource) -> Option<&Arc<Store<Record>>> {
-        self.0.get(&resource)
+        self.by_kind.get(&resource)
     }
 
     pub fn all(&self) -> impl Iterator<Item = (Resource, &Arc<Store<Record>>)> {
-        self.0.iter().map(|(resource, store)| (*resource, store))
+        self.by_kind.iter().map(|(resource, store)| (*resource, store))
     }
 
     pub fn keys(&self, resource: Resource) -> Vec<Key> {
@@ -50,8 +73,8 @@ impl Stores {
     }
 }
 
-fn store<O: Object + Into<Record>>(serves_groups: bool) -> Store<Record> {
-    Store::new(move |object: O| object.into().for_cache(serves_groups))
+fn store<O: Object + Into<Record>>(keeps_labels: bool) -> Store<Record> {
+    Store::new(move |object: O| object.into().for_cache(keeps_labels))
 }
 
 impl Cache for Stores {

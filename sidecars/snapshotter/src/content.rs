@@ -1,5 +1,7 @@
 //! What the sidecar keeps of a VolumeSnapshotContent or a VolumeGroupSnapshotContent.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{Key, ResourceVersion, secrets::SecretRef},
@@ -10,6 +12,9 @@ use crate::{
     family::{Family, Words},
     status::Status,
 };
+
+/// The value of the annotation `being-created` once an unanswered call has been followed by a final answer.
+pub const CALL_ENDED: &str = "unclear";
 
 /// A content of either kind. The two have the same lifecycle.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +27,8 @@ pub struct Content {
     pub finalizers: Vec<String>,
     /// The annotation that says that a create call may be unanswered.
     pub is_being_created: bool,
+    /// Whether that annotation's value says that the driver has given a final answer since.
+    pub has_call_ended: bool,
     /// The annotation by which the snapshot controller allows the deletion.
     pub is_being_deleted: bool,
     /// What the secret annotations name. Either half may be empty.
@@ -70,6 +77,10 @@ impl Content {
         self.family().words()
     }
 
+    pub fn age(&self, now: Timestamp) -> Duration {
+        Duration::try_from(now.duration_since(self.created)).unwrap_or_default()
+    }
+
     /// Whether the sidecar takes the snapshot for this content.
     pub fn is_dynamic(&self) -> bool {
         matches!(self.source, Source::Volume(_) | Source::Volumes(_))
@@ -88,9 +99,22 @@ impl Content {
         self.status.as_ref()?.handle.as_deref()
     }
 
-    /// Whether the status of a VolumeSnapshotContent names a group snapshot.
+    /// The group snapshot that the status of a VolumeSnapshotContent names.
+    pub fn group_handle(&self) -> Option<&str> {
+        self.status.as_ref()?.group_handle.as_deref()
+    }
+
     pub fn is_in_group(&self) -> bool {
-        self.status.as_ref().is_some_and(|status| status.group_handle.is_some())
+        self.group_handle().is_some()
+    }
+
+    pub fn is_unbound_import(&self) -> bool {
+        self.imported_handle().is_some() && self.owner.uid.is_empty()
+    }
+
+    /// Whether it is a bound import whose status has no handle. Whoever deletes that means to try again.
+    pub fn has_never_worked(&self) -> bool {
+        self.imported_handle().is_some() && !self.is_unbound_import() && self.handle().is_none()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -104,11 +128,15 @@ impl Content {
 
     /// Whether it has been deleted, and no VolumeSnapshot or VolumeGroupSnapshot needs it any more.
     pub fn is_released(&self) -> bool {
-        let is_unbound_import = self.imported_handle().is_some() && self.owner.uid.is_empty();
-        self.has_deletion_timestamp && (self.is_being_deleted || is_unbound_import)
+        self.has_deletion_timestamp && (self.is_being_deleted || self.is_unbound_import())
     }
 
-    /// Whether there is nothing to do until it changes. Such a content is not cached.
+    /// Whether it is released, and its snapshot is to go with it.
+    pub fn is_deleting_snapshot(&self) -> bool {
+        self.is_released() && self.deletes_snapshot
+    }
+
+    /// Whether there is nothing to do until it changes.
     pub fn is_settled(&self) -> bool {
         self.is_ready() && !self.is_being_created && !self.is_released()
     }
@@ -119,6 +147,7 @@ impl Content {
             version: old.version,
             finalizers: old.finalizers.clone(),
             is_being_created: old.is_being_created,
+            has_call_ended: old.has_call_ended,
             status: old.status.clone(),
             ..self.clone()
         };

@@ -13,6 +13,7 @@ use outrigger_common::{
     },
     controller::{Driver, Term},
     driver::{CallError, Origin},
+    snapshot::LoggedWarnings,
 };
 use outrigger_proto::csi;
 
@@ -24,14 +25,21 @@ use crate::{
 
 /// A reconcile takes fewer than fifteen steps, and two more for each conflict.
 const MAX_STEPS: usize = 40;
+/// A driver that ignores the ID in `ListSnapshots` may also give tokens without end.
+const MAX_PAGES: usize = 1000;
 
 pub struct Executor {
     pub term: Term,
     pub driver: Driver,
     pub settings: Settings,
+    pub logged: LoggedWarnings,
 }
 
 impl Executor {
+    pub fn new(term: &Term, driver: &Driver, settings: Settings) -> Self {
+        Self { term: term.clone(), driver: driver.clone(), settings, logged: LoggedWarnings::default() }
+    }
+
     /// Takes steps until the planner ends the reconcile.
     pub async fn run(&self, stores: &Stores, queue: &Arc<Queue>, attempt: &mut Attempt) -> Outcome {
         let api = &self.term.api;
@@ -41,11 +49,14 @@ impl Executor {
             let reply = match &step {
                 Step::GetContent => stores.get_content(api, &content.name).await.map(Reply::Content),
                 Step::GetClass(name) => stores.get_class(api, name).await.map(Reply::Class),
+                Step::ListMembers(group) => stores.list_members(api, group).await.map(Reply::Members),
                 Step::ReadSecret(reference) => {
                     let outcome = self.term.read_secret(Some(reference), queue, &content.name).await;
                     let outcome = outcome.map(|read| secret = read).map_err(SecretFailure::from);
                     // A lasting failure is logged with its Event.
-                    if let Err(SecretFailure { message, is_lasting: false }) = &outcome {
+                    if let Err(SecretFailure { message, is_lasting: false }) = &outcome
+                        && self.logged.is_new(&content.name, message)
+                    {
                         tracing::warn!(err = message, "Cannot read the Secret; trying again");
                     }
                     Ok(Reply::Secret(outcome))
@@ -59,6 +70,9 @@ impl Executor {
                 }
                 Step::End(outcome, warning) => {
                     self.warn(stores, content, warning.as_ref());
+                    if warning.is_none() {
+                        self.logged.forget_if_well(&content.name, *outcome);
+                    }
                     if let Outcome::Done(operation) = outcome {
                         tracing::debug!(operation, handle = content.handle(), "The content's request is met");
                     }
@@ -66,12 +80,16 @@ impl Executor {
                 }
             };
             let reply = reply.unwrap_or_else(|error| {
-                tracing::warn!(err = %error, "A request to the API server has failed; trying again");
+                if self.logged.is_new(&content.name, error.to_string()) {
+                    tracing::warn!(err = %error, "A request to the API server has failed; trying again");
+                }
                 Reply::ApiFailure
             });
             attempt.record(step, reply);
         }
-        tracing::warn!("The content keeps changing, or does not keep what is written to it; trying again");
+        if self.logged.is_new(&attempt.content().name, MAX_STEPS) {
+            tracing::warn!("The content keeps changing, or does not keep what is written to it; trying again");
+        }
         Outcome::RetryRateLimited
     }
 
@@ -103,8 +121,7 @@ impl Executor {
                 Answer::Snapshot(driver.call(origin, csi::CreateSnapshotRequest { secrets, ..request }).await?.snapshot)
             }
             Call::ListSnapshots(request) => {
-                let reply = driver.call(origin, csi::ListSnapshotsRequest { secrets, ..request }).await?;
-                Answer::Snapshot(reply.entries.into_iter().next().and_then(|entry| entry.snapshot))
+                Answer::Snapshot(self.find_snapshot(csi::ListSnapshotsRequest { secrets, ..request }).await?)
             }
             Call::DeleteSnapshot(request) => {
                 driver.call(origin, csi::DeleteSnapshotRequest { secrets, ..request }).await?;
@@ -125,9 +142,28 @@ impl Executor {
         })
     }
 
+    /// Some drivers ignore the ID and list every snapshot, in pages.
+    async fn find_snapshot(&self, mut request: csi::ListSnapshotsRequest) -> Result<Option<csi::Snapshot>, CallError> {
+        for _ in 0..MAX_PAGES {
+            let reply = self.driver.call(Origin::Native, request.clone()).await?;
+            let mut snapshots = reply.entries.into_iter().filter_map(|entry| entry.snapshot);
+            let found = snapshots.find(|snapshot| snapshot.snapshot_id == request.snapshot_id);
+            if found.is_some() || reply.next_token.is_empty() || reply.next_token == request.starting_token {
+                return Ok(found);
+            }
+            request.starting_token = reply.next_token;
+        }
+        Ok(None)
+    }
+
     fn warn(&self, stores: &Stores, content: &Content, warning: Option<&Warning>) {
-        let Some(Warning { reason, message }) = warning else { return };
-        tracing::warn!(reason, err = message, "The content's request is not met");
+        let Some(Warning { reason, message, is_event }) = warning else { return };
+        if self.logged.is_new(&content.name, (&content.uid, message)) {
+            tracing::warn!(reason, err = message, "The content's request is not met");
+        }
+        if !is_event {
+            return;
+        }
         let (key, uid) = (content.name.clone(), content.uid.clone());
         let reference = ObjectReference { kind: stores.kind, key, uid, version: content.version };
         self.term.events.warning(&reference, reason, message);

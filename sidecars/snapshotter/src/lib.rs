@@ -6,6 +6,7 @@ pub mod content;
 mod controller;
 mod executor;
 pub mod family;
+mod groups;
 pub mod objects;
 mod options;
 pub mod plan;

@@ -12,7 +12,7 @@ use outrigger_common::{
 };
 
 use crate::{
-    content::{Content, Source},
+    content::{CALL_ENDED, Content, Source},
     plan::Class,
     status::Status,
 };
@@ -81,6 +81,14 @@ impl Scope {
         self.reduce(metadata, Spec { driver: spec.driver, source, owner, class, policy: spec.deletion_policy }, status)
     }
 
+    /// The ID of the content's snapshot, if that belongs to the group snapshot `group`.
+    pub fn member_handle(&self, object: VolumeSnapshotContent, group: &str) -> Option<String> {
+        let status = object.status?;
+        let its_group = status.volume_group_snapshot_handle.as_deref().or(object.metadata.annotation(GROUP_HANDLE));
+        let is_member = object.spec.driver == *self.driver && its_group == Some(group);
+        status.snapshot_handle.filter(|_| is_member)
+    }
+
     pub fn class(&self, class: SnapshotClass) -> Class {
         Class { is_ours: class.driver == *self.driver, parameters: class.parameters }
     }
@@ -91,13 +99,14 @@ impl Scope {
             return None;
         }
         let names = spec.source.family().words().names;
-        let is_being_created = metadata.annotations.remove(names.being_created).is_some();
+        let being_created = metadata.annotations.remove(names.being_created);
         Some(Content {
             name: metadata.key(),
             version: metadata.resource_version,
             created: metadata.creation_timestamp.unwrap_or_default(),
             has_deletion_timestamp: metadata.is_deleting(),
-            is_being_created,
+            is_being_created: being_created.is_some(),
+            has_call_ended: being_created.is_some_and(|value| value == CALL_ENDED),
             is_being_deleted: metadata.annotation(names.being_deleted).is_some(),
             secret: names.secret(&metadata),
             metadata_fingerprint: fingerprint((&metadata.labels, &metadata.annotations)),

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use outrigger_common::{
     controller, driver,
     process::flags::Flags,
-    snapshot::{GROUPS, groups_are_on},
+    snapshot::{GROUPS, GroupSwitch},
 };
 
 use crate::plan::Naming;
@@ -20,7 +20,7 @@ pub struct Options {
     pub group_naming: Naming,
     pub extra_create_metadata: bool,
     pub node_deployment: bool,
-    pub serves_groups: bool,
+    pub groups: GroupSwitch,
 }
 
 impl Options {
@@ -53,14 +53,14 @@ impl Options {
                 false,
                 "Serve only the contents that are labelled for the node $NODE_NAME.",
             ),
-            serves_groups: groups_are_on(flags, &common.gates),
+            groups: GroupSwitch::read(flags, &common.gates),
             common,
         }
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
         check_naming(&self.snapshot_naming, "snapshot")?;
-        if self.serves_groups {
+        if self.groups.is_on() {
             check_naming(&self.group_naming, "groupsnapshot")?;
         }
         let is_elected_on_node = self.node_deployment && self.common.election.enabled;
@@ -94,11 +94,12 @@ mod tests {
     #[test]
     fn a_name_that_cannot_be_built_is_refused_by_its_flag() {
         for (line, cause) in [
-            ("--snapshot-name-uuid-length=32 --groupsnapshot-name-prefix=", ""),
+            ("--snapshot-name-uuid-length=32", ""),
+            ("--feature-gates=CSIVolumeGroupSnapshot=false --groupsnapshot-name-prefix=", ""),
             ("--snapshot-name-prefix=", "--snapshot-name-prefix"),
             ("--snapshot-name-uuid-length=33", "--snapshot-name-uuid-length"),
             ("--snapshot-name-uuid-length=-2", "--snapshot-name-uuid-length"),
-            ("--feature-gates=AllBeta=true --groupsnapshot-name-prefix=", "--groupsnapshot-name-prefix"),
+            ("--feature-gates=AllBeta=false --groupsnapshot-name-prefix=", "--groupsnapshot-name-prefix"),
             ("--enable-volume-group-snapshots --groupsnapshot-name-uuid-length=40", "--groupsnapshot-name-uuid-length"),
         ] {
             let error = parse_line(line, Options::read).unwrap().0.check().err().map(|error| error.to_string());

@@ -1,12 +1,14 @@
 //! Start-up: the driver's capabilities, the Lease, and a controller for each family.
 
+use std::sync::Arc;
+
 use anyhow::anyhow;
 use outrigger_common::{
     cluster::{self, api::Access},
     controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection, ControllerRpc},
     process::{Fatal, Program, Shutdown, flags::StrayWord},
-    snapshot::kind,
+    snapshot::{GroupSwitch, kind},
 };
 use outrigger_proto::csi::{
     self,
@@ -14,7 +16,13 @@ use outrigger_proto::csi::{
 };
 
 use crate::{
-    controller::Controller, executor::Executor, family::Family, objects::Scope, options::Options, plan::Settings,
+    controller::Controller,
+    executor::Executor,
+    family::Family,
+    groups::Groups,
+    objects::Scope,
+    options::Options,
+    plan::{Naming, Settings},
 };
 
 pub const PROGRAM: Program = Program {
@@ -76,18 +84,22 @@ impl Sidecar for Snapshotter {
         if !capabilities.contains(&ControllerRpc::CreateDeleteSnapshot) {
             return Err(anyhow!("the CSI driver lacks the capability CREATE_DELETE_SNAPSHOT").into());
         }
-        if self.options.serves_groups
+        if self.options.groups.is_on()
             && let Err(error) = check_group_support(driver).await
         {
-            tracing::warn!(err = %error, "The CSI driver may refuse group snapshots");
+            if self.options.groups == GroupSwitch::On {
+                tracing::warn!(err = %error, "The CSI driver may refuse group snapshots");
+            } else {
+                tracing::debug!(err = %error, "The CSI driver may refuse group snapshots");
+            }
         }
         Ok(Profile { lists_snapshots: capabilities.contains(&ControllerRpc::ListSnapshots) })
     }
 
     async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
         let options = &self.options;
-        let groups = options.serves_groups.then_some((Family::Group, &options.group_naming));
-        for (family, naming) in [(Family::Snapshot, &options.snapshot_naming)].into_iter().chain(groups) {
+        let groups = Arc::<Groups>::default();
+        let start = |family, naming: &Naming| {
             let settings = Settings {
                 naming: naming.clone(),
                 extra_create_metadata: options.extra_create_metadata,
@@ -95,8 +107,11 @@ impl Sidecar for Snapshotter {
                 backoff: options.common.backoff,
             };
             let scope = Scope { driver: driver.name.clone(), node: self.node.clone() };
-            let executor = Executor { term: term.clone(), driver: driver.clone(), settings };
-            Controller::start(family, scope, executor, options.workers, options.resync_period);
+            Controller::start(family, scope, Executor::new(term, driver, settings), groups.clone(), options);
+        };
+        start(Family::Snapshot, &options.snapshot_naming);
+        if options.groups.is_on() {
+            start(Family::Group, &options.group_naming);
         }
         Ok(())
     }

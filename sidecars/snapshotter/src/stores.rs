@@ -18,24 +18,26 @@ const IF_FORBIDDEN: &str = "no snapshot of this kind is taken or deleted";
 pub struct Stores {
     /// The contents' kind, at the version in use.
     pub kind: Kind,
-    /// Only those that are not settled, so a ready snapshot takes no memory.
+    /// A single snapshot's is kept only until it is settled, so a ready one takes no memory.
     pub contents: Store<Arc<Content>>,
     pub classes: Store<Arc<Class>>,
     family: Family,
     scope: Scope,
 }
 
-impl Stores {
-    /// The versions at which the contents of `family` can be used, best first.
-    pub fn versions(family: Family) -> Vec<Kind> {
-        match family {
-            Family::Snapshot => vec![kind::CONTENT],
-            Family::Group => kind::group_versions(kind::GROUP_CONTENT).into(),
-        }
-    }
+/// A content is found by the name of its class, and a group's also by its handle.
+fn index_keys(content: &Content) -> Vec<Key> {
+    let handle = content.handle().or(content.imported_handle()).filter(|_| content.family() == Family::Group);
+    content.class.as_deref().map(Key::from).into_iter().chain(handle.map(group_key)).collect()
+}
 
-    /// `version` is one of [`Self::versions`]. None stands for the best.
-    pub fn new(family: Family, scope: &Scope, version: Option<Kind>) -> Self {
+/// No class has a colon in its name.
+fn group_key(handle: &str) -> Key {
+    format!("group:{handle}").as_str().into()
+}
+
+impl Stores {
+    pub fn new(family: Family, scope: &Scope, api_version: &'static str) -> Self {
         let unsettled = |content: Option<Content>| content.filter(|content| !content.is_settled()).map(Arc::new);
         let (for_contents, for_classes) = (scope.clone(), scope.clone());
         let class = move |class| Some(Arc::new(for_classes.class(class)));
@@ -47,23 +49,23 @@ impl Stores {
                 kind::CLASS,
             ),
             Family::Group => (
-                Store::new(move |object| unsettled(for_contents.group_content(object))),
+                Store::new(move |object| for_contents.group_content(object).map(Arc::new)),
                 Store::new(move |VolumeGroupSnapshotClass(object)| class(object)),
                 kind::GROUP_CONTENT,
                 kind::GROUP_CLASS,
             ),
         };
-        let kind = version.unwrap_or(content_kind);
+        let kind = Kind { api_version, ..content_kind };
         let labels = scope.node.as_ref().map(|node| format!("{MANAGED_BY}={node}"));
         Self {
             kind,
             contents: contents
                 .served_as(kind)
                 .selecting(Selector { labels, ..Selector::default() })
-                .indexed(|content| content.class.as_deref().map(Key::from).into_iter().collect())
+                .indexed(|content| index_keys(content))
                 .starting_from_cache()
                 .if_forbidden(IF_FORBIDDEN),
-            classes: classes.served_as(Kind { api_version: kind.api_version, ..class_kind }).if_forbidden(IF_FORBIDDEN),
+            classes: classes.served_as(Kind { api_version, ..class_kind }).if_forbidden(IF_FORBIDDEN),
             family,
             scope: scope.clone(),
         }
@@ -72,6 +74,22 @@ impl Stores {
     /// Whether the API server lacks one of the two kinds at this version.
     pub fn lacks_a_kind(&self) -> bool {
         [self.classes.status(), self.contents.status()].contains(&Status::NotServed)
+    }
+
+    /// The cached VolumeGroupSnapshotContents that name the group snapshot `handle`.
+    pub fn groups_with(&self, handle: &str) -> Vec<Arc<Content>> {
+        let names = self.contents.lookup(&group_key(handle));
+        names.iter().filter_map(|name| self.contents.get(name.as_str())).collect()
+    }
+
+    /// The IDs of the snapshots that VolumeSnapshotContents show to be in the group snapshot `group`.
+    pub async fn list_members(&self, api: &Api, group: &str) -> Result<Vec<String>, ApiError> {
+        let mut handles = Vec::new();
+        let keep = |object: &Encoded| {
+            handles.extend(object.decode().ok().and_then(|content| self.scope.member_handle(content, group)));
+        };
+        api.list(kind::CONTENT, &Selector::default(), keep).await?;
+        Ok(handles)
     }
 
     pub fn has_foreign_class(&self, content: &Content) -> bool {

@@ -52,11 +52,11 @@
 {{- else if eq $name "resizer" }}
 {{- $args = append $args (printf "--feature-gates=VolumeAttributesClass=%t" $features.attributesClasses) }}
 {{- $args = append $args (printf "--handle-volume-inuse-error=%t" $features.offlineExpansion) }}
-{{- else if and (eq $name "snapshotter") $features.groupSnapshots }}
-{{- if $.onNode }}
+{{- else if eq $name "snapshotter" }}
+{{- if and $.onNode $features.groupSnapshots }}
 {{- fail "outrigger.features.groupSnapshots cannot go with outrigger.snapshotter.nodeDeployment: no node is chosen for a group" }}
 {{- end }}
-{{- $args = append $args "--feature-gates=CSIVolumeGroupSnapshot=true" }}
+{{- $args = append $args (printf "--feature-gates=CSIVolumeGroupSnapshot=%t" $features.groupSnapshots) }}
 {{- end }}
 {{ include "outrigger.sidecar" (dict
   "root" $.root "onNode" (or $.onNode $.asRoot) "program" (printf "csi-%s" $name) "portName" $name "settings" (get $values $name)

@@ -2,7 +2,7 @@
 {{- define "outrigger.snapshotControllerContainer" -}}
 {{- $values := .Values.outrigger -}}
 {{- $args := list "--leader-election" -}}
-{{- if $values.features.groupSnapshots }}{{ $args = append $args "--feature-gates=CSIVolumeGroupSnapshot=true" }}{{ end -}}
+{{- $args = append $args (printf "--feature-gates=CSIVolumeGroupSnapshot=%t" $values.features.groupSnapshots) -}}
 {{- if $values.snapshotter.nodeDeployment }}{{ $args = append $args "--enable-distributed-snapshotting" }}{{ end -}}
 {{ include "outrigger.sidecar" (dict
   "root" . "withoutDriver" true "program" "snapshot-controller" "portName" "snapshots" "settings" $values.snapshotController

@@ -5,6 +5,7 @@ use std::ops::ControlFlow::Continue;
 use serde_json::json;
 
 use super::{
+    content::unmark,
     create, members, status,
     step::{Report, Request, Step},
     view::{Flow, View, wait},
@@ -17,7 +18,14 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         let message = "spec.source must have exactly one field";
         return Continue(status::fail(view, snapshot, Report::status(words.reasons.invalid), message));
     }
-    match view.known(&snapshot.content_target()).and_then(Record::content) {
+    let content = view.known(&snapshot.content_target()).and_then(Record::content);
+    // A retained content has the mark from its last snapshot. With that, deleting the content by hand would delete the
+    // data of this one.
+    if let Some(content) = content.as_ref().filter(|content| content.names(snapshot) && content.is_marked) {
+        view.fresh(&snapshot.target())?;
+        return Continue(unmark(content));
+    }
+    match content {
         Some(content) if content.names(snapshot) && (snapshot.is_ready() || mismatch(snapshot, &content).is_none()) => {
             follow(view, snapshot, &content)
         }
@@ -28,13 +36,15 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
 }
 
 fn follow(view: &View, snapshot: &Snapshot, content: &Content) -> Flow<Step> {
+    check_class_of_import(view, snapshot)?;
     create::set_finalizers_and_class(snapshot, Some(content.policy), None)?;
     if snapshot.is_imported() && !snapshot.is_ready() && !content.has_class && snapshot.class.is_some() {
         return Continue(bind(snapshot, content));
     }
-    if matches!(snapshot.source, Source::Selector(_)) && !snapshot.is_ready() {
+    if matches!(snapshot.source, Source::Selector(_)) {
         members::make(view, snapshot, content)?;
     }
+    members::follow_group(view, snapshot, content)?;
     let group = members::group_content(view, snapshot, content);
     status::copy(snapshot, content, group.as_ref().map(|group| group.snapshot.name()))?;
     if !snapshot.is_ready() {
@@ -54,9 +64,7 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         let message = format!("The {}Content {} {problem}", words.kind, target.key);
         Continue(status::fail(view, snapshot, Report::status(reason), &message))
     };
-    if let Some(class) = snapshot.class.as_ref().filter(|_| snapshot.is_imported() && snapshot.bound.is_none()) {
-        create::named_class(view, snapshot, class)?;
-    }
+    check_class_of_import(view, snapshot)?;
     create::set_finalizers_and_class(snapshot, None, None)?;
     let is_new_member = snapshot.source == Source::Member && !snapshot.is_cut();
     let Some(content) = content else {
@@ -69,7 +77,7 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     if let Some((reason, problem)) = mismatch(snapshot, &content) {
         return fail(reason, problem);
     }
-    if is_new_member && content.is_meant_for(snapshot) {
+    if is_new_member && content.snapshot == snapshot.meta.key {
         return Continue(wait(None));
     }
     if snapshot.is_imported() && snapshot.is_ready() && content.is_meant_for(snapshot) {
@@ -89,6 +97,15 @@ fn without_content(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     create::set_finalizers_and_class(snapshot, Some(content.policy), None)?;
     view.fresh(&snapshot.target())?;
     Continue(bind(snapshot, &content))
+}
+
+/// An import does not begin without the class that it names. It has no finalizer until then, so a user who deletes it
+/// to try again keeps the content.
+fn check_class_of_import(view: &View, snapshot: &Snapshot) -> Flow {
+    if let Some(class) = snapshot.class.as_ref().filter(|_| snapshot.is_imported() && snapshot.bound.is_none()) {
+        create::named_class(view, snapshot, class)?;
+    }
+    Continue(())
 }
 
 /// The reason and the cause, if the content's source is dynamic and the snapshot's is not, or the reverse.
@@ -115,8 +132,6 @@ fn bind(snapshot: &Snapshot, content: &Content) -> Step {
     }
     if !content.meta.is_deleting {
         patch["metadata"]["finalizers"] = json!(content.meta.finalizers_with(&[words.content.finalizer]));
-        // A retained content still has the mark from its last snapshot. With that, deleting the content by hand would
-        // delete the data of this one.
         if content.is_marked {
             patch["metadata"]["annotations"] = json!({words.content.being_deleted: null});
         }

@@ -1,4 +1,5 @@
-//! The finalizer that keeps a claim until its snapshots are ready.
+//! The finalizer that keeps a claim until its snapshots are ready. A group's claims get none, because upstream would
+//! never remove it if the group failed.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -14,53 +15,47 @@ use super::{
 };
 use crate::{
     family::{CLAIM_FINALIZER_REFUSED, Family},
-    records::{Claim, Content, Record, Snapshot, index},
+    records::{Claim, Record, Snapshot, index},
     resource::Resource,
 };
 
 /// The label `operation` of the request metrics.
 pub const RELEASE_CLAIM: &str = "release-snapshot-source";
 
-/// Removes the finalizer once no snapshot needs it.
+pub fn next(view: &View, claim: &Claim) -> Flow<Step> {
+    release_unless_needed(view, claim)?;
+    Continue(if claim.is_held() { IDLE } else { view.done(RELEASE_CLAIM) })
+}
+
+/// Goes on once the claim lacks the finalizer, or a snapshot needs it.
 ///
 /// The caches need no sync to show that. Only the leader makes contents, it does so under the claim's lock, and the
 /// snapshots of earlier leaders are in its first list.
-pub fn next(view: &View, claim: &Claim) -> Flow<Step> {
+pub fn release_unless_needed(view: &View, claim: &Claim) -> Flow {
     if !claim.is_held() {
-        return Continue(view.done(RELEASE_CLAIM));
+        return Continue(());
     }
     let key = &claim.meta.key;
-    let singles = view.by_index(Resource::Snapshot(Family::Single), &index::taken_of(key));
-    let groups = view.by_index(Resource::Snapshot(Family::Group), &index::selecting_in(key.namespace()));
-    let unready: Vec<_> =
-        singles.chain(groups).filter_map(Record::snapshot).filter(|it| !it.meta.is_deleting).collect();
-    if unready.iter().any(|snapshot| needs(view, snapshot, claim)) {
-        return Continue(IDLE);
+    let snapshots = view.by_index(Resource::Snapshot(Family::Single), &index::taken_of(key));
+    let unready: Vec<_> = snapshots.filter_map(Record::snapshot).filter(|it| !it.meta.is_deleting).collect();
+    if unready.iter().any(|snapshot| needs_its_claim(view, snapshot)) {
+        return Continue(());
     }
     view.lock(key, Access::Exclusive)?;
     // A create request that had no answer may have made a content that the cache does not show yet.
     for snapshot in &unready {
         view.known_or_fresh(&snapshot.content_target())?;
     }
-    set_finalizer(claim, false, Report::event(CLAIM_FINALIZER_REFUSED))?;
-    Continue(IDLE)
+    set_finalizer(claim, false, Report::event(CLAIM_FINALIZER_REFUSED))
 }
 
-/// Whether an unready snapshot has a content for the claim's volume, or is about to get one.
-fn needs(view: &View, snapshot: &Snapshot, claim: &Claim) -> bool {
+/// Whether an unready snapshot has a content that is taken from its claim, or is about to get one. A snapshot that was
+/// freed from a group has been taken by that group's call.
+fn needs_its_claim(view: &View, snapshot: &Snapshot) -> bool {
     match view.known(&snapshot.content_target()).and_then(Record::content) {
-        Some(content) => content.names(snapshot) && covers(view, &content, claim),
-        None => snapshot.family == Family::Single && snapshot.error.is_none() && !snapshot.is_cut(),
+        Some(content) => content.names(snapshot) && !content.is_in_group(),
+        None => snapshot.error.is_none() && !snapshot.is_cut(),
     }
-}
-
-/// Whether the content is for the claim's volume. For a group the volume handles decide, because a claim's labels can
-/// change. A PV that is not cached may be among them.
-fn covers(view: &View, content: &Content, claim: &Claim) -> bool {
-    let Some(group) = content.group.as_ref().filter(|_| content.family == Family::Group) else { return true };
-    let volume = claim.volume.as_ref().and_then(|name| view.known(&Resource::Volume.object(name)));
-    let csi = volume.and_then(Record::volume).and_then(|volume| volume.csi.clone());
-    csi.is_none_or(|(driver, handle)| driver == content.driver && group.volume_handles.iter().any(|it| **it == *handle))
 }
 
 /// Goes on once the claim has the finalizer, or lacks it. The version in the claim's JSON guards the update.

@@ -57,10 +57,10 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         Err(error) => return refuse(failed, &with_causes(&*error)),
     };
 
-    // The snapshot and its claims get their finalizers first, so that neither can go while the content is being made.
+    // The snapshot and its claim get their finalizers first, so that neither can go while the content is being made.
     set_finalizers_and_class(snapshot, Some(class.deletion_policy), Some(&class))?;
     view.fresh(&snapshot.target())?;
-    for volume in &volumes {
+    if let ([volume], Family::Single) = (&*volumes, snapshot.family) {
         claim::set_finalizer(&volume.claim, true, failed.and_event(CLAIM_FINALIZER_REFUSED))?;
     }
 

@@ -8,18 +8,18 @@ use std::{
 use outrigger_common::snapshot::{DeletionPolicy, names::finalizer};
 
 use super::{
+    claim,
     content::mark,
-    step::{Event, Report, Request, Step, SyncPoint},
-    view::{Flow, View, wait},
+    restores,
+    settings::GroupApi,
+    step::{Report, Request, Step, SyncPoint},
+    view::{Flow, View, delete_pending, wait},
 };
 use crate::{
-    family::{DELETE_PENDING, Family},
-    records::{Content, Record, Snapshot, index},
+    family::Family,
+    records::{Content, Record, Snapshot, Source, index},
     resource::Resource,
 };
-
-/// The provisioner has this on a VolumeSnapshot while the driver may be filling a volume from it.
-const RESTORE_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 
 pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     let (words, meta) = (snapshot.words(), &snapshot.meta);
@@ -36,7 +36,7 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
         Family::Single => wait_until_unused(view, snapshot, content.as_deref())?,
         Family::Group => delete_members(view, snapshot, content.as_deref())?,
     }
-    let Some(content) = content else { return Continue(remove(snapshot, words.finalizers)) };
+    let Some(content) = content else { return let_go(view, snapshot) };
 
     let awaits_content = content.policy == DeletionPolicy::Delete && meta.has(words.bound_finalizer);
     if awaits_content && content.is_marked && meta.has_any(&[finalizer::SOURCE, finalizer::IN_GROUP]) {
@@ -58,7 +58,17 @@ pub fn next(view: &View, snapshot: &Snapshot) -> Flow<Step> {
     }
     // The policy may have changed since the content was cached.
     view.fresh(&target)?;
-    Continue(remove(snapshot, words.finalizers))
+    let_go(view, snapshot)
+}
+
+/// Upstream releases a claim only through a snapshot of it, and may take over at any moment. So the claim goes first.
+fn let_go(view: &View, snapshot: &Snapshot) -> Flow<Step> {
+    if let Source::Claim(key) = &snapshot.source
+        && let Some(source) = view.known(&Resource::Claim.object(key)).and_then(Record::claim)
+    {
+        claim::release_unless_needed(view, &source)?;
+    }
+    Continue(remove(snapshot, snapshot.words().finalizers))
 }
 
 /// Goes on once neither a restore nor a group needs the VolumeSnapshot.
@@ -68,15 +78,29 @@ fn wait_until_unused(view: &View, snapshot: &Snapshot, content: Option<&Content>
         if !content.is_marked && !content.meta.is_deleting {
             return Break(mark(content));
         }
-        wait_for_restores(view, &[snapshot], SyncPoint::Requested)?;
+        let point = SyncPoint::deletion_of(snapshot);
+        if view.attempt.early_claims(snapshot).is_none() {
+            view.sync_after(Resource::Claim, point)?;
+        }
+        restores::wait_for(view, &[snapshot], Some(content), point)?;
     }
-    let Some(membership) = snapshot.membership.as_ref().filter(|_| view.settings.serves_groups()) else {
-        return Continue(());
-    };
+    let Some(membership) = &snapshot.membership else { return Continue(()) };
+    match view.settings.groups {
+        GroupApi::Absent => return Continue(()),
+        GroupApi::Unknown => return Break(wait(None)),
+        GroupApi::Unwatched(_) | GroupApi::Served(_) => {}
+    }
     let target = Resource::Snapshot(Family::Group).object(&membership.group);
-    let is_its_group = |found: Option<Record>| found.and_then(Record::snapshot).is_some_and(|it| membership.is_of(&it));
-    if is_its_group(view.known(&target)) || is_its_group(view.fresh(&target)?) {
-        return Break(pending(format!("It belongs to the VolumeGroupSnapshot {}, and goes with that", target.key)));
+    let its_group = |found: Option<Record>| found.and_then(Record::snapshot).filter(|group| membership.is_of(group));
+    // Members always wait for their deleted group, so that is no trouble.
+    if its_group(view.known(&target)).is_some_and(|group| group.meta.is_deleting) {
+        return Break(wait(None));
+    }
+    if its_group(view.fresh(&target)?).is_some() {
+        return Break(delete_pending(format!(
+            "It belongs to the VolumeGroupSnapshot {}, and goes with that",
+            target.key
+        )));
     }
     Continue(())
 }
@@ -94,29 +118,11 @@ fn delete_members(view: &View, group: &Snapshot, content: Option<&Content>) -> F
     // No restore begins from a deleted member, so the check that counts is the one after the last delete.
     let point = if living.is_some() { SyncPoint::Requested } else { SyncPoint::MembersDeleted };
     if !content.is_some_and(Content::is_released) {
-        wait_for_restores(view, &members.iter().map(Arc::as_ref).collect::<Vec<_>>(), point)?;
+        restores::wait_for(view, &members.iter().map(Arc::as_ref).collect::<Vec<_>>(), content, point)?;
     }
     let Some(member) = living else { return Continue(()) };
     view.fresh(&group.target())?;
     Break(Step::write(member.target(), Request::delete(&member.meta), Report::event("SnapshotDeleteError")))
-}
-
-fn wait_for_restores(view: &View, snapshots: &[&Snapshot], point: SyncPoint) -> Flow {
-    for Snapshot { meta, .. } in snapshots {
-        if let Some(claim) = view.cache.lookup(Resource::Claim, &index::restoring(&meta.key)).first() {
-            return Break(pending(format!("The pending claim {claim} is to be filled from {}", meta.key)));
-        }
-        if meta.has(RESTORE_FINALIZER) {
-            let message =
-                format!("A volume is being filled from {}, which has the finalizer {RESTORE_FINALIZER}", meta.key);
-            return Break(pending(message));
-        }
-    }
-    view.sync_after(Resource::Claim, point)
-}
-
-fn pending(message: String) -> Step {
-    wait(Some(Event::warning(DELETE_PENDING, message)))
 }
 
 fn remove(snapshot: &Snapshot, finalizers: &[&str]) -> Step {

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     family::Family,
-    records::{Content, Record, Snapshot, Volume, index},
+    records::{Content, ContentSource, Record, Snapshot, Volume, index},
     resource::{Resource, Target},
 };
 
@@ -36,6 +36,55 @@ pub fn make(view: &View, group: &Snapshot, content: &Content) -> Flow {
         Member { view, group, content, handle, info, hash: hash(&group.meta.uid, &info.volume_handle) }.make()?;
     }
     Continue(())
+}
+
+/// Goes on once a member's content shows what its group's content does, where [`make`] does not see to that: the
+/// VolumeGroupSnapshot has gone, or the group's content has no entry for the member.
+pub fn follow_group(view: &View, snapshot: &Snapshot, content: &Content) -> Flow {
+    let is_member = content.is_in_group() && content.source == ContentSource::Dynamic;
+    let Some(handle) = content.group_handle().filter(|_| is_member) else { return Continue(()) };
+    let groups = view.by_index(Resource::Content(Family::Group), &index::handle(&content.driver, handle));
+    for group in groups.filter_map(Record::content) {
+        let mut entries = group.group.iter().flat_map(|details| &details.members);
+        let entry = entries.find(|entry| content.handle.as_deref() == Some(&entry.snapshot_handle));
+        let owner = view.known(&Resource::Snapshot(Family::Group).object(&group.snapshot)).and_then(Record::snapshot);
+        if entry.is_some() && owner.is_some_and(|owner| group.names(&owner) && !owner.meta.is_deleting) {
+            continue;
+        }
+        let status = missing_status(content, &group, entry.unwrap_or(&MemberInfo::default()));
+        if !status.is_null() {
+            let if_refused = Report::event(snapshot.words().reasons.status_refused);
+            return Break(Step::write(content.target(), Request::status(&content.meta, &status), if_refused));
+        }
+    }
+    Continue(())
+}
+
+/// What a group's content, and its entry `info`, add to the status of a member's content. A driver may give the
+/// readiness and the time for the group alone. Nothing is taken back that csi-snapshotter has learnt.
+fn missing_status(content: &Content, group: &Content, info: &MemberInfo) -> Value {
+    let mut status = Value::Null;
+    if content.handle.is_none() && !info.snapshot_handle.is_empty() {
+        status["snapshotHandle"] = json!(info.snapshot_handle);
+    }
+    if content.group_handle().is_none() {
+        status["volumeGroupSnapshotHandle"] = json!(group.group_handle());
+    }
+    let time = info.creation_time.or(group.creation_time.and_then(|seconds| seconds.checked_mul(1_000_000_000)));
+    if content.creation_time.is_none() && time.is_some() {
+        status["creationTime"] = json!(time);
+    }
+    if content.restore_size.is_none() && info.restore_size.is_some() {
+        status["restoreSize"] = json!(info.restore_size);
+    }
+    let ready_to_use = info.ready_to_use.max(group.ready_to_use);
+    if content.ready_to_use < ready_to_use {
+        status["readyToUse"] = json!(ready_to_use);
+        if ready_to_use == Some(true) && content.error.is_some() {
+            status["error"] = Value::Null;
+        }
+    }
+    status
 }
 
 /// The VolumeGroupSnapshotContent that has the snapshot of this VolumeSnapshotContent, if it is for the same namespace.
@@ -109,27 +158,41 @@ impl Member<'_> {
     fn make(&self) -> Flow {
         let key = Key::new(self.group.meta.key.namespace(), &format!("snapshot-{}", self.hash));
         let target = Resource::Snapshot(Family::Single).object(&key);
+        let name = format!("{}{}", Family::Single.words().content_prefix, self.hash);
+        let content_target = Resource::Content(Family::Single).object(&name.as_str().into());
+        let content = self.view.known(&content_target).and_then(Record::content);
+        // Once the group is ready, one half of a member is made again only for the sake of the other.
+        let is_new = !self.group.is_ready();
         let Some(snapshot) = self.view.known(&target).and_then(Record::snapshot) else {
-            return self.create(target, self.new_snapshot(&key)?);
+            let is_awaited = content.is_some_and(|content| content.snapshot == key && !content.meta.is_deleting);
+            return if is_new || is_awaited { self.create(target, self.new_snapshot(&key)?) } else { Continue(()) };
         };
-        if !snapshot.is_owned_by(self.group) {
-            return self.fail(&format!("the VolumeSnapshot {key} exists, and does not belong to the group"));
+        // Backup tools free a member by removing its owner. It still follows the group.
+        if !snapshot.is_owned_by(self.group) && !content.as_ref().is_some_and(|content| content.names(&snapshot)) {
+            return self.fail_if_new(&format!("the VolumeSnapshot {key} exists, and does not belong to the group"));
         }
-        let target = snapshot.content_target();
-        let Some(content) = self.view.known(&target).and_then(Record::content) else {
-            let content = self.new_content(&snapshot, &target.key)?;
-            return self.create(target, content);
+        let Some(content) = content else {
+            if !is_new && (snapshot.meta.is_deleting || snapshot.content_target() != content_target) {
+                return Continue(());
+            }
+            let content = self.new_content(&snapshot, &content_target.key)?;
+            return self.create(content_target, content);
         };
-        // Upstream's controller makes the content first, and may have stopped before binding it.
-        if content.is_meant_for(&snapshot) {
-            let patch = json!({"spec": {"volumeSnapshotRef": {"uid": snapshot.meta.uid}}});
-            return self.write(target, Request::patch(&content.meta, patch));
+        if content.snapshot != key {
+            return self.fail_if_new(&format!("the VolumeSnapshotContent {name} is bound to another VolumeSnapshot"));
         }
+        // The VolumeSnapshot has been made again, or upstream's controller has stopped before binding the content.
         if !content.names(&snapshot) {
-            return self.fail(&format!("the VolumeSnapshotContent {} is bound to another VolumeSnapshot", target.key));
+            self.view.fresh(&target)?;
+            let patch = json!({"spec": {"volumeSnapshotRef": {"uid": snapshot.meta.uid}}});
+            return self.write(content_target, Request::patch(&content.meta, patch));
         }
-        let status = self.missing_status(&content);
-        if status.is_null() { Continue(()) } else { self.write(target, Request::status(&content.meta, &status)) }
+        let status = missing_status(&content, self.content, self.info);
+        if status.is_null() {
+            Continue(())
+        } else {
+            self.write(content_target, Request::status(&content.meta, &status))
+        }
     }
 
     fn new_snapshot(&self, key: &Key) -> Flow<Value> {
@@ -173,27 +236,6 @@ impl Member<'_> {
         Continue(content)
     }
 
-    /// What the entry adds to the content's status. It takes nothing back that csi-snapshotter has learnt.
-    fn missing_status(&self, content: &Content) -> Value {
-        let (info, mut status) = (self.info, Value::Null);
-        if !content.has_handle {
-            status["snapshotHandle"] = json!(info.snapshot_handle);
-        }
-        if content.group_handle().is_none() {
-            status["volumeGroupSnapshotHandle"] = json!(self.handle);
-        }
-        if content.creation_time.is_none() && info.creation_time.is_some() {
-            status["creationTime"] = json!(info.creation_time);
-        }
-        if content.restore_size.is_none() && info.restore_size.is_some() {
-            status["restoreSize"] = json!(info.restore_size);
-        }
-        if content.ready_to_use < info.ready_to_use {
-            status["readyToUse"] = json!(info.ready_to_use);
-        }
-        status
-    }
-
     /// The one PV that has the entry's volume.
     fn volume(&self) -> Flow<Option<Arc<Volume>>> {
         let index_key = index::handle(&self.content.driver, &self.info.volume_handle);
@@ -216,12 +258,17 @@ impl Member<'_> {
         Break(Step::write(target, request, self.report()))
     }
 
-    fn fail(&self, cause: &str) -> Flow {
+    fn fail_if_new(&self, cause: &str) -> Flow {
+        if self.group.is_ready() {
+            return Continue(());
+        }
         Break(status::fail(self.view, self.group, self.report(), &format!("Cannot create a member: {cause}")))
     }
 
+    /// Trouble with one member does not take a group's readiness back.
     fn report(&self) -> Report {
-        Report::status(self.group.words().reasons.creation_failed)
+        let reason = self.group.words().reasons.creation_failed;
+        if self.group.is_ready() { Report::event(reason) } else { Report::status(reason) }
     }
 }
 

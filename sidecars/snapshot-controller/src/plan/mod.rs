@@ -12,6 +12,7 @@ mod create;
 mod deletion;
 mod members;
 mod next;
+mod restores;
 mod settings;
 mod sources;
 mod status;
@@ -22,10 +23,10 @@ mod view;
 mod wake;
 
 pub use self::{
-    attempt::Attempt,
+    attempt::{Attempt, Memory},
     claim::RELEASE_CLAIM,
     next::{is_due, next},
-    settings::Settings,
+    settings::{GroupApi, Settings},
     step::{Access, Event, Reply, Request, Step, SyncPoint, Write},
     wake::wake,
 };

@@ -12,13 +12,24 @@ use crate::{family::Family, records::RawClaim, resource::Resource};
 pub struct Settings {
     pub records_volume_mode: bool,
     pub is_distributed: bool,
-    /// The API version of the group kinds. None if their feature gate is off.
-    pub group_api: Option<&'static str>,
+    pub groups: GroupApi,
+}
+
+/// Whether the cluster has the group kinds, and at which API version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupApi {
+    /// The API server has not said yet.
+    Unknown,
+    /// The feature gate is off, or the CRDs or the rules are missing.
+    Absent,
+    /// A group can be asked for by name, but not every kind has been listed.
+    Unwatched(&'static str),
+    Served(&'static str),
 }
 
 impl Settings {
     pub fn serves_groups(&self) -> bool {
-        self.group_api.is_some()
+        matches!(self.groups, GroupApi::Served(_))
     }
 
     pub fn families(&self) -> &'static [Family] {
@@ -37,7 +48,10 @@ impl Settings {
     }
 
     pub fn kind(&self, resource: Resource) -> Kind {
-        let as_served = |kind: Kind| Kind { api_version: self.group_api.unwrap_or(kind.api_version), ..kind };
+        let as_served = |kind: Kind| match self.groups {
+            GroupApi::Unwatched(api_version) | GroupApi::Served(api_version) => Kind { api_version, ..kind },
+            GroupApi::Unknown | GroupApi::Absent => kind,
+        };
         match resource {
             Resource::Snapshot(Family::Single) => kind::SNAPSHOT,
             Resource::Content(Family::Single) => kind::CONTENT,

@@ -17,6 +17,7 @@ use super::{
     view::{Flow, View},
 };
 use crate::{
+    family::Family,
     records::{Claim, Record, Snapshot, Source},
     resource::Resource,
 };
@@ -55,7 +56,7 @@ pub fn find(view: &View, snapshot: &Snapshot) -> Flow<Result<Vec<SourceVolume>, 
     }
     let mut volumes = Vec::new();
     for claim in &claims {
-        match volume_of(view, claim)? {
+        match volume_of(view, claim, snapshot.family)? {
             Ok(volume) => volumes.push(volume),
             Err(unusable) => return Continue(Err(unusable)),
         }
@@ -81,12 +82,19 @@ fn select(view: &View, namespace: &str, selector: &LabelSelector) -> Flow<Result
     }
 }
 
-fn volume_of(view: &View, key: &Key) -> Flow<Result<SourceVolume, Unusable>> {
-    view.lock(key, Access::Shared)?;
+fn volume_of(view: &View, key: &Key, family: Family) -> Flow<Result<SourceVolume, Unusable>> {
+    let is_to_be_held = family == Family::Single;
+    if is_to_be_held {
+        view.lock(key, Access::Shared)?;
+    }
     let Some(claim) = view.fresh(&Resource::Claim.object(key))?.and_then(Record::claim) else {
         return unusable(format!("the claim {key} does not exist"));
     };
-    if claim.meta.is_deleting && !claim.is_held() {
+    if !claim.is_decoded {
+        return unusable(format!("the claim {key} does not decode"));
+    }
+    // A deleted object takes no new finalizer.
+    if is_to_be_held && claim.meta.is_deleting && !claim.is_held() {
         return unusable(format!("the claim {key} is being deleted"));
     }
     let Some(name) = &claim.volume else { return unusable(format!("the claim {key} is not bound")) };

@@ -30,12 +30,12 @@ pub fn copy(snapshot: &Snapshot, content: &Content, group: Option<&str>) -> Flow
     if snapshot.error.as_deref() != error {
         status["error"] = error.map_or(Value::Null, whole);
     }
+    let time = content.creation_time.and_then(|seconds| Timestamp::from_second(seconds).ok());
+    if let Some(time) = time.filter(|_| !snapshot.has_creation_time) {
+        status["creationTime"] = json!(time);
+        events.push(Event::normal(words.reasons.created, format!("The driver has taken the snapshot {key}")));
+    }
     if !snapshot.is_ready() {
-        let time = content.creation_time.and_then(|seconds| Timestamp::from_second(seconds).ok());
-        if let Some(time) = time.filter(|_| !snapshot.has_creation_time) {
-            status["creationTime"] = json!(time);
-            events.push(Event::normal(words.reasons.created, format!("The driver has taken the snapshot {key}")));
-        }
         match (snapshot.has_size, content.restore_size) {
             (None, Some(size @ 0..)) | (Some(false), Some(size @ 1..)) => {
                 status["restoreSize"] = Bytes(size).to_string().into();

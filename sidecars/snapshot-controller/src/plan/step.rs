@@ -1,10 +1,12 @@
 //! What the planner asks of the executor, and what it is told in return.
 
-use outrigger_common::cluster::{Key, ObjectMeta, ResourceVersion, events::Severity, queue::Outcome, store::Synced};
+use outrigger_common::cluster::{
+    Key, ObjectMeta, ResourceVersion, events::Severity, fingerprint, queue::Outcome, store::Synced,
+};
 use serde_json::{Value, json};
 
 use crate::{
-    records::{Meta, Record},
+    records::{Meta, Record, Snapshot},
     resource::{Resource, Target},
 };
 
@@ -33,6 +35,14 @@ pub enum SyncPoint {
     Requested,
     /// The deletion of a group's last member.
     MembersDeleted,
+    /// The deletion of the VolumeSnapshot whose UID has this fingerprint.
+    Deletion(u64),
+}
+
+impl SyncPoint {
+    pub(super) fn deletion_of(snapshot: &Snapshot) -> Self {
+        Self::Deletion(fingerprint(&snapshot.meta.uid))
+    }
 }
 
 /// Creating a content takes a claim's lock as `Shared`, and removing the claim's finalizer takes it as `Exclusive`.

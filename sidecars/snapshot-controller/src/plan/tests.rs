@@ -20,7 +20,7 @@ use crate::{
 };
 
 const SETTINGS: Settings =
-    Settings { records_volume_mode: true, is_distributed: false, group_api: Some(kind::GROUP.api_version) };
+    Settings { records_volume_mode: true, is_distributed: false, groups: GroupApi::Served(kind::GROUP.api_version) };
 const SNAPSHOT: Resource = Resource::Snapshot(Family::Single);
 const CONTENT: Resource = Resource::Content(Family::Single);
 const CLASS: Resource = Resource::Class(Family::Single);
@@ -223,14 +223,22 @@ fn a_content_is_deleted_after_its_mark_and_a_sync_of_the_claims() {
     let deleted = || ready().deleted(SNAPSHOT);
     let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"});
     let restoring = |phase| json!({"spec": {"dataSource": source}, "status": {"phase": phase}});
+    let late = json!({"metadata": {"creationTimestamp": "2026-01-01T00:00:01Z"}});
     let deletion = "patch content, sync claim, patch snapshot, delete content, wait";
     check(
         SNAPSHOT,
         [
             (deleted().without(CLASS), deletion),
             (deleted().with(Resource::Claim, &restoring("Lost")), deletion),
-            (deleted().with(Resource::Claim, &restoring("Pending")), "patch content, SnapshotDeletePending, wait"),
-            (deleted().deleted(CONTENT).with(Resource::Claim, &restoring("Pending")), "SnapshotDeletePending, wait"),
+            (
+                deleted().with(Resource::Claim, &restoring("Pending")),
+                "patch content, sync claim, SnapshotDeletePending, wait",
+            ),
+            (
+                deleted().deleted(CONTENT).with(Resource::Claim, &restoring("Pending")),
+                "sync claim, SnapshotDeletePending, wait",
+            ),
+            (deleted().with(Resource::Claim, &restoring("Pending")).with(Resource::Claim, &late), deletion),
             (deleted().deleted(CONTENT), "sync claim, get snapshot, patch content, patch snapshot, wait"),
             (
                 deleted().with(CONTENT, &json!({"spec": {"deletionPolicy": "Retain"}})),
@@ -240,6 +248,7 @@ fn a_content_is_deleted_after_its_mark_and_a_sync_of_the_claims() {
                 deleted().with(CONTENT, &json!({"spec": {"volumeSnapshotRef": {"uid": "another"}}})),
                 "get content, patch snapshot, end",
             ),
+            (bound().deleted(SNAPSHOT).without(CONTENT), "get content, update claim, patch snapshot, end"),
             (deleted().without(CONTENT), "get content, patch snapshot, end"),
             (deleted().with(SNAPSHOT, &json!({"metadata": {"finalizers": ["theirs"]}})), "end"),
         ],
@@ -281,6 +290,7 @@ fn a_deleted_content_is_marked_only_if_it_is_retained_and_its_snapshot_is_gone()
             (bare().with(CONTENT, &json!({"spec": {"volumeSnapshotRef": {"uid": null}}})), "end"),
             (retained().deleted(CONTENT), "end"),
             (retained().without(SNAPSHOT), "end"),
+            (ready().without(SNAPSHOT), "get snapshot, SnapshotContentLeftBehind, end"),
             (retained().deleted(CONTENT).without(SNAPSHOT), "get snapshot, patch content, end"),
             (ready().deleted(CONTENT).without(SNAPSHOT), "get snapshot, SnapshotDeletePending, end"),
         ],

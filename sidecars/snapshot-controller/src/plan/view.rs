@@ -14,6 +14,7 @@ use super::{
     step::{Access, Event, Step, SyncPoint},
 };
 use crate::{
+    family::DELETE_PENDING,
     records::{Cache, Record},
     resource::{Resource, Target},
 };
@@ -30,6 +31,11 @@ pub const IDLE: Step = Step::End(Outcome::Idle, None);
 /// Ends the reconcile until something changes. With an Event the object is blocked; without one it awaits the sidecar.
 pub fn wait(event: Option<Event>) -> Step {
     Step::End(if event.is_some() { Outcome::Wait(LONGEST_WAIT) } else { Outcome::InProgress(LONGEST_WAIT) }, event)
+}
+
+/// Ends the reconcile of a deletion that `cause` holds up.
+pub fn delete_pending(cause: String) -> Step {
+    wait(Some(Event::warning(DELETE_PENDING, cause)))
 }
 
 pub struct View<'a> {

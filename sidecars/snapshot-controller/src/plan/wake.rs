@@ -1,15 +1,19 @@
 //! Which objects a change concerns. Our own writes end no back-off, unless they change what is asked for.
 
+use std::sync::Arc;
+
 use outrigger_common::cluster::{Key, queue::Trigger, store::Change};
 
 use crate::{
     family::Family,
-    records::{Cache, Claim, Content, Record, Snapshot, Source, index},
+    records::{Cache, Claim, Content, Record, Restores, Snapshot, Source, index},
     resource::{Resource, Target},
 };
 
 const SNAPSHOTS: Resource = Resource::Snapshot(Family::Single);
 const GROUPS: Resource = Resource::Snapshot(Family::Group);
+const CONTENTS: Resource = Resource::Content(Family::Single);
+const GROUP_CONTENTS: Resource = Resource::Content(Family::Group);
 
 /// The objects to reconcile after `change`, which `cache` already shows.
 pub fn wake(cache: &dyn Cache, resource: Resource, change: &Change<Record>) -> Vec<(Target, Trigger)> {
@@ -23,6 +27,9 @@ pub fn wake(cache: &dyn Cache, resource: Resource, change: &Change<Record>) -> V
                     == (&new.meta.uid, new.meta.is_deleting, &new.source, &new.class, new.retry_request)
             });
             woken.add(resource, &change.key, if is_same_request { Trigger::Enqueue } else { Trigger::ResetBackoff });
+            if let Some(gone) = old.as_ref().filter(|old| new.as_ref().is_none_or(|new| new.meta.uid != old.meta.uid)) {
+                woken.list.push((gone.content_target(), Trigger::Enqueue));
+            }
             for snapshot in old.iter().chain(&new) {
                 woken.snapshot_changed(snapshot);
             }
@@ -42,13 +49,7 @@ pub fn wake(cache: &dyn Cache, resource: Resource, change: &Change<Record>) -> V
             let [old, new] = records.map(|record| record?.claim());
             woken.claim_changed(&change.key, old.as_deref(), new.as_deref());
         }
-        // A group holds a claim whose PV is not cached, in case that is one of its volumes.
-        Resource::Volume => {
-            if let Some(claim) = change.new.clone().and_then(Record::volume).and_then(|volume| volume.claim.clone()) {
-                woken.add_if_held(&claim);
-            }
-        }
-        Resource::Node => {}
+        Resource::Volume | Resource::Node => {}
     }
     woken.list
 }
@@ -68,7 +69,8 @@ impl Woken<'_> {
         if snapshot.family == Family::Group {
             self.add_by_index(SNAPSHOTS, &index::member_of(key), Trigger::Enqueue);
         }
-        self.add_source_claims(snapshot);
+        self.add_source_claim(snapshot);
+        self.restore_changed(snapshot);
     }
 
     fn content_changed(&mut self, content: &Content) {
@@ -76,16 +78,17 @@ impl Woken<'_> {
         self.add(snapshots, &content.snapshot, Trigger::ResetBackoff);
         self.add_by_index(snapshots, &index::importing(&content.meta.key), Trigger::ResetBackoff);
         if let Some(snapshot) = self.cache.get(snapshots, &content.snapshot).and_then(Record::snapshot) {
-            self.add_source_claims(&snapshot);
-        }
-        if let Some(handle) = content.group_handle().filter(|_| content.family == Family::Group) {
-            let contents = Resource::Content(Family::Single);
-            for name in self.cache.lookup(contents, &index::handle(&content.driver, handle)) {
-                if let Some(member) = self.cache.get(contents, &name).and_then(Record::content) {
-                    self.add(SNAPSHOTS, &member.snapshot, Trigger::Enqueue);
-                }
+            self.add_source_claim(&snapshot);
+            if let Some(membership) = &snapshot.membership {
+                self.add(GROUPS, &membership.group, Trigger::Enqueue);
             }
         }
+        if let Some(handle) = content.group_handle().filter(|_| content.family == Family::Group) {
+            for member in self.contents(CONTENTS, &index::handle(&content.driver, handle)) {
+                self.add(SNAPSHOTS, &member.snapshot, Trigger::Enqueue);
+            }
+        }
+        self.add_deletions_of_the_same_data(content);
     }
 
     fn claim_changed(&mut self, key: &Key, old: Option<&Claim>, new: Option<&Claim>) {
@@ -99,31 +102,63 @@ impl Woken<'_> {
             self.add_by_index(SNAPSHOTS, &index::taken_of(key), Trigger::ResetBackoff);
             self.add_by_index(GROUPS, &index::selecting_in(key.namespace()), Trigger::ResetBackoff);
         }
-        if let Some(restored) = old.and_then(|claim| claim.restores.as_ref()) {
-            self.add(SNAPSHOTS, restored, Trigger::Enqueue);
-            let snapshot = self.cache.get(SNAPSHOTS, restored).and_then(Record::snapshot);
-            if let Some(membership) = snapshot.as_ref().and_then(|snapshot| snapshot.membership.as_ref()) {
-                self.add(GROUPS, &membership.group, Trigger::Enqueue);
+        match old.map(|claim| &claim.restores) {
+            None | Some(Restores::Nothing) => {}
+            Some(Restores::Snapshot(restored)) => {
+                self.add(SNAPSHOTS, restored, Trigger::Enqueue);
+                let Some(snapshot) = self.cache.get(SNAPSHOTS, restored).and_then(Record::snapshot) else { return };
+                if let Some(membership) = &snapshot.membership {
+                    self.add(GROUPS, &membership.group, Trigger::Enqueue);
+                }
+                self.restore_changed(&snapshot);
+            }
+            Some(Restores::Unknown) => {
+                self.add_by_index(SNAPSHOTS, &index::deleting(), Trigger::Enqueue);
+                self.add_by_index(GROUPS, &index::deleting(), Trigger::Enqueue);
             }
         }
     }
 
-    /// The claims that an unready snapshot may have held.
-    fn add_source_claims(&mut self, snapshot: &Snapshot) {
-        match &snapshot.source {
-            _ if snapshot.is_ready() => {}
-            Source::Claim(claim) => self.add_if_held(claim),
-            Source::Selector(_) => {
-                self.add_by_index(Resource::Claim, &index::held_in(snapshot.meta.key.namespace()), Trigger::Enqueue);
-            }
-            Source::Content(_) | Source::Member | Source::Invalid => {}
+    /// A restore from `snapshot` may have ended.
+    fn restore_changed(&mut self, snapshot: &Snapshot) {
+        let Target { resource, key } = snapshot.content_target();
+        if let Some(content) = self.cache.get(resource, &key).and_then(Record::content) {
+            self.add_deletions_of_the_same_data(&content);
         }
     }
 
-    fn add_if_held(&mut self, claim: &Key) {
-        if self.cache.get(Resource::Claim, claim).and_then(Record::claim).is_some_and(|claim| claim.is_held()) {
+    /// The other snapshots and the groups whose deletion may wait for a restore from this content's snapshot.
+    fn add_deletions_of_the_same_data(&mut self, content: &Content) {
+        let Some(handle) = content.handle.as_deref().filter(|_| content.family == Family::Single) else { return };
+        let index_key = index::with_snapshot(&content.driver, handle);
+        let singles = self.contents(CONTENTS, &index_key);
+        let mut holders = self.contents(GROUP_CONTENTS, &index_key);
+        for group in singles.iter().filter_map(|single| single.group_handle()).chain(content.group_handle()) {
+            holders.extend(self.contents(GROUP_CONTENTS, &index::handle(&content.driver, group)));
+        }
+        holders.extend(singles.into_iter().filter(|single| single.meta.key != content.meta.key));
+        for holder in holders {
+            let resource = Resource::Snapshot(holder.family);
+            let snapshot = self.cache.get(resource, &holder.snapshot).and_then(Record::snapshot);
+            if snapshot.is_some_and(|snapshot| snapshot.meta.is_deleting) {
+                self.add(resource, &holder.snapshot, Trigger::Enqueue);
+            }
+        }
+    }
+
+    /// The claim that an unready snapshot may have held.
+    fn add_source_claim(&mut self, snapshot: &Snapshot) {
+        if let Source::Claim(claim) = &snapshot.source
+            && !snapshot.is_ready()
+            && self.cache.get(Resource::Claim, claim).and_then(Record::claim).is_some_and(|claim| claim.is_held())
+        {
             self.add(Resource::Claim, claim, Trigger::Enqueue);
         }
+    }
+
+    fn contents(&self, resource: Resource, index_key: &Key) -> Vec<Arc<Content>> {
+        let keys = self.cache.lookup(resource, index_key);
+        keys.iter().filter_map(|key| self.cache.get(resource, key)?.content()).collect()
     }
 
     fn add_by_index(&mut self, resource: Resource, index_key: &Key, trigger: Trigger) {

@@ -32,7 +32,8 @@ pub struct Content {
     pub snapshot: Key,
     /// Empty until an import is bound.
     pub snapshot_uid: Box<str>,
-    pub has_handle: bool,
+    /// The ID in the status.
+    pub handle: Option<Box<str>>,
     pub ready_to_use: Option<bool>,
     /// In whole seconds since 1970.
     pub creation_time: Option<i64>,
@@ -55,7 +56,8 @@ pub enum ContentSource {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupDetails {
     pub handle: Option<String>,
-    pub volume_handles: Vec<String>,
+    /// The IDs of an imported group's snapshots.
+    pub imported_members: Vec<String>,
     pub members: Vec<MemberInfo>,
     pub secret: Option<SecretRef>,
 }
@@ -85,7 +87,7 @@ impl From<VolumeSnapshotContent> for Content {
             has_class: spec.volume_snapshot_class_name.is_some(),
             snapshot: spec.volume_snapshot_ref.key(),
             snapshot_uid: spec.volume_snapshot_ref.uid.into(),
-            has_handle: status.snapshot_handle.is_some(),
+            handle: status.snapshot_handle.map(Box::from),
             ready_to_use: status.ready_to_use,
             creation_time: status.creation_time.map(|nanoseconds| nanoseconds.div_euclid(1_000_000_000)),
             restore_size: status.restore_size,
@@ -98,9 +100,11 @@ impl From<VolumeSnapshotContent> for Content {
 impl From<VolumeGroupSnapshotContent> for Content {
     fn from(VolumeGroupSnapshotContent { metadata, spec, status }: VolumeGroupSnapshotContent) -> Self {
         let status = status.unwrap_or_default();
+        let imported = spec.source.group_snapshot_handles;
+        let source = ContentSource::new(!spec.source.volume_handles.is_empty(), imported.is_some());
         let group = GroupDetails {
             handle: status.volume_group_snapshot_handle,
-            volume_handles: spec.source.volume_handles,
+            imported_members: imported.map(|handles| handles.volume_snapshot_handles).unwrap_or_default(),
             members: status.volume_snapshot_info_list,
             secret: names::GROUP_CONTENT.secret(&metadata),
         };
@@ -110,11 +114,11 @@ impl From<VolumeGroupSnapshotContent> for Content {
             meta: metadata.into(),
             driver: share(spec.driver),
             policy: spec.deletion_policy,
-            source: ContentSource::new(!group.volume_handles.is_empty(), spec.source.group_snapshot_handles.is_some()),
+            source,
             has_class: spec.volume_group_snapshot_class_name.is_some(),
             snapshot: spec.volume_group_snapshot_ref.key(),
             snapshot_uid: spec.volume_group_snapshot_ref.uid.into(),
-            has_handle: group.handle.is_some(),
+            handle: group.handle.as_deref().map(Box::from),
             ready_to_use: status.ready_to_use,
             creation_time: status.creation_time.map(Timestamp::as_second),
             restore_size: None,
@@ -151,6 +155,20 @@ impl Content {
     /// Whether it is both deleted and marked, so that csi-snapshotter may already be deleting its snapshot.
     pub fn is_released(&self) -> bool {
         self.meta.is_deleting && self.is_marked
+    }
+
+    /// The IDs of the single snapshots that it stands for: its own, or those that a group's content lists.
+    pub fn snapshot_handles(&self) -> Vec<&str> {
+        let Some(group) = self.group.as_deref().filter(|_| self.family == Family::Group) else {
+            return self.handle.as_deref().into_iter().collect();
+        };
+        let reported = group.members.iter().map(|member| &member.snapshot_handle);
+        reported.chain(&group.imported_members).map(String::as_str).collect()
+    }
+
+    /// Whether it is a VolumeSnapshotContent whose snapshot is a part of a group snapshot.
+    pub fn is_in_group(&self) -> bool {
+        self.family == Family::Single && self.group.is_some()
     }
 
     pub fn group_handle(&self) -> Option<&str> {

@@ -1,14 +1,15 @@
-//! The index keys of each record. A ready snapshot outside a group has none, and nor has its content.
+//! The index keys of each record. A ready snapshot outside a group has none, and its content has one.
 
-use outrigger_common::cluster::Key;
+use outrigger_common::cluster::{Key, fingerprint};
 
-use super::{Record, Source};
+use super::{Record, Restores, Source};
 
 pub fn keys_of(record: &Record) -> Vec<Key> {
     let mut keys = Vec::new();
     match record {
         Record::Snapshot(snapshot) => {
             keys.extend(snapshot.membership.as_ref().map(|membership| member_of(&membership.group)));
+            keys.extend(snapshot.meta.is_deleting.then(deleting));
             if !snapshot.is_ready() {
                 keys.push(snapshot.class.as_deref().map_or_else(without_class, |name| with_class(name)));
                 keys.extend(match &snapshot.source {
@@ -21,12 +22,14 @@ pub fn keys_of(record: &Record) -> Vec<Key> {
         }
         Record::Content(content) => {
             keys.extend(content.group_handle().map(|group| handle(&content.driver, group)));
+            keys.extend(content.snapshot_handles().into_iter().map(|id| with_snapshot(&content.driver, id)));
             keys.extend(content.meta.is_deleting.then(|| deleted_content_of(&content.snapshot)));
         }
-        Record::Claim(claim) => {
-            keys.extend(claim.restores.as_ref().map(restoring));
-            keys.extend(claim.is_held().then(|| held_in(claim.meta.key.namespace())));
-        }
+        Record::Claim(claim) => match &claim.restores {
+            Restores::Nothing => {}
+            Restores::Snapshot(snapshot) => keys.push(restoring(snapshot)),
+            Restores::Unknown => keys.push(undecodable_in(claim.meta.key.namespace())),
+        },
         Record::Volume(volume) => keys.extend(volume.csi.as_ref().map(|(driver, id)| handle(driver, id))),
         Record::Class(_) | Record::Node(_) => keys.push(all()),
     }
@@ -83,9 +86,19 @@ pub fn restoring(snapshot: &Key) -> Key {
     key("restoring", snapshot.as_str())
 }
 
-/// The claims of a namespace that have our finalizer.
-pub fn held_in(namespace: &str) -> Key {
-    key("held", namespace)
+/// The claims of a namespace that do not show whether they are to be filled from a snapshot.
+pub fn undecodable_in(namespace: &str) -> Key {
+    key("undecodable", namespace)
+}
+
+/// The snapshots that are being deleted.
+pub fn deleting() -> Key {
+    key("deleting", "")
+}
+
+/// The contents that have this snapshot, or list it as a member. Every content has such a key, so it is kept short.
+pub fn with_snapshot(driver: &str, handle: &str) -> Key {
+    key("id", &format!("{:x}", fingerprint((driver, handle))))
 }
 
 fn key(index: &str, value: &str) -> Key {

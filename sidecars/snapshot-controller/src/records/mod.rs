@@ -23,7 +23,7 @@ pub use self::{
     content::{Content, ContentSource, GroupDetails},
     meta::Meta,
     snapshot::{Membership, Snapshot, Source},
-    source::{Claim, RawClaim, Volume},
+    source::{Claim, RawClaim, Restores, Volume},
 };
 use crate::{family::Family, resource::Resource};
 
@@ -85,9 +85,9 @@ impl Record {
     }
 
     /// What a cache keeps of the record, if anything.
-    pub fn for_cache(self, serves_groups: bool) -> Option<Self> {
+    pub fn for_cache(self, keeps_labels: bool) -> Option<Self> {
         match self {
-            Self::Claim(claim) => Arc::unwrap_or_clone(claim).for_cache(serves_groups).map(Arc::new).map(Self::Claim),
+            Self::Claim(claim) => Arc::unwrap_or_clone(claim).for_cache(keeps_labels).map(Arc::new).map(Self::Claim),
             Self::Volume(volume) => Arc::unwrap_or_clone(volume).for_cache().map(Arc::new).map(Self::Volume),
             other => Some(other),
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference};
 use outrigger_common::{
     cluster::{Key, ObjectMeta, fingerprint},
@@ -20,6 +21,8 @@ use crate::{
 pub struct Snapshot {
     pub family: Family,
     pub meta: Meta,
+    /// In whole seconds since 1970.
+    pub deleted_at: Option<i64>,
     pub source: Source,
     pub class: Option<Arc<String>>,
     /// The content that the status names.
@@ -75,6 +78,7 @@ impl From<VolumeSnapshot> for Snapshot {
         Self {
             family: Family::Single,
             retry_request: fingerprint(metadata.annotation(annotation::RETRY_REQUESTED)),
+            deleted_at: metadata.deletion_timestamp.map(Timestamp::as_second),
             meta: metadata.into(),
             source,
             class: spec.volume_snapshot_class_name.map(share),
@@ -98,6 +102,7 @@ impl From<VolumeGroupSnapshot> for Snapshot {
         Self {
             family: Family::Group,
             retry_request: fingerprint(metadata.annotation(annotation::RETRY_REQUESTED)),
+            deleted_at: metadata.deletion_timestamp.map(Timestamp::as_second),
             meta: metadata.into(),
             source,
             class: spec.volume_group_snapshot_class_name.map(share),

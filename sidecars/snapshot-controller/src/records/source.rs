@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use outrigger_common::{
-    cluster::{Key, Kind, Object, ObjectMeta, fingerprint},
+    cluster::{Key, Kind, Object, ObjectMeta, ResourceVersion, fingerprint},
     snapshot::{kind, names::finalizer},
     storage::{DataSource, PersistentVolume, PersistentVolumeSpec, VolumeMode},
 };
@@ -17,6 +18,7 @@ use super::meta::{Meta, share};
 pub struct RawClaim {
     fields: ClaimFields,
     json: Box<RawValue>,
+    is_decoded: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -41,10 +43,40 @@ struct ClaimStatus {
     phase: String,
 }
 
+/// What is left of a claim that does not decode.
+#[derive(Deserialize)]
+struct Remains {
+    metadata: Identity,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Identity {
+    name: String,
+    namespace: String,
+    resource_version: ResourceVersion,
+}
+
+/// The fields that tell whether a claim is a restore.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    spec: ClaimSpec,
+    status: ClaimStatus,
+}
+
+/// A claim that does not decode keeps its name, so that it holds up only the deletions that it may concern.
 impl<'de> Deserialize<'de> for RawClaim {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(from)?;
-        Ok(Self { fields: serde_json::from_str(json.get()).map_err(D::Error::custom)?, json })
+        let error = match serde_json::from_str(json.get()) {
+            Ok(fields) => return Ok(Self { fields, json, is_decoded: true }),
+            Err(error) => error,
+        };
+        let Remains { metadata: Identity { name, namespace, resource_version } } =
+            serde_json::from_str(json.get()).map_err(|_| D::Error::custom(&error))?;
+        let metadata = ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() };
+        Ok(Self { fields: ClaimFields { metadata, ..ClaimFields::default() }, json, is_decoded: false })
     }
 }
 
@@ -61,23 +93,48 @@ pub struct Claim {
     pub meta: Meta,
     /// The PV, if the claim is `Bound`.
     pub volume: Option<Key>,
-    /// The VolumeSnapshot that it is to be filled from, while it is `Pending`.
-    pub restores: Option<Key>,
+    pub restores: Restores,
+    /// In whole seconds since 1970.
+    pub created_at: Option<i64>,
+    pub is_decoded: bool,
     /// A hash of its labels, if it has any. A change may bring it into a group.
     pub labels: Option<u64>,
     /// The whole object. A cache keeps it only while the claim has our finalizer.
     pub json: Box<str>,
 }
 
-impl From<RawClaim> for Claim {
-    fn from(RawClaim { fields: ClaimFields { metadata, spec, status }, json }: RawClaim) -> Self {
-        let source = spec.data_source.filter(|source| {
+/// What a claim is to be filled from, while it is `Pending`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Restores {
+    Nothing,
+    Snapshot(Key),
+    /// The fields that would tell do not decode.
+    Unknown,
+}
+
+impl Restores {
+    fn new(namespace: &str, spec: &ClaimSpec, status: &ClaimStatus) -> Self {
+        let source = spec.data_source.as_ref().filter(|source| {
             source.kind == kind::SNAPSHOT.name && source.api_group.as_deref() == Some(kind::SNAPSHOT.group())
         });
-        let restores = source.filter(|_| status.phase == "Pending");
+        let source = source.filter(|_| status.phase == "Pending");
+        source.map_or(Self::Nothing, |source| Self::Snapshot(Key::new(namespace, &source.name)))
+    }
+}
+
+impl From<RawClaim> for Claim {
+    fn from(RawClaim { fields: ClaimFields { metadata, spec, status }, json, is_decoded }: RawClaim) -> Self {
+        let restores = if is_decoded {
+            Restores::new(&metadata.namespace, &spec, &status)
+        } else {
+            let body = serde_json::from_str::<Body>(json.get());
+            body.map_or(Restores::Unknown, |body| Restores::new(&metadata.namespace, &body.spec, &body.status))
+        };
         Self {
             volume: (status.phase == "Bound").then(|| spec.volume_name.as_str().into()),
-            restores: restores.map(|source| Key::new(&metadata.namespace, &source.name)),
+            restores,
+            created_at: metadata.creation_timestamp.map(Timestamp::as_second),
+            is_decoded,
             labels: (!metadata.labels.is_empty()).then(|| fingerprint(&metadata.labels)),
             meta: metadata.into(),
             json: json.into(),
@@ -92,8 +149,8 @@ impl Claim {
     }
 
     /// An ordinary bound claim is not kept at all.
-    pub(super) fn for_cache(mut self, serves_groups: bool) -> Option<Self> {
-        self.labels = self.labels.filter(|_| serves_groups);
+    pub(super) fn for_cache(mut self, keeps_labels: bool) -> Option<Self> {
+        self.labels = self.labels.filter(|_| keeps_labels);
         if !self.is_held() {
             self.json = Box::default();
         }

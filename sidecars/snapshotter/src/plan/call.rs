@@ -8,7 +8,11 @@ use outrigger_common::{
 };
 use outrigger_proto::csi;
 
-use crate::status::{Status, nanoseconds};
+use crate::{
+    content::Content,
+    family::Family,
+    status::{Status, nanoseconds},
+};
 
 /// A request without its secrets, which only the executor holds.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +28,7 @@ pub enum Call {
 /// The driver's reply to a [`Call`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
-    /// From `CreateSnapshot`, or the first entry of `ListSnapshots`.
+    /// From `CreateSnapshot`, or the entry of `ListSnapshots` that has the ID.
     Snapshot(Option<csi::Snapshot>),
     Group(Option<csi::VolumeGroupSnapshot>),
     Deleted,
@@ -46,14 +50,25 @@ impl Call {
         }
     }
 
-    /// Reads a reply as the status that it stands for. None if the call has deleted the snapshot.
-    pub(super) fn interpret(&self, answer: Answer) -> Result<Option<Status>, CallError> {
+    /// The name in a create call.
+    pub(super) fn name(&self) -> Option<&str> {
+        match self {
+            Self::CreateSnapshot(request) => Some(&request.name),
+            Self::CreateGroup(request) => Some(&request.name),
+            _ => None,
+        }
+    }
+
+    /// Reads a reply as the status that it stands for on `content`. None if the call has deleted the snapshot.
+    pub(super) fn interpret(&self, content: &Content, answer: Answer) -> Result<Option<Status>, CallError> {
         let status = match (self, answer) {
             (Self::DeleteSnapshot(_) | Self::DeleteGroup(_), _) => return Ok(None),
             (Self::CreateSnapshot(_), Answer::Snapshot(Some(snapshot))) if !snapshot.snapshot_id.is_empty() => {
                 snapshot_status(&snapshot.snapshot_id, &snapshot)
             }
-            (Self::ListSnapshots(request), Answer::Snapshot(Some(snapshot))) => {
+            (Self::ListSnapshots(request), Answer::Snapshot(Some(snapshot)))
+                if snapshot.snapshot_id == request.snapshot_id =>
+            {
                 let status = snapshot_status(&request.snapshot_id, &snapshot);
                 Status { group_handle: non_empty(snapshot.group_snapshot_id), ..status }
             }
@@ -65,7 +80,16 @@ impl Call {
                 let members = group.snapshots.iter().filter(|it| !it.snapshot_id.is_empty()).map(member).collect();
                 Status { members, ..group_status(&group.group_snapshot_id, &group) }
             }
-            (Self::GetGroup(request), Answer::Group(Some(group))) => group_status(&request.group_snapshot_id, &group),
+            (Self::GetGroup(request), Answer::Group(Some(group))) => {
+                if !group.group_snapshot_id.is_empty() && group.group_snapshot_id != request.group_snapshot_id {
+                    let reason = format!("the driver does not show the group snapshot {:?}", request.group_snapshot_id);
+                    return Err(CallError::answer(Code::NOT_FOUND, reason));
+                }
+                match content.family() {
+                    Family::Group => group_status(&request.group_snapshot_id, &group),
+                    Family::Snapshot => member_status(content.handle().unwrap_or_default(), &group),
+                }
+            }
             // The storage may have done the work all the same, so the call stays open.
             _ => return Err(CallError::unanswered(Code::INTERNAL, "the driver's reply names no snapshot")),
         };
@@ -88,6 +112,18 @@ fn group_status(handle: &str, group: &csi::VolumeGroupSnapshot) -> Status {
         handle: Some(handle.into()),
         ready_to_use: Some(group.ready_to_use),
         creation_time: time(group.creation_time),
+        ..Status::default()
+    }
+}
+
+/// What a group's state says of its snapshot `handle`.
+fn member_status(handle: &str, group: &csi::VolumeGroupSnapshot) -> Status {
+    let entry = group.snapshots.iter().find(|snapshot| snapshot.snapshot_id == handle);
+    Status {
+        handle: Some(handle.into()),
+        ready_to_use: Some(group.ready_to_use || entry.is_some_and(|entry| entry.ready_to_use)),
+        creation_time: entry.and_then(|entry| time(entry.creation_time)).or(time(group.creation_time)),
+        restore_size: entry.and_then(size),
         ..Status::default()
     }
 }

@@ -17,17 +17,21 @@ pub type Planned = Result<Step, String>;
 /// The steps up to and including a create call, which is also how a dynamic content is polled.
 pub fn create(settings: &Settings, attempt: &Attempt) -> Planned {
     let content = &attempt.content;
-    let call = if let Some(sent) = &attempt.memory.create {
-        sent.clone()
-    } else {
-        let kind = content.words().kind;
-        let name = content.class.as_deref().ok_or_else(|| format!("the content names no {kind}Class"))?;
-        match read_class(attempt, name) {
-            ClassRead::Due => return Ok(Step::GetClass(name.into())),
-            ClassRead::Missing => return Err(format!("{kind}Class {name} not found")),
-            ClassRead::Found(class) => request::create(settings, content, class)?,
+    let sent = attempt.memory.create.clone();
+    let built = match &sent {
+        Some(sent) if !attempt.may_change_request() => Ok(sent.clone()),
+        _ => {
+            let kind = content.words().kind;
+            match content.class.as_deref().map(|name| (name, read_class(attempt, name))) {
+                None => Err(format!("the content names no {kind}Class")),
+                Some((name, ClassRead::Due)) => return Ok(Step::GetClass(name.into())),
+                Some((name, ClassRead::Missing)) => Err(format!("{kind}Class {name} not found")),
+                Some((_, ClassRead::Found(class))) if class.is_ours => request::create(settings, content, class),
+                Some((name, ClassRead::Found(_))) => Err(format!("{kind}Class {name} is another driver's")),
+            }
         }
     };
+    let call = built.or_else(|cause| sent.ok_or(cause))?;
     let secret = request::annotated_secret(content)?;
     if let Some(step) = read_secret(attempt, secret.as_ref())? {
         return Ok(step);
@@ -42,29 +46,43 @@ pub fn create(settings: &Settings, attempt: &Attempt) -> Planned {
 /// The steps up to and including the call that asks for the state of the snapshot `handle`.
 pub fn look_up(settings: &Settings, attempt: &Attempt, handle: &str, now: Timestamp) -> Planned {
     let content = &attempt.content;
-    if content.family() == Family::Snapshot && !settings.lists_snapshots {
-        let trusted = Status { handle: Some(handle.into()), ready_to_use: Some(true), ..Status::default() };
-        let status = content.status.clone().unwrap_or_default().with_answer(&trusted, now);
-        return Ok(Step::Write(Write::Status(status), None));
-    }
     let secret = match &content.class {
-        _ if content.is_in_group() => request::annotated_secret(content)?,
+        // The call is made for the deletion's sake, so it goes to the account that the deletion would go to.
+        _ if content.is_in_group() || attempt.is_released() && content.secret.is_some() => {
+            request::annotated_secret(content)?
+        }
         None => None,
         Some(name) => match read_class(attempt, name) {
             ClassRead::Due => return Ok(Step::GetClass(name.clone())),
             ClassRead::Found(class) => request::look_up_secret(content, class)?,
             // A deletion never needs the class.
-            ClassRead::Missing if attempt.is_released() => request::annotated_secret(content)?,
+            ClassRead::Missing if attempt.is_released() => None,
             ClassRead::Missing => return Err(format!("{}Class {name} not found", content.words().kind)),
         },
     };
     let call = request::look_up(content, handle)?;
+    if let Some(step) = read_secret(attempt, secret.as_ref())? {
+        return Ok(step);
+    }
+    // Upstream too needs the class and the Secret before it trusts a handle, and keeps the snapshot without them.
+    if content.family() == Family::Snapshot && !settings.lists_snapshots {
+        let trusted = Status { handle: Some(handle.into()), ready_to_use: Some(true), ..Status::default() };
+        let status = content.status.clone().unwrap_or_default().with_answer(&trusted, now);
+        return Ok(Step::Write(Write::Status(status), None));
+    }
+    Ok(Step::Call(call, secret))
+}
+
+/// The steps up to and including `call`, which reads with the Secret that the content's annotations name.
+pub fn ask(attempt: &Attempt, call: Call) -> Planned {
+    let secret = request::annotated_secret(&attempt.content)?;
     Ok(read_secret(attempt, secret.as_ref())?.unwrap_or(Step::Call(call, secret)))
 }
 
-/// The steps up to and including the call that deletes the snapshot `handle`.
-pub fn delete(attempt: &Attempt, handle: &str) -> Planned {
-    let (call, secret) = (request::delete(&attempt.content, handle)?, request::annotated_secret(&attempt.content)?);
+/// The steps up to and including the call that deletes the snapshot `handle`, or the group with its `members`.
+pub fn delete(attempt: &Attempt, handle: &str, members: Vec<String>) -> Planned {
+    let call = request::delete(&attempt.content, handle, members);
+    let secret = request::annotated_secret(&attempt.content)?;
     Ok(read_secret(attempt, secret.as_ref())?.unwrap_or_else(|| call_when_fresh(attempt, call, secret)))
 }
 

@@ -6,6 +6,7 @@ mod attempt;
 mod call;
 mod deletion;
 mod inputs;
+mod members;
 mod next;
 mod request;
 mod step;
@@ -15,7 +16,7 @@ mod testing;
 mod tests;
 
 pub use self::{
-    attempt::{Attempt, Memory},
+    attempt::{Attempt, GroupState, Memory},
     call::{Answer, Call},
     next::next,
     request::{Class, Naming, Settings},

@@ -8,7 +8,7 @@ use outrigger_common::cluster::queue::Outcome;
 use super::{
     attempt::{Attempt, Verdict},
     call::Purpose,
-    deletion, inputs,
+    deletion, inputs, members,
     request::Settings,
     step::{Step, Warning, Write},
 };
@@ -41,8 +41,8 @@ pub fn next(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
     if content.is_ready() {
         return Step::End(attempt.done(content.words().create_operation), None);
     }
-    if let Some(failure) = &attempt.failure {
-        return Step::End(deletion::pause_after(settings, attempt, failure), None);
+    if attempt.failure.is_some() {
+        return Step::End(deletion::pause_after_failure(settings, attempt), None);
     }
     if memory.answer.is_some() {
         let is_poll = other_id(attempt).is_none();
@@ -58,21 +58,30 @@ pub fn next(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
 fn store_outcome(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Option<Step> {
     let (content, memory) = (&attempt.content, &attempt.memory);
     let other_id = other_id(attempt);
+    // With a handle that came after the release, an import that has never worked would lose its snapshot.
+    let is_late = attempt.is_released() && content.has_never_worked();
     // The handle must be stored before the annotation goes, or a crash between the two would lose the snapshot.
-    if let Some(answer) = memory.answer.as_ref().filter(|_| other_id.is_none() && !content.is_ready()) {
+    if let Some(answer) = memory.answer.as_ref().filter(|_| other_id.is_none() && !content.is_ready() && !is_late) {
         let status = content.status.clone().unwrap_or_default().with_answer(answer, now);
         if content.status.as_ref() != Some(&status) {
             return Some(Step::Write(Write::Status(status), None));
         }
     }
     if content.is_being_created {
-        let is_refused = attempt.failure_of(Purpose::Create).is_some_and(|it| it.verdict == Verdict::Absent);
+        let verdict = attempt.failure_of(Purpose::Create).map(|failure| failure.verdict);
+        let is_refused = verdict == Some(Verdict::Absent);
         let is_known = content.handle().is_some() || content.is_ready() || memory.has_deleted_snapshot;
         if is_refused || is_known || !content.is_dynamic() {
             return Some(Step::Write(Write::BeingCreated(false), None));
         }
         if attempt.is_released() && memory.is_out_of_tries() {
             return Some(Step::Write(Write::BeingCreated(false), Some(deletion::giving_up_by_name(settings, content))));
+        }
+        // Upstream lets a content go at once if the last answer before its release was final, so that is stored.
+        match (verdict.filter(|_| !attempt.is_released()), content.has_call_ended) {
+            (Some(Verdict::Unclear), false) => return Some(Step::Write(Write::CallEnded, None)),
+            (Some(Verdict::Open), true) => return Some(Step::Write(Write::BeingCreated(true), None)),
+            _ => {}
         }
     }
     // What fails on the way to a deletion is reported in an Event, and leaves the status alone.
@@ -89,12 +98,14 @@ fn ask_driver(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
     } else if let Some(imported) = content.imported_handle() {
         Some(inputs::look_up(settings, attempt, content.handle().unwrap_or(imported), now))
     } else {
-        // A member's readiness is not taken on trust. Without ListSnapshots it comes from its group's status.
-        let handle = content.handle().filter(|_| content.is_in_group() && settings.lists_snapshots);
-        handle.map(|handle| inputs::look_up(settings, attempt, handle, now))
+        members::poll(settings, attempt, now)
     };
     match planned {
         Some(Ok(step)) => step,
+        // The class or the Secret has gone, perhaps with the namespace, and upstream would not have needed it.
+        Some(Err(_)) if attempt.is_on_last_tries() => {
+            Step::Write(Write::BeingCreated(false), Some(deletion::giving_up_by_name(settings, content)))
+        }
         Some(Err(cause)) => store_error(content, &cause, now).unwrap_or(Step::End(Outcome::Retry, None)),
         None => Step::End(Outcome::Idle, None),
     }
@@ -111,7 +122,7 @@ fn store_error(content: &Content, cause: &str, now: Timestamp) -> Option<Step> {
     let status = content.status.clone().unwrap_or_default().with_error(&message, now)?;
     let is_first = is_creation && content.status.is_none();
     let reason = if is_first { words.creation_failed } else { words.check_failed };
-    Some(Step::Write(Write::Status(status), Some(Warning { reason, message })))
+    Some(Step::Write(Write::Status(status), Some(Warning::event(reason, message))))
 }
 
 /// Says so if the driver has answered a repeated create call with another snapshot than before.
@@ -125,12 +136,10 @@ fn lost_answer(attempt: &Attempt) -> Option<Warning> {
     let (content, handle) = (&attempt.content, attempt.memory.answer.as_ref()?.handle.as_deref()?);
     let words = content.words();
     let message = format!("The content is gone, and the storage keeps its {} {handle:?}", words.noun);
-    (content.is_dynamic() && content.handle() != Some(handle))
-        .then_some(Warning { reason: words.creation_failed, message })
+    (content.is_dynamic() && content.handle() != Some(handle)).then_some(Warning::event(words.creation_failed, message))
 }
 
 /// A tenth of the content's age, so that a snapshot is seen to be ready at most a tenth later than it is.
 fn poll_pause(settings: &Settings, content: &Content, now: Timestamp) -> Duration {
-    let age = Duration::try_from(now.duration_since(content.created)).unwrap_or_default();
-    (age / 10).min(MAX_POLL_PAUSE).min(settings.backoff.max).max(settings.backoff.after(1))
+    (content.age(now) / 10).min(MAX_POLL_PAUSE).min(settings.backoff.max).max(settings.backoff.after(1))
 }

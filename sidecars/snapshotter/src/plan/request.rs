@@ -93,39 +93,43 @@ pub fn look_up(content: &Content, handle: &str) -> Result<Call, String> {
         Family::Snapshot => {
             Call::ListSnapshots(csi::ListSnapshotsRequest { snapshot_id: handle.into(), ..Default::default() })
         }
-        Family::Group => Call::GetGroup(csi::GetVolumeGroupSnapshotRequest {
-            group_snapshot_id: handle.into(),
-            snapshot_ids: member_handles(content)?,
-            ..Default::default()
-        }),
+        Family::Group => {
+            let members = listed_members(content);
+            if members.is_empty() {
+                return Err("neither the source nor the status of the content names a snapshot of the group".into());
+            }
+            get_group(handle, members)
+        }
     })
 }
 
-pub fn delete(content: &Content, handle: &str) -> Result<Call, String> {
-    Ok(match content.family() {
+pub fn get_group(handle: &str, snapshot_ids: Vec<String>) -> Call {
+    let group_snapshot_id = handle.into();
+    Call::GetGroup(csi::GetVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids, ..Default::default() })
+}
+
+/// `members` counts only for a group.
+pub fn delete(content: &Content, handle: &str, members: Vec<String>) -> Call {
+    match content.family() {
         Family::Snapshot => {
             Call::DeleteSnapshot(csi::DeleteSnapshotRequest { snapshot_id: handle.into(), ..Default::default() })
         }
         Family::Group => Call::DeleteGroup(csi::DeleteVolumeGroupSnapshotRequest {
             group_snapshot_id: handle.into(),
-            snapshot_ids: member_handles(content)?,
+            snapshot_ids: members,
             ..Default::default()
         }),
-    })
+    }
 }
 
-fn member_handles(content: &Content) -> Result<Vec<String>, String> {
+/// The IDs of a group's snapshots, as its content's status or source has them.
+pub fn listed_members(content: &Content) -> Vec<String> {
     let listed = content.status.iter().flat_map(|status| &status.members);
-    let mut handles: Vec<String> = listed.map(|member| member.snapshot_handle.clone()).collect();
-    if let Source::GroupSnapshot { members, .. } = &content.source
-        && handles.is_empty()
-    {
-        handles.clone_from(members);
+    let handles: Vec<String> = listed.map(|member| member.snapshot_handle.clone()).collect();
+    match &content.source {
+        Source::GroupSnapshot { members, .. } if handles.is_empty() => members.clone(),
+        _ => handles,
     }
-    if handles.is_empty() {
-        return Err("neither the source nor the status of the content names a snapshot of the group".into());
-    }
-    Ok(handles)
 }
 
 /// The Secret that the content's annotations name.

@@ -15,7 +15,10 @@ use super::{
     call::{Answer, Call},
     request::Class,
 };
-use crate::{content::Content, status::Status};
+use crate::{
+    content::{CALL_ENDED, Content},
+    status::Status,
+};
 
 /// One piece of I/O.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +27,8 @@ pub enum Step {
     GetContent,
     /// Reads this class from the API server.
     GetClass(String),
+    /// Lists the VolumeSnapshotContents, for the IDs of the snapshots in the group snapshot of this ID.
+    ListMembers(String),
     /// Reads this Secret. Its data stays with the executor.
     ReadSecret(SecretRef),
     /// Patches the content, guarded by the version that the attempt has seen. The warning is recorded if that works.
@@ -38,15 +43,24 @@ pub enum Step {
 pub enum Write {
     /// Adds or removes the annotation that says that a create call may be unanswered.
     BeingCreated(bool),
+    /// Notes in that annotation that the driver has given a final answer since. Upstream removes it at this point.
+    CallEnded,
     Status(Status),
     RemoveFinalizer,
 }
 
-/// An Event of the type `Warning`, on the content.
+/// A line in the log, and usually an Event of the type `Warning` on the content.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Warning {
     pub reason: &'static str,
     pub message: String,
+    pub is_event: bool,
+}
+
+impl Warning {
+    pub(super) fn event(reason: &'static str, message: String) -> Self {
+        Self { reason, message, is_event: true }
+    }
 }
 
 /// How the [`Step`] of the same name ended.
@@ -56,6 +70,7 @@ pub enum Reply {
     Content(Option<Content>),
     /// None if the class does not exist.
     Class(Option<Class>),
+    Members(Vec<String>),
     Secret(Result<(), SecretFailure>),
     Write(Written),
     Call(Result<Answer, CallError>),
@@ -100,6 +115,7 @@ impl Write {
             Self::BeingCreated(is_set) => {
                 patch["metadata"]["annotations"] = json!({names.being_created: is_set.then_some(MARK)});
             }
+            Self::CallEnded => patch["metadata"]["annotations"] = json!({names.being_created: CALL_ENDED}),
             Self::RemoveFinalizer => {
                 let others = content.finalizers.iter().filter(|name| *name != names.finalizer);
                 patch["metadata"]["finalizers"] = others.map(String::as_str).collect();

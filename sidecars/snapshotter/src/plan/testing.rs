@@ -29,6 +29,7 @@ pub struct Case {
     pub meanwhile: Option<(&'static str, Value)>,
     /// The step that has this word gets no answer from the API server.
     pub outage: Option<&'static str>,
+    pub group: GroupState,
     pub memory: Memory,
     pub calls: Vec<Call>,
     pub warnings: Vec<Warning>,
@@ -70,6 +71,7 @@ impl Case {
             age: 0,
             meanwhile: None,
             outage: None,
+            group: GroupState::Named,
             memory: Memory::default(),
             calls: Vec::new(),
             warnings: Vec::new(),
@@ -155,6 +157,7 @@ impl Case {
     fn reconcile(&mut self, outcome: &Result<Answer, CallError>) -> String {
         let is_foreign = self.class.as_ref().is_some_and(|class| !class.is_ours);
         let mut attempt = Attempt::new(self.content().unwrap(), is_foreign, std::mem::take(&mut self.memory));
+        attempt.set_group(self.group);
         let mut words = Vec::new();
         loop {
             assert!(words.len() < 20, "{words:?}");
@@ -167,6 +170,7 @@ impl Case {
                 _ if self.outage.take_if(|at| *at == word).is_some() => Some(Reply::ApiFailure),
                 Step::GetContent => Some(Reply::Content(self.content())),
                 Step::GetClass(_) => Some(Reply::Class(self.class.clone())),
+                Step::ListMembers(_) => Some(Reply::Members(vec!["member".into()])),
                 Step::ReadSecret(_) => Some(Reply::Secret(self.secret.clone())),
                 Step::Write(write, warning) => {
                     Some(Reply::Write(self.write(write, attempt.content(), warning.clone())))
@@ -202,9 +206,11 @@ fn word_for(step: &Step) -> String {
     let word = match step {
         Step::GetContent => "get",
         Step::GetClass(_) => "class",
+        Step::ListMembers(_) => "members",
         Step::ReadSecret(_) => "secret",
         Step::Write(Write::BeingCreated(true), _) => "mark",
         Step::Write(Write::BeingCreated(false), _) => "unmark",
+        Step::Write(Write::CallEnded, _) => "ended",
         Step::Write(Write::Status(_), _) => "status",
         Step::Write(Write::RemoveFinalizer, _) => "unfinalize",
         Step::Call(call, _) => match call.purpose() {

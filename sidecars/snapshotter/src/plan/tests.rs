@@ -34,9 +34,9 @@ fn what_a_failed_create_does_to_the_mark_depends_on_its_code_and_on_an_open_call
         (Code::UNKNOWN, false, true),
         (Code::DATA_LOSS, false, true),
         (Code::ALREADY_EXISTS, false, true),
-        (Code::NOT_FOUND, false, false),
-        (Code::INVALID_ARGUMENT, false, false),
-        (Code(99), false, false),
+        (Code::NOT_FOUND, false, true),
+        (Code::INVALID_ARGUMENT, false, true),
+        (Code(99), false, true),
     ] {
         for (was_marked, stays) in [(false, first), (true, after_open_call)] {
             for mut case in both_families() {
@@ -49,11 +49,11 @@ fn what_a_failed_create_does_to_the_mark_depends_on_its_code_and_on_an_open_call
 
 #[test]
 fn an_open_call_still_counts_when_another_program_has_dropped_the_mark() {
-    for (code, stays) in [(Code::INTERNAL, true), (Code::NOT_FOUND, false)] {
+    for code in [Code::INTERNAL, Code::NOT_FOUND] {
         for mut case in both_families() {
             case.failed(Code::DEADLINE_EXCEEDED);
             assert!(case.being_created(false).failed(code).starts_with("mark CREATE"));
-            assert_eq!(case.content().unwrap().is_being_created, stays, "{code}");
+            assert!(case.content().unwrap().is_being_created, "{code}");
         }
     }
 }
@@ -109,13 +109,31 @@ fn unclear_answers_after_the_release_get_three_tries_and_then_a_warning_with_the
 #[test]
 fn a_refused_create_lets_the_content_go_in_silence_and_a_removed_mark_with_a_warning() {
     let mut case = Case::new(Family::Snapshot);
-    case.failed(Code::ABORTED);
     case.failed(Code::NOT_FOUND);
     assert_eq!(case.released().served(true), "unfinalize done");
 
     let mut case = Case::new(Family::Snapshot);
     case.failed(Code::RESOURCE_EXHAUSTED);
     assert_eq!(case.released().being_created(false).served(true), "unfinalize! done");
+}
+
+#[test]
+fn what_upstream_would_not_wait_for_is_bounded_even_after_a_restart() {
+    for mut case in both_families() {
+        case.failed(Code::DEADLINE_EXCEEDED);
+        assert_eq!(case.failed(Code::NOT_FOUND), "get CREATE ended status! retry");
+        case.released().memory = Memory::default();
+        let pauses = [(); 6].map(|()| case.failed(Code::UNAVAILABLE).rsplit(' ').next().unwrap().to_owned());
+        assert_eq!(pauses, ["wait-1s", "wait-2s", "wait-4s", "wait-8s", "wait-16s", "wait-32s"]);
+        assert_eq!(case.failed(Code::UNAVAILABLE), "unmark! unfinalize done");
+    }
+    // Upstream too waits for as long as the last answer was no final one.
+    let mut case = Case::new(Family::Snapshot);
+    for code in [Code::DEADLINE_EXCEEDED, Code::NOT_FOUND, Code::UNAVAILABLE] {
+        case.failed(code);
+    }
+    case.released();
+    assert!((0..20).all(|_| case.failed(Code::UNAVAILABLE) == "get CREATE retry"));
 }
 
 #[test]
@@ -208,17 +226,19 @@ fn a_failed_delete_leaves_the_status_and_another_finalizer_sees_it_cleared() {
 }
 
 #[test]
-fn an_import_that_was_never_looked_up_is_deleted_only_if_the_driver_has_it_alone() {
+fn an_unbound_import_that_was_never_looked_up_is_deleted_only_if_the_driver_has_it_alone() {
     let released = || {
         let mut case = Case::new(Family::Snapshot);
-        case.imported().released();
+        case.imported().released().patch(&json!({"spec": {"volumeSnapshotRef": {"uid": null}}}));
         case
     };
-    let member = csi::Snapshot { group_snapshot_id: "group".into(), ..Default::default() };
+    let member = csi::Snapshot { snapshot_id: "id".into(), group_snapshot_id: "group".into(), ..Default::default() };
     assert_eq!(released().served(true), "class LOOKUP status DELETE unfinalize done");
-    assert_eq!(released().answered(&Answer::Snapshot(None)), "class LOOKUP unfinalize done");
+    assert_eq!(released().with_secret("s").served(true), "secret LOOKUP status DELETE unfinalize done");
+    assert_eq!(released().answered(&Answer::Snapshot(None)), "class LOOKUP unfinalize! done");
+    assert_eq!(released().answered(&released().answer("other", true)), "class LOOKUP unfinalize! done");
     assert_eq!(released().answered(&Answer::Snapshot(Some(member))), "class LOOKUP status unfinalize done");
-    assert_eq!(released().failed(Code::UNAVAILABLE), "class LOOKUP retry!");
+    assert_eq!(released().failed(Code::UNAVAILABLE), "class LOOKUP wait-1s!");
     assert_eq!(released().patch(&json!({"spec": {"deletionPolicy": "Retain"}})).served(true), "unfinalize done");
     let mut case = released();
     let endings = [(); 3].map(|()| case.failed(Code::INTERNAL));
@@ -226,16 +246,27 @@ fn an_import_that_was_never_looked_up_is_deleted_only_if_the_driver_has_it_alone
 }
 
 #[test]
+fn a_bound_import_that_never_worked_is_let_go_with_no_call() {
+    for mut case in both_families() {
+        assert_eq!(case.imported().released().served(true), "unfinalize! done");
+        assert!(case.warnings[0].message.contains("\"id\""));
+    }
+}
+
+#[test]
 fn without_list_snapshots_an_import_is_trusted_and_a_member_is_not() {
     let mut case = Case::new(Family::Snapshot);
     case.imported().settings.lists_snapshots = false;
-    assert_eq!(case.served(false), "status done");
+    assert_eq!(case.served(false), "class status done");
 
     let mut case = Case::new(Family::Snapshot);
     assert_eq!(case.patch(&json!({"metadata": {"annotations": {GROUP_HANDLE: "group"}}})).served(true), "idle");
     case.patch(&json!({"status": {"snapshotHandle": "id", "volumeGroupSnapshotHandle": "group"}}));
     case.settings.lists_snapshots = false;
-    assert_eq!(case.served(true), "idle");
+    assert_eq!(case.served(true), "wait-1s");
+    case.group = GroupState::Dropped;
+    assert_eq!(case.failed(Code::UNIMPLEMENTED), "members LOOKUP status! retry");
+    case.group = GroupState::Deleted;
     case.settings.lists_snapshots = true;
     assert_eq!(case.served(true), "LOOKUP status done");
     assert_eq!(case.released().served(true), "unfinalize done");
