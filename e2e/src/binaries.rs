@@ -57,6 +57,11 @@ impl Binaries {
         Ok(binaries)
     }
 
+    /// Builds this checkout's sidecars, unless a folder of others is named.
+    pub fn build_unless_given() -> Result<Self> {
+        if env::var_os(FOLDER_VARIABLE).is_some() { Self::locate() } else { Self::build(&[]) }
+    }
+
     /// Builds the sidecars as they are shipped: optimised and static.
     pub fn build_to_ship() -> Result<Self> {
         let binaries = Self::locate()?;

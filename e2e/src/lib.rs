@@ -3,6 +3,7 @@
 pub mod api;
 pub mod binaries;
 pub mod cluster;
+pub mod compare;
 pub mod driver;
 pub mod driver_pod;
 pub mod helm;

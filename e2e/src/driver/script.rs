@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use outrigger_proto::Rpc;
-use tonic::Code;
+use tonic::{Code, Status};
 
 /// What to do with one call.
 pub enum Act<R: Rpc> {
@@ -17,6 +18,8 @@ pub enum Act<R: Rpc> {
     Hold,
     Delay(Duration),
     Alter(fn(&mut R::Reply)),
+    /// Leaves the storage alone, and answers with what the future gives.
+    Answer(BoxFuture<'static, Result<R::Reply, Status>>),
 }
 
 impl<R: Rpc> Act<R> {

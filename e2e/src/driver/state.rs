@@ -45,7 +45,10 @@ impl State {
             *most = (*now).max(*most);
             InFlight(self)
         };
-        let act = act.unwrap_or(Act::Serve);
+        let act = match act.unwrap_or(Act::Serve) {
+            Act::Answer(answer) => return answer.await,
+            act => act,
+        };
         match &act {
             Act::Fail(code, message) => return Err(Status::new(*code, message)),
             Act::Hold => drop(releases.changed().await),
