@@ -167,7 +167,8 @@ fn a_volume_that_upstream_leaks_may_go_only_if_no_pv_had_it() {
 
 #[test]
 fn a_released_pv_may_wait_only_for_a_pv_of_the_same_volume() {
-    let beside = |volume| end(&[(PersistentVolume, "x", pv_of("x", Stuck)), (PersistentVolume, "y", pv_of(volume, Wanted))]);
+    let beside =
+        |volume| end(&[(PersistentVolume, "x", pv_of("x", Stuck)), (PersistentVolume, "y", pv_of(volume, Wanted))]);
     let upstream = alone(PersistentVolume, Some(Gone));
     assert_eq!(broken(&History::of(0), &upstream, &beside("x")), []);
     assert_eq!(broken(&History::of(0), &upstream, &beside("y")), [Clause::Finishes]);

@@ -96,7 +96,11 @@ async fn run(options: &Options, makes: &Makes, histories: &[History]) -> Result<
     for (what, seeds) in intended {
         println!("Intended, in {} histories such as {:?}: {what}", seeds.len(), &seeds[..seeds.len().min(3)]);
     }
-    println!("{} histories in {} s: {findings} differ, and {races} raced", histories.len(), started.elapsed().as_secs());
+    println!(
+        "{} histories in {} s: {findings} differ, and {races} raced",
+        histories.len(),
+        started.elapsed().as_secs()
+    );
     ensure!(findings == 0, "ours end worse than upstream's");
     Ok(())
 }

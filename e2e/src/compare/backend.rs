@@ -71,7 +71,8 @@ fn script<R: Request>(driver: &Driver, storages: &Storages, mirror: &Arc<Mirror>
             storage.doubts.answered(&id, code, fault == Some(Fault::Slow));
         }
         let method = R::PATH.rsplit('/').next().unwrap_or_default();
-        let outcome = answer.as_ref().map_or_else(|status| format!("{:?}, {}", status.code(), status.message()), |_| "OK".into());
+        let outcome =
+            answer.as_ref().map_or_else(|status| format!("{:?}, {}", status.code(), status.message()), |_| "OK".into());
         let mut slowness = (fault == Some(Fault::Slow)).then(|| storage.releases.subscribe());
         let pace = if slowness.is_some() { " (slow)" } else { "" };
         mirror.note(namespace, format!("{method} {subject}: {outcome}{pace}"));

@@ -186,7 +186,9 @@ impl Generator {
         ];
         match call {
             Call::CreateVolume | Call::CreateVolumeIn(_) => faults.extend([Fault::Refused(Code::ResourceExhausted); 3]),
-            Call::CreateSnapshot => faults.extend([Fault::Uploading, Fault::Uploading, Fault::Refused(Code::ResourceExhausted)]),
+            Call::CreateSnapshot => {
+                faults.extend([Fault::Uploading, Fault::Uploading, Fault::Refused(Code::ResourceExhausted)])
+            }
             _ => {}
         }
         self.has_fault = true;

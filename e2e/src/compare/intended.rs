@@ -1,7 +1,10 @@
 //! The differences from upstream that we intend. A test checks the list in `docs/comparing.md` against this table.
 
 use super::{
-    end::{End, Kind, Standing::{self, Gone, Leaked, Orphan, Retained, Stuck, Wanted, Warned}},
+    end::{
+        End, Kind,
+        Standing::{self, Gone, Leaked, Orphan, Retained, Stuck, Wanted, Warned},
+    },
     history::History,
 };
 
@@ -31,11 +34,14 @@ impl Case<'_> {
     /// How our PVs of that volume stand.
     fn our_pvs(&self) -> Vec<Standing> {
         let pvs = self.ours.things().filter(|(kind, ..)| *kind == Kind::PersistentVolume);
-        pvs.filter(|(.., pv)| pv.handle.is_some() && pv.handle.as_deref() == self.volume()).map(|(.., pv)| pv.standing).collect()
+        pvs.filter(|(.., pv)| pv.handle.is_some() && pv.handle.as_deref() == self.volume())
+            .map(|(.., pv)| pv.standing)
+            .collect()
     }
 
     fn upstream_leaks_the_volume(&self) -> bool {
-        self.volume().is_some_and(|volume| matches!(self.upstream.standing(Kind::Volume, volume), Some(Leaked | Warned)))
+        self.volume()
+            .is_some_and(|volume| matches!(self.upstream.standing(Kind::Volume, volume), Some(Leaked | Warned)))
     }
 }
 

@@ -42,7 +42,8 @@ impl Player {
 
     /// The scheduler picks only a node that exists, and never changes its choice.
     pub async fn select(&mut self, name: Name, wanted: Node) -> Result<()> {
-        let Some(node) = [wanted].into_iter().chain(self.machines.keys().copied()).find(|it| self.machines.contains_key(it))
+        let Some(node) =
+            [wanted].into_iter().chain(self.machines.keys().copied()).find(|it| self.machines.contains_key(it))
         else {
             return Ok(());
         };
@@ -52,7 +53,9 @@ impl Player {
             return Ok(());
         }
         let claim = self.own(Kind::PersistentVolumeClaim, name);
-        if !self.uids.contains_key(&name) || claim.is_some_and(|claim| claim["metadata"]["annotations"][SELECTED_NODE].is_string()) {
+        if !self.uids.contains_key(&name)
+            || claim.is_some_and(|claim| claim["metadata"]["annotations"][SELECTED_NODE].is_string())
+        {
             return Ok(());
         }
         self.patch("PersistentVolumeClaim", &name.in_cluster(), json!({"metadata": {"annotations": annotations}})).await
@@ -106,7 +109,8 @@ impl Player {
                 && claim["status"]["phase"] != "Pending"
             {
                 let source = json!({"persistentVolumeName": claim["spec"]["volumeName"]});
-                wanted.insert(name, json!({"attacher": self.driver, "nodeName": self.qualified(node), "source": source}));
+                wanted
+                    .insert(name, json!({"attacher": self.driver, "nodeName": self.qualified(node), "source": source}));
             }
         }
         for name in self.attachments.clone().iter().filter(|name| !wanted.contains_key(*name)) {
@@ -114,7 +118,8 @@ impl Player {
             self.attachments.remove(name);
         }
         for (name, spec) in wanted {
-            let is_missing = !self.attachments.contains(&name) && self.view.get(Kind::VolumeAttachment, &name).is_none();
+            let is_missing =
+                !self.attachments.contains(&name) && self.view.get(Kind::VolumeAttachment, &name).is_none();
             if is_missing && self.create("VolumeAttachment", &name, json!({"spec": spec})).await?.is_some() {
                 self.attachments.insert(name);
             }
@@ -133,8 +138,10 @@ impl Player {
             if let Ok(stored) = self.storage.lock().volume(handle_of(volume)) {
                 stored.file_system_bytes = stored.bytes;
             }
-            let status = json!({"capacity": volume["spec"]["capacity"], "conditions": null, "allocatedResourceStatuses": null});
-            let patch = json!({"metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]}, "status": status});
+            let status =
+                json!({"capacity": volume["spec"]["capacity"], "conditions": null, "allocatedResourceStatuses": null});
+            let patch =
+                json!({"metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]}, "status": status});
             self.patch("PersistentVolumeClaim", &format!("{}/status", text(&claim["metadata"]["name"])), patch).await?;
         }
         Ok(())

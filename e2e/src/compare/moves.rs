@@ -176,8 +176,11 @@ impl Cast {
 
     pub fn edit_content(&mut self) -> Drawn {
         let snapshot = self.any(SNAPSHOTS)?;
-        let action =
-            if self.chance(40) { Action::DeleteContent(snapshot) } else { Action::ContentPolicy(snapshot, self.policy()) };
+        let action = if self.chance(40) {
+            Action::DeleteContent(snapshot)
+        } else {
+            Action::ContentPolicy(snapshot, self.policy())
+        };
         Some(vec![action])
     }
 
@@ -192,7 +195,8 @@ impl Cast {
 
     pub fn import(&mut self) -> Drawn {
         let of = self.origin();
-        let class = self.random.choice([ImportClass::None, ImportClass::Usual, ImportClass::Usual, ImportClass::Absent])?;
+        let class =
+            self.random.choice([ImportClass::None, ImportClass::Usual, ImportClass::Usual, ImportClass::Absent])?;
         Some(vec![Action::Import { snapshot: self.fresh(SNAPSHOTS)?, of, policy: self.policy(), class }])
     }
 

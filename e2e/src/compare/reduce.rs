@@ -106,7 +106,8 @@ impl Player {
             Kind::VolumeGroupSnapshot if status["readyToUse"] == true => vec!["ready".into()],
             Kind::VolumeSnapshot => {
                 // A snapshot that says so and does not exist is not ready, and that it does not say so is a success.
-                let content = self.view.get(Kind::VolumeSnapshotContent, text(&status["boundVolumeSnapshotContentName"]));
+                let content =
+                    self.view.get(Kind::VolumeSnapshotContent, text(&status["boundVolumeSnapshotContentName"]));
                 let exists = content.and_then(snapshot_handle).is_some_and(|id| storage.snapshots.contains_key(id));
                 (status["readyToUse"] == true && exists).then(|| "ready".into()).into_iter().collect()
             }
@@ -123,7 +124,10 @@ impl Player {
         let goals = [
             (true, "bound"),
             (stored.zone.as_ref().is_some_and(|zone| self.qualified(zone) == node), "in its node's zone"),
-            (stored.zone.is_some() && self.machines.keys().any(|it| self.qualified(it) == node), "on a node that exists"),
+            (
+                stored.zone.is_some() && self.machines.keys().any(|it| self.qualified(it) == node),
+                "on a node that exists",
+            ),
             (stored.bytes >= requested * GIB, "as large as requested"),
             (stored.file_system_bytes >= shown * GIB, "as large as it says"),
         ];
@@ -143,9 +147,8 @@ impl Player {
 
     fn add_volumes(&self, end: &mut End, storage: &Storage, warnings: &str) {
         for (id, volume) in &storage.volumes {
-            let waiting_claim = |claim: &Value| {
-                id.ends_with(text(&claim["metadata"]["uid"])) && claim["status"]["phase"] == "Pending"
-            };
+            let waiting_claim =
+                |claim: &Value| id.ends_with(text(&claim["metadata"]["uid"])) && claim["status"]["phase"] == "Pending";
             let standing = self
                 .custody(Kind::PersistentVolume, |it| handle_of(it) == id)
                 .or_else(|| self.custody(Kind::PersistentVolumeClaim, waiting_claim))

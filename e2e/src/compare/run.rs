@@ -60,7 +60,9 @@ pub async fn compare(makes: &Makes, histories: Vec<History>) -> Result<Report> {
         let replays = play_both(makes, suspects.iter().map(|suspect| suspect.history.clone()).collect()).await?;
         for (suspect, mut replay) in suspects.into_iter().zip(replays) {
             replay.differences.retain(|difference| difference.intended.is_none());
-            replay.differences.retain(|new| suspect.differences.iter().any(|old| (old.kind, &old.name) == (new.kind, &new.name)));
+            replay
+                .differences
+                .retain(|new| suspect.differences.iter().any(|old| (old.kind, &old.name) == (new.kind, &new.name)));
             if replay.differences.is_empty() {
                 report.races.push(suspect);
             } else {

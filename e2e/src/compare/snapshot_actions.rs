@@ -62,7 +62,8 @@ impl Player {
         self.uids.values().find_map(|claim| {
             let handle = self.qualified(format!("groupsnapshot-{group}/{}", self.qualified(format!("pvc-{claim}"))));
             let mut contents = self.view.all(Kind::VolumeSnapshotContent);
-            contents.find(|it| it["status"]["snapshotHandle"] == handle && it["spec"]["source"]["volumeHandle"].is_string())
+            contents
+                .find(|it| it["status"]["snapshotHandle"] == handle && it["spec"]["source"]["volumeHandle"].is_string())
         })
     }
 
@@ -91,7 +92,13 @@ impl Player {
         snapshot_handle(content).map(String::from)
     }
 
-    async fn import_content(&mut self, name: Name, handle: &str, policy: Policy, class: Option<&str>) -> Result<String> {
+    async fn import_content(
+        &mut self,
+        name: Name,
+        handle: &str,
+        policy: Policy,
+        class: Option<&str>,
+    ) -> Result<String> {
         let content = self.qualified(format!("imported-{name}"));
         let spec = json!({
             "driver": self.driver,
@@ -141,7 +148,10 @@ impl Player {
         let Some(name) = self.given.get(&of).cloned() else { return Ok(()) };
         let is_free = |content: &Value| {
             !is_deleted(content)
-                && self.view.with_uid(Kind::VolumeSnapshot, text(&content["spec"]["volumeSnapshotRef"]["uid"])).is_none()
+                && self
+                    .view
+                    .with_uid(Kind::VolumeSnapshot, text(&content["spec"]["volumeSnapshotRef"]["uid"]))
+                    .is_none()
         };
         if !self.view.get(Kind::VolumeSnapshotContent, &name).is_some_and(is_free) {
             return Ok(());

@@ -104,14 +104,16 @@ impl Player {
         let Some(volume) = self.volume_of(of).cloned() else { return Ok(()) };
         let name = self.qualified(format!("imported-{claim}"));
         let reference = json!({"name": claim.in_cluster(), "uid": null, "resourceVersion": null});
-        let spec = merged(volume["spec"].clone(), json!({"claimRef": reference, "persistentVolumeReclaimPolicy": "Retain"}));
+        let spec =
+            merged(volume["spec"].clone(), json!({"claimRef": reference, "persistentVolumeReclaimPolicy": "Retain"}));
         self.create("PersistentVolume", &name, json!({"spec": spec})).await?;
         self.claim_volume(claim, &name, &volume).await
     }
 
     async fn claim_volume(&mut self, claim: Name, name: &str, volume: &Value) -> Result<()> {
         self.given.insert(claim, name.into());
-        self.queue_claim(claim, json!({"volumeName": name, "resources": {"requests": volume["spec"]["capacity"]}})).await
+        self.queue_claim(claim, json!({"volumeName": name, "resources": {"requests": volume["spec"]["capacity"]}}))
+            .await
     }
 }
 
