@@ -1,6 +1,4 @@
 //! Creates volumes for claims, and deletes them once they are released.
-//!
-//! This is a library only so that the fuzz targets can reach its parsers.
 
 mod audit;
 mod capacity;
@@ -22,14 +20,14 @@ mod segment_index;
 #[cfg(test)]
 mod simulation;
 
-use std::{process::ExitCode, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Context;
 use outrigger_common::{
     cluster::{self, Object, api::Access},
     controller::{self, Driver, Sidecar, Term},
     driver::{self, Capabilities, Connection},
-    process::{self, Fatal, Program, flags::StrayWord},
+    process::{Fatal, Program, Shutdown, flags::StrayWord},
     storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
@@ -45,7 +43,7 @@ use crate::{
     provisioner::{Config, Profile},
 };
 
-const PROGRAM: Program = Program {
+pub const PROGRAM: Program = Program {
     name: "csi-provisioner",
     about: "Creates a CSI driver's volumes for PersistentVolumeClaims, and deletes them once they are released.",
     stray_word: StrayWord::IsSkipped,
@@ -96,10 +94,9 @@ impl Sidecar for Config {
     }
 }
 
-pub fn run() -> ExitCode {
-    process::run(&PROGRAM, Options::read, async |options, shutdown| {
-        let environment = Environment::read(&options).map_err(Config::startup_failure)?;
-        let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
-        controller::run_sidecar(Config { options, environment, instance, journal_turn: Arc::default() }, shutdown).await
-    })
+/// Runs the sidecar until a shutdown.
+pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
+    let environment = Environment::read(&options).map_err(Config::startup_failure)?;
+    let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
+    controller::run_sidecar(Config { options, environment, instance, journal_turn: Arc::default() }, shutdown).await
 }

@@ -1,5 +1,10 @@
 //! Creates volumes for claims, and deletes them once they are released.
 
-fn main() -> std::process::ExitCode {
-    csi_provisioner::run()
+use std::process::ExitCode;
+
+use csi_provisioner::{Options, PROGRAM, run};
+use outrigger_common::process;
+
+fn main() -> ExitCode {
+    process::run(&PROGRAM, Options::read, run)
 }

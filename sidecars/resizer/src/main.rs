@@ -1,95 +1,10 @@
 //! Expands volumes and changes their attributes, as claims ask.
 
-mod context;
-mod expand;
-mod modify;
-mod node;
-mod options;
-mod profile;
-mod reconcile;
-mod records;
-mod resizer;
-#[cfg(test)]
-mod simulation;
-mod status;
-mod step;
-mod unsupported;
-
 use std::process::ExitCode;
 
-use outrigger_common::{
-    cluster::{self, Object, api::Access},
-    controller::{self, Driver, Sidecar, Term},
-    driver::{self, Connection},
-    process::{self, Fatal, Program, flags::StrayWord},
-    storage::{PersistentVolume, PersistentVolumeClaim},
-    text::sanitize,
-};
-
-use crate::{options::Options, profile::Profile};
-
-const PROGRAM: Program = Program {
-    name: "csi-resizer",
-    about: "Expands and modifies a CSI driver's volumes, as PersistentVolumeClaims ask.",
-    stray_word: StrayWord::EndsFlags,
-    log_target: module_path!(),
-    metrics: &[driver::METRICS, cluster::METRICS],
-};
-
-struct ResizerSidecar {
-    options: Options,
-    /// `NODE_NAME`, with `--node-deployment`.
-    node_name: Option<String>,
-}
-
-impl Sidecar for ResizerSidecar {
-    type Profile = Profile;
-
-    const PROGRAM: &str = PROGRAM.name;
-    const NAMES_METRICS_LATE: bool = true;
-
-    fn options(&self) -> &controller::Options {
-        &self.options.common
-    }
-
-    fn driver_options(&self) -> &driver::Options {
-        &self.options.driver
-    }
-
-    /// Each node has a Lease of its own, because a shared one would leave all nodes but one unserved.
-    fn lease_name(&self, driver: &str) -> String {
-        match &self.node_name {
-            Some(node) => format!("external-resizer-{}-{node}", sanitize(driver)),
-            None => format!("external-resizer-{}", sanitize(driver)),
-        }
-    }
-
-    fn event_source(&self, driver: &str, _: &str) -> Option<String> {
-        Some(format!("external-resizer {driver}"))
-    }
-
-    fn needs(&self, _: &Profile) -> Vec<Access> {
-        vec![
-            Access::new("list", PersistentVolumeClaim::KIND),
-            Access::new("list", PersistentVolume::KIND),
-            Access::new("patch", PersistentVolumeClaim::KIND).on_status(),
-        ]
-    }
-
-    async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
-        Profile::ask(driver, self.node_name.as_deref()).await
-    }
-
-    async fn start(&self, term: &Term, driver: &Driver, profile: &Profile) -> Result<(), Fatal> {
-        resizer::start(term, driver, &self.options, profile).await;
-        Ok(())
-    }
-}
+use csi_resizer::{Options, PROGRAM, run};
+use outrigger_common::process;
 
 fn main() -> ExitCode {
-    process::run(&PROGRAM, Options::read, async |options, shutdown| {
-        options.check()?;
-        let node_name = options.node_deployment.then(controller::node_name).transpose()?;
-        controller::run_sidecar(ResizerSidecar { options, node_name }, shutdown).await
-    })
+    process::run(&PROGRAM, Options::read, run)
 }

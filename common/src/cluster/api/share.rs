@@ -61,7 +61,12 @@ impl Share {
             last_trouble: None,
             has_warned: false,
         };
-        Self { name, state: Mutex::new(state), line: Default::default(), retry_line: Default::default() }
+        Self {
+            name,
+            state: Mutex::new(state),
+            line: tokio::sync::Mutex::default(),
+            retry_line: tokio::sync::Mutex::default(),
+        }
     }
 
     /// A resource never has more requests in flight than the client has `free` places, so it leaves some to others.
