@@ -7,6 +7,7 @@ pub mod cluster;
 #[cfg(feature = "cluster")]
 pub mod controller;
 pub mod driver;
+pub mod environment;
 #[cfg(feature = "cluster")]
 pub mod migration;
 pub mod process;

@@ -3,12 +3,12 @@
 use std::{future::pending, time::Duration};
 
 use anyhow::anyhow;
-use tokio::{sync::watch, time::timeout};
-
-use super::{
-    gate::ReadinessGate,
-    term::{Stopped, Term},
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
 };
+
+use super::{gate::ReadinessGate, shutdown::Stopped, term::Term};
 use crate::{
     cluster::{
         api::Api,
@@ -30,25 +30,30 @@ pub struct Leadership<P, S> {
 
 impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadership<P, S> {
     /// A leader whose gate stays closed for `gate_timeout` gives up the Lease, so that another replica can work.
-    pub async fn run(&self, elector: Option<Elector>, gate_timeout: Duration) -> Result<(), Fatal> {
-        let Some(mut elector) = elector else { return self.serve().await.map(drop) };
+    ///
+    /// Returns after a shutdown, with the deadline for what remains to be done.
+    pub async fn run(&self, elector: Option<Elector>, gate_timeout: Duration) -> Result<Instant, Fatal> {
+        let Some(mut elector) = elector else { return Ok(self.serve().await?.deadline) };
         while self.shutdown.run_until_cancelled(self.campaign(&mut elector)).await.is_some() {
-            let may_release = tokio::select! {
+            let stopped = tokio::select! {
                 biased;
-                () = elector.hold() => false,
-                stopped = self.serve() => stopped? == Stopped::Drained,
+                () = elector.hold() => Stopped::now(false),
+                stopped = self.serve() => stopped?,
                 () = self.gate_closed_for(gate_timeout) => {
                     tracing::warn!("The CSI driver has not reconnected; giving up the Lease");
-                    true
+                    Stopped::now(true)
                 }
             };
-            if may_release {
-                elector.release().await;
+            if stopped.is_drained {
+                elector.release(stopped.deadline).await;
             } else {
                 elector.step_down();
             }
+            if self.shutdown.is_cancelled() {
+                return Ok(stopped.deadline);
+            }
         }
-        Ok(())
+        Ok(Stopped::now(true).deadline)
     }
 
     /// Tries for the Lease only while the gate is open, so that a replica without a driver never becomes the leader.
@@ -93,12 +98,16 @@ impl<P: Clone + PartialEq, S: AsyncFn(&Term, &P) -> Result<(), Fatal>> Leadershi
                 }
             };
             tokio::select! {
-                () = self.shutdown.cancelled() => return Ok(term.drain().await),
-                () = profile_changes => term.drain().await,
+                () = self.shutdown.cancelled() => {}
+                () = profile_changes => {}
                 failure = start => return failure,
                 () = term.until_panicked() => return Err(anyhow!("a bug stopped an informer or another background task").into()),
-            };
+            }
+            let stopped = term.drain().await;
+            if self.shutdown.is_cancelled() {
+                return Ok(stopped);
+            }
         }
-        Ok(Stopped::Drained)
+        Ok(Stopped::now(true))
     }
 }

@@ -7,7 +7,9 @@ mod leadership;
 mod list_volumes;
 mod options;
 mod runtime;
+mod shutdown;
 mod sidecar;
+mod spec;
 mod term;
 #[cfg(test)]
 mod tests;
@@ -17,6 +19,7 @@ pub use self::{
     gate::ReadinessGate,
     options::Options,
     runtime::{Identity, Runtime},
-    sidecar::{Sidecar, node_name, run_sidecar},
+    sidecar::{Sidecar, check_driver, run_sidecar},
+    spec::Spec,
     term::Term,
 };

@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::anyhow;
 
 use crate::{
     cluster::{
         api::{Credentials, Rate},
         election,
     },
-    process::flags::{Flags, Gate, Gates},
+    process::{
+        Fatal,
+        flags::{Flags, Gate, Gates},
+        http,
+    },
     retry::Backoff,
 };
 
@@ -69,9 +73,20 @@ impl Options {
         self.qps.map_or(Ok(None), |qps| Rate::from_flags(qps, self.burst))
     }
 
-    pub(super) fn http_address(&self) -> anyhow::Result<Option<&str>> {
-        let (current, deprecated) = (self.http_endpoint.as_deref(), self.metrics_address.as_deref());
-        ensure!(current.and(deprecated).is_none(), "give only one of --http-endpoint and --metrics-address");
-        Ok(current.or(deprecated))
+    pub(super) fn http_address(&self) -> Option<&str> {
+        self.http_endpoint.as_deref().or(self.metrics_address.as_deref())
+    }
+
+    /// Fails for the values with which no controller starts. `exit_code` is for a bad rate or address.
+    pub fn check(&self, exit_code: u8) -> Result<(), Fatal> {
+        if self.http_endpoint.is_some() && self.metrics_address.is_some() {
+            return Err(anyhow!("give only one of --http-endpoint and --metrics-address").into());
+        }
+        if self.election.enabled {
+            self.election.timing.check().map_err(|error| Fatal::with_code(2, error))?;
+        }
+        let fatal = |error| Fatal::with_code(exit_code, error);
+        self.rate().map_err(fatal)?;
+        http::check_address(self.http_address()).map_err(fatal)
     }
 }

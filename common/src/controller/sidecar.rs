@@ -2,20 +2,21 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use metrics::gauge;
 use tokio::sync::watch;
 
 use super::{
     driver::Driver,
     gate::ReadinessGate,
-    options::Options,
     runtime::{Identity, Runtime},
+    spec::Spec,
     term::Term,
 };
 use crate::{
-    cluster::api::Access,
+    cluster::api::When,
     driver::{self, Address, CallError, Connection, Dialer, OtherDriver},
+    environment::Environment,
     migration,
     process::{Fatal, Shutdown},
     retry::LastError,
@@ -29,29 +30,32 @@ pub trait Sidecar {
     /// What the sidecar needs to know of the driver. When it changes, a new term begins.
     type Profile: Clone + Debug + PartialEq + Send + Sync + 'static;
 
-    /// The binary's name.
-    const PROGRAM: &str;
-    /// Upstream's exit code when credentials, the driver's name or the HTTP port fail.
-    const STARTUP_EXIT_CODE: u8 = 1;
+    /// The sidecar's flags.
+    type Options: Spec;
+
     /// Whether upstream's metrics show the calls of [`Self::inspect`] under `unknown-driver`.
     const NAMES_METRICS_LATE: bool = false;
     /// Whether upstream asks for the driver's name before any `Probe`. Its metrics then have no label `migrated`.
     const ASKS_NAME_FIRST: bool = false;
 
-    /// The flags that every controller has.
-    fn options(&self) -> &Options;
+    /// The flags that the sidecar was given.
+    fn options(&self) -> &Self::Options;
 
     /// The flags that say how to reach the driver.
     fn driver_options(&self) -> &driver::Options;
 
-    /// The name of the Lease, before sanitising.
-    fn lease_name(&self, driver: &str) -> String;
+    /// The name of this process's Lease, before sanitising.
+    fn lease_name(&self, driver: &str) -> String {
+        Self::Options::lease_name(driver)
+    }
 
     /// The source that Events name. None if the stock role allows no Events.
     fn event_source(&self, driver: &str, host: &str) -> Option<String>;
 
-    /// What the role must allow before the sidecar can do any of its main job.
-    fn needs(&self, profile: &Self::Profile) -> Vec<Access>;
+    /// Whether the rules for a driver that attaches volumes apply.
+    fn attaches(_: &Self::Profile) -> bool {
+        false
+    }
 
     /// Asks a newly connected driver for its profile.
     async fn inspect(&self, driver: &Connection) -> Result<Self::Profile, Fatal>;
@@ -61,7 +65,7 @@ pub trait Sidecar {
 
     /// An error with upstream's exit code for a failed start.
     fn startup_failure(error: anyhow::Error) -> Fatal {
-        Fatal::with_code(Self::STARTUP_EXIT_CODE, error)
+        Fatal::with_code(Self::Options::STARTUP_EXIT_CODE, error)
     }
 }
 
@@ -70,15 +74,16 @@ type Session<S> = (Connection, <S as Sidecar>::Profile);
 
 /// Runs a sidecar until a shutdown.
 pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(), Fatal> {
-    let dialer = local_dialer(sidecar.driver_options())?;
+    let dialer = Dialer::new(sidecar.driver_options())?;
     let (set_gate, gate) = ReadinessGate::closed();
-    let runtime = Runtime::start(sidecar.options(), S::PROGRAM, S::STARTUP_EXIT_CODE, gate).await?;
+    let runtime = Runtime::start(sidecar.options(), gate).await?;
     gauge!("csi_sidecar_driver_connected").set(0);
     let Some(identified) = shutdown.run_until_cancelled(wait_for_driver(&sidecar, &dialer)).await else {
         return Ok(());
     };
     let (name, first) = identified?;
-    let needs = sidecar.needs(&first.1);
+    let mut rules = sidecar.options().rules();
+    rules.retain(|rule| rule.when != When::DriverAttaches || S::attaches(&first.1));
 
     let session = watch::Sender::new(None::<Session<S>>);
     let publish = |current: Option<Session<S>>| {
@@ -107,24 +112,18 @@ pub async fn run_sidecar<S: Sidecar>(sidecar: S, shutdown: Shutdown) -> Result<(
         Identity { lease: sidecar.lease_name(&name), event_source: sidecar.event_source(&name, &host), host };
     tokio::select! {
         other_driver = stay_connected(&sidecar, &dialer, &name, first, publish) => Err(other_driver.into()),
-        outcome = runtime.run(identity, needs, shutdown, start) => outcome,
+        outcome = runtime.run(identity, rules, shutdown, start) => outcome,
     }
 }
 
-/// The Node that a sidecar with `--node-deployment` serves.
-pub fn node_name() -> anyhow::Result<String> {
-    let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
-    name.context("--node-deployment needs the environment variable NODE_NAME")
-}
-
-fn local_dialer(options: &driver::Options) -> anyhow::Result<Dialer> {
-    let dialer = Dialer::new(options)?;
-    let address = &dialer.address;
+/// Fails for the flags with which a controller cannot reach its driver.
+pub fn check_driver(options: &driver::Options, environment: Environment) -> anyhow::Result<()> {
+    let address = environment.driver_address(options)?;
     ensure!(
         !matches!(address, Address::Tcp(_)),
         "--csi-address={address} is TCP; secrets go only to a local socket or pipe"
     );
-    Ok(dialer)
+    Ok(())
 }
 
 /// Learns the driver's name and profile. It waits for a driver that is unreachable or busy; only a final error is fatal.

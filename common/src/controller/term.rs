@@ -7,12 +7,17 @@ use futures_util::{
     future::{BoxFuture, join_all},
 };
 use parking_lot::Mutex;
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{timeout, timeout_at},
+};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
 };
 
+use super::shutdown::{DRAIN_LIMIT, Stopped};
 use crate::cluster::{
     Key,
     api::Api,
@@ -23,10 +28,6 @@ use crate::cluster::{
     secrets::{Secret, SecretError, SecretRef},
     store::{Change, Record, Store},
 };
-
-/// Within the 30 s that Kubernetes gives a pod by default, with time left to release the Lease.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
-const SHUTDOWN_HOOK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Everything started through a term ends with it, so a new term begins as a new process would.
 #[derive(Clone)]
@@ -48,13 +49,6 @@ pub struct Term {
     workers: TaskTracker,
     awaited_secrets: Arc<AwaitedSecrets>,
     shutdown_hooks: Arc<Mutex<Vec<BoxFuture<'static, ()>>>>,
-}
-
-/// Whether the work had all finished when it was stopped. If not, the driver may still be busy for us.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Stopped {
-    Drained,
-    TimedOut,
 }
 
 impl Term {
@@ -104,7 +98,7 @@ impl Term {
         tokio::spawn(self.ended.clone().cancelled_owned().then(|()| task));
     }
 
-    /// Runs `hook` when the term has drained, or has given up waiting for that. All hooks together get one second.
+    /// Runs `hook` when the term has drained, or has given up waiting for that. All hooks together get two seconds.
     pub fn on_shutdown(&self, hook: impl Future<Output = ()> + Send + 'static) {
         self.shutdown_hooks.lock().push(Box::pin(hook));
     }
@@ -190,15 +184,12 @@ impl Term {
     pub(super) async fn drain(&self) -> Stopped {
         self.closing.cancel();
         self.workers.close();
-        let mut stopped = Stopped::Drained;
-        if timeout(DRAIN_TIMEOUT, self.workers.wait()).await.is_err() {
-            tracing::warn!(
-                "Work is still running after {DRAIN_TIMEOUT:?}; stopping it, and leaving any Lease to expire"
-            );
-            stopped = Stopped::TimedOut;
+        let stopped = Stopped::now(timeout(DRAIN_LIMIT, self.workers.wait()).await.is_ok());
+        if !stopped.is_drained {
+            tracing::warn!("Work is still running after {DRAIN_LIMIT:?}; stopping it, and leaving any Lease to expire");
         }
         let hooks = std::mem::take(&mut *self.shutdown_hooks.lock());
-        let _ = timeout(SHUTDOWN_HOOK_TIMEOUT, join_all(hooks)).await;
+        let _ = timeout_at(stopped.deadline_of_hooks(), join_all(hooks)).await;
         stopped
     }
 }

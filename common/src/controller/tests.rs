@@ -1,9 +1,12 @@
 //! Terms, on a paused clock and with no driver.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{join, time::sleep};
+use tokio::{
+    join,
+    time::{Instant, sleep},
+};
 
 use super::{ReadinessGate, Term, leadership::Leadership};
 use crate::{
@@ -78,4 +81,32 @@ async fn a_panic_in_a_background_task_ends_the_controller() {
     let leadership = Leadership { api, events, gate, validity: None, shutdown: Shutdown::new(), start };
     let outcome = tokio::time::timeout(3600 * SECOND, Box::pin(leadership.run(None, SECOND))).await;
     assert!(outcome.unwrap().unwrap_err().to_string().contains("a bug stopped"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_leaves_time_for_the_lease_within_the_grace_period_although_everything_hangs() {
+    let (api, _server) = mock::pair();
+    let start = async |term: &Term, (): &()| {
+        let queue = Queue::new("q", "test", 1, Backoff { start: SECOND, max: SECOND });
+        queue.enqueue(&"a".into());
+        term.work(&queue, &Arc::new(()), |_, _| pending());
+        term.on_shutdown(pending());
+        Ok(())
+    };
+    let events = Recorder::start(&api, "test");
+    let leadership = Leadership {
+        api,
+        events,
+        gate: ReadinessGate::always_open(),
+        validity: None,
+        shutdown: Shutdown::new(),
+        start,
+    };
+    let signal = async {
+        sleep(SECOND).await;
+        leadership.shutdown.cancel();
+        Instant::now()
+    };
+    let (deadline, signalled) = join!(Box::pin(leadership.run(None, SECOND)), signal);
+    assert_eq!((signalled.elapsed().as_secs(), (deadline.unwrap() - signalled).as_secs()), (27, 29));
 }

@@ -128,11 +128,21 @@ fn response(status: StatusCode, content_type: &'static str, body: Bytes) -> Resp
     response
 }
 
-/// As in Go, no host or an unspecified one means every IPv4 and IPv6 interface.
-fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
+/// Fails for an address that [`Routes::serve`] refuses on every machine.
+pub fn check_address(address: Option<&str>) -> anyhow::Result<()> {
+    let Some(address) = address else { return Ok(()) };
+    host_and_port(address).map(drop).with_context(|| format!("cannot serve HTTP on {address:?}"))
+}
+
+fn host_and_port(address: &str) -> io::Result<(&str, u16)> {
     let invalid = |reason| io::Error::new(io::ErrorKind::InvalidInput, reason);
     let (host, port) = address.rsplit_once(':').ok_or_else(|| invalid("expected host:port or :port"))?;
-    let port: u16 = port.parse().map_err(|_| invalid("the port must be a number up to 65535"))?;
+    Ok((host, port.parse().map_err(|_| invalid("the port must be a number up to 65535"))?))
+}
+
+/// As in Go, no host or an unspecified one means every IPv4 and IPv6 interface.
+fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
+    let (host, port) = host_and_port(address)?;
     match host.trim_start_matches('[').trim_end_matches(']') {
         "" | "0.0.0.0" | "::" => Ok(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]),
         host => {

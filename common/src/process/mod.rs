@@ -12,5 +12,5 @@ mod resources;
 mod signals;
 
 pub use fatal::Fatal;
-pub use program::{Program, VERSION, check_arguments, run};
+pub use program::{Arguments, Program, VERSION, read_arguments, run};
 pub use signals::Shutdown;

@@ -45,7 +45,7 @@ pub fn run<O>(
 
     let usage = format!("{}\n\nUsage: {} [flags]\n", program.about, program.name);
     let ((options, logging, version), warnings) = match flags::parse(&usage, program.stray_word, arguments, read_all) {
-        Ok(Parsed::Run { options, warnings }) => (options, warnings),
+        Ok(Parsed::Run { options, warnings, .. }) => (options, warnings),
         Ok(Parsed::Help(text)) => return complain(text, 0),
         Err(error) => return complain(format!("{0}: {error}\nRun {0} --help for the flags.", program.name), 2),
     };
@@ -68,15 +68,27 @@ pub fn run<O>(
     }
 }
 
-/// Reads `arguments` as [`run`] would, and starts nothing. Gives the options and the warnings, or why it would exit.
-pub fn check_arguments<O>(
-    stray_word: StrayWord,
+/// A command line whose flags a program has accepted one by one.
+pub struct Arguments<O> {
+    /// The program's own options.
+    pub options: O,
+    /// A warning for each argument that is passed over.
+    pub ignored: Vec<String>,
+    /// Whether the flags for logging go together.
+    pub logging: anyhow::Result<()>,
+}
+
+/// Reads `arguments` as [`run`] would, and starts nothing.
+pub fn read_arguments<O>(
+    program: &Program,
     arguments: &[String],
     read: impl Fn(&mut Flags) -> O,
-) -> anyhow::Result<(O, Vec<String>)> {
-    match flags::parse("", stray_word, arguments, |flags| with_process_flags(flags, &read))? {
-        Parsed::Run { options: (options, logging, false), warnings } => logging.check().map(|()| (options, warnings)),
-        Parsed::Run { .. } | Parsed::Help(_) => anyhow::bail!("it would print its version or its help, and exit"),
+) -> Result<Arguments<O>, flags::Error> {
+    match flags::parse("", program.stray_word, arguments, |flags| with_process_flags(flags, &read))? {
+        Parsed::Run { options: (options, logging, false), ignored, .. } => {
+            Ok(Arguments { options, ignored, logging: logging.check() })
+        }
+        Parsed::Run { .. } | Parsed::Help(_) => Err(flags::Error::OnlyPrints),
     }
 }
 

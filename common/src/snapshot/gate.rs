@@ -1,6 +1,9 @@
 //! The switch for volume group snapshots.
 
-use crate::process::flags::{Flags, Gate, Gates};
+use crate::{
+    cluster::api::When,
+    process::flags::{Flags, Gate, Gates},
+};
 
 /// The feature gate for volume group snapshots.
 pub const GROUPS: Gate =
@@ -36,5 +39,14 @@ impl GroupSwitch {
     /// Whether groups are served where the cluster has them.
     pub fn is_on(self) -> bool {
         self != Self::Off
+    }
+
+    /// Which deployments use the rules for groups. None if groups are off.
+    pub fn use_of_rules(self) -> Option<When> {
+        match self {
+            Self::Off => None,
+            Self::OnByDefault => Some(When::OnRequest),
+            Self::On => Some(When::Commonly),
+        }
     }
 }

@@ -38,16 +38,12 @@ pub async fn until_groups_are_served(
     switch: GroupSwitch,
     notice: impl Fn(&NoGroups),
 ) -> &'static str {
-    let api = api.optional("group snapshots are off");
     let mut last_obstacle = LastError::default();
-    let mut is_permitted = false;
     let mut failures = 0_u32;
     loop {
-        let forbidden = if is_permitted { None } else { first_forbidden(&api, kinds).await };
-        is_permitted = forbidden.is_none();
-        let found = match forbidden {
+        let found = match first_forbidden(api, kinds).await {
             Some(kind) => Err(NoGroups::Forbidden(kind.plural)),
-            None => served_version(&api, kinds).await,
+            None => served_version(api, kinds).await,
         };
         let obstacle = match found {
             Ok(version) if failures == 0 => return version,
@@ -73,7 +69,7 @@ pub async fn until_groups_are_served(
 /// A role without the group rules is normal, so it is learnt from a review and not from a refused request.
 async fn first_forbidden(api: &Api, kinds: &[Kind]) -> Option<Kind> {
     for kind in kinds {
-        if api.review(&Access::new("list", *kind)).await.is_ok_and(|is_allowed| !is_allowed) {
+        if api.may(&Access::new("list", *kind)).await.is_ok_and(|is_allowed| !is_allowed) {
             return Some(*kind);
         }
     }

@@ -1,11 +1,12 @@
 //! Recognises the Kubernetes CSI sidecars by their images and their binaries.
 
-pub const PROVISIONER: &str = "csi-provisioner";
-pub const ATTACHER: &str = "csi-attacher";
-pub const RESIZER: &str = "csi-resizer";
-pub const SNAPSHOTTER: &str = "csi-snapshotter";
-pub const SNAPSHOT_CONTROLLER: &str = "snapshot-controller";
-pub const REGISTRAR: &str = "csi-node-driver-registrar";
+pub const PROVISIONER: &str = csi_provisioner::PROGRAM.name;
+pub const ATTACHER: &str = csi_attacher::PROGRAM.name;
+pub const RESIZER: &str = csi_resizer::PROGRAM.name;
+pub const SNAPSHOTTER: &str = csi_snapshotter::PROGRAM.name;
+pub const SNAPSHOT_CONTROLLER: &str = snapshot_controller::PROGRAM.name;
+pub const REGISTRAR: &str = csi_node_driver_registrar::PROGRAM.name;
+pub const LIVENESS_PROBE: &str = livenessprobe::PROGRAM.name;
 
 /// Each of upstream's programs, with the names that distributions give its image besides its own.
 const PROGRAMS: [(&str, &[&str]); 12] = [
@@ -15,7 +16,7 @@ const PROGRAMS: [(&str, &[&str]); 12] = [
     (SNAPSHOTTER, &["external-snapshotter"]),
     (SNAPSHOT_CONTROLLER, &[]),
     (REGISTRAR, &["node-driver-registrar"]),
-    ("livenessprobe", &[]),
+    (LIVENESS_PROBE, &[]),
     ("csi-external-health-monitor-controller", &[]),
     ("csi-external-health-monitor-agent", &[]),
     ("csi-snapshot-metadata", &[]),

@@ -51,8 +51,7 @@ async fn check(options: &Options) -> anyhow::Result<Report> {
         "the output must be table or json, not {:?}",
         options.output
     );
-    let api =
-        Api::connect(options.credentials.clone(), PROGRAM.name, None).await?.if_forbidden("the check is incomplete");
+    let api = Api::connect(options.credentials.clone(), PROGRAM.name, None).await?;
     let mut report = csi_preflight::check(&api).await;
     if let Some(driver) = &options.driver {
         report = report.only_for(driver);

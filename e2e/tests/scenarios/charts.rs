@@ -1,7 +1,7 @@
 //! What the charts render.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
     sync::OnceLock,
@@ -20,6 +20,7 @@ scenarios! {
         the_api_server_accepts_what_each_example_renders @ Since(30),
         a_wrong_chart_value_is_named_in_the_error,
         the_rbac_rules_follow_the_enabled_features,
+        the_chart_grants_what_the_controllers_declare_and_no_more,
         values_override_the_charts_own_and_add_to_its_lists,
         a_vendors_chart_bundles_the_library,
         another_chart_can_hold_two_drivers,
@@ -185,6 +186,53 @@ async fn the_rbac_rules_follow_the_enabled_features(w: &mut World) -> Result<()>
         (json!({"resizer": {"enabled": false}}), "persistentvolumeclaims/status"),
     ] {
         assert_eq!(resources(&plain - &granted(less)?), expected);
+    }
+    Ok(())
+}
+
+/// Each `verb resource` in the manual's table of this `title`. A test in the plugin holds it to the controller's rules.
+fn declared(title: &str) -> Result<BTreeSet<String>> {
+    let manual = fs::read_to_string(outrigger_e2e::binaries::checkout().join("docs/compatibility.md"))?;
+    let table = manual.split_once(&format!("### {title}\n\n")).unwrap().1.split("\n\n").next().unwrap();
+    let mut permissions = BTreeSet::new();
+    for row in table.lines().skip(2) {
+        for part in row.split('|').nth(1).unwrap().split(';') {
+            let (verbs, resource) = part.trim().trim_end_matches('`').split_once(" `").unwrap();
+            permissions.extend(verbs.split(", ").map(|verb| format!("{verb} {resource}")));
+        }
+    }
+    Ok(permissions)
+}
+
+async fn the_chart_grants_what_the_controllers_declare_and_no_more(w: &mut World) -> Result<()> {
+    let names = ["provisioner", "attacher", "resizer", "snapshotter"];
+    let mut everything = example("everything")?;
+    everything["controller"]["clusterRules"] = json!([]);
+    let mut granted = BTreeMap::new();
+    for name in names {
+        let mut values = merged(example("minimal")?, json!({"outrigger": everything["outrigger"]}));
+        for other in names {
+            values["outrigger"][other]["enabled"] = json!(other == name);
+        }
+        values["outrigger"]["features"]["capacity"] = json!(name == "provisioner");
+        granted.insert(format!("csi-{name}"), grants(&w.render(&values)?, "controller"));
+    }
+    // Some rules come only in another layout: with an attacher in another pod, or with a snapshotter on each node.
+    let on_nodes = merged(example("minimal")?, json!({"outrigger": {"provisioner": {"nodeDeployment": true}}}));
+    granted.get_mut("csi-provisioner").unwrap().extend(grants(&w.render(&on_nodes)?, "node"));
+    for values in [everything, example("per-node")?] {
+        granted.entry(SNAPSHOT_CONTROLLER.into()).or_default().extend(grants(&w.render(&values)?, SNAPSHOT_CONTROLLER));
+    }
+
+    for (program, grants) in granted {
+        let chart: BTreeSet<_> = grants.iter().map(|grant| grant.split('.').next().unwrap().to_owned()).collect();
+        let mut rules = &declared(&program)? | &declared("With --leader-election")?;
+        assert_eq!(&rules - &chart, BTreeSet::new(), "the chart withholds these from {program}");
+        // Whoever may list a kind learns nothing more by reading one object of it.
+        let reads: Vec<_> =
+            rules.iter().filter_map(|rule| Some(format!("get {}", rule.strip_prefix("list ")?))).collect();
+        rules.extend(reads);
+        assert_eq!(&chart - &rules, BTreeSet::new(), "{program} does not use these");
     }
     Ok(())
 }

@@ -55,7 +55,8 @@ async fn check_refuses_the_flags_that_the_sidecars_refuse(w: &mut World) -> Resu
         "--provisioner=example.com",
     ];
     for program in SIDECARS {
-        let container = |flag: &&str| json!({"name": flag, "image": program, "args": [flag]});
+        let required = (program == "csi-node-driver-registrar").then_some("--kubelet-registration-path=/csi.sock");
+        let container = |flag: &&str| json!({"name": flag, "image": program, "args": required.iter().chain([flag]).collect::<Vec<_>>()});
         fs::write(w.folder.join("a.json"), deployment("a", &flags.iter().map(container).collect()).to_string())?;
         let findings = run(w, "check -f a.json -o json").await?.json()["findings"].take();
         for flag in flags {

@@ -58,7 +58,7 @@ impl Context {
             move |attachment| reducer.attachment(attachment)
         });
         let publishes = capabilities.can(ControllerRpc::PublishUnpublishVolume);
-        let mut volumes = Store::new({
+        let volumes = Store::new({
             let (reducer, driver) = (reducer.clone(), driver.clone());
             move |volume: PersistentVolume| {
                 let is_ours =
@@ -66,9 +66,6 @@ impl Context {
                 is_ours.then(|| reducer.volume(volume))
             }
         });
-        if !publishes {
-            volumes = volumes.optional("a PV that the driver once attached keeps the attacher's finalizer");
-        }
         let name = driver.name.clone();
         let node_ids = Store::new(move |node: CsiNode| Some(node.into_driver(&name)?.node_id.as_str().into()));
         let queue = |name, operation, workers| Queue::new(name, operation, workers, options.common.backoff);

@@ -14,16 +14,16 @@ mod options;
 mod plan;
 mod records;
 mod report;
+mod rules;
 mod status;
 mod volume_finalizer;
 
-use anyhow::anyhow;
 use outrigger_common::{
-    cluster::{self, Object, api::Access},
-    controller::{Driver, Sidecar, Term, run_sidecar},
+    cluster::{self, api::Rule},
+    controller::{Driver, Sidecar, Spec, Term, run_sidecar},
     driver::{self, Capabilities, Connection, ControllerRpc},
+    environment::Environment,
     process::{Fatal, Program, Shutdown, flags::StrayWord},
-    storage::{PersistentVolume, VolumeAttachment},
 };
 
 pub use self::options::Options;
@@ -36,34 +36,42 @@ pub const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, cluster::METRICS],
 };
 
-impl Sidecar for Options {
-    type Profile = Capabilities;
-
+impl Spec for Options {
     const PROGRAM: &str = PROGRAM.name;
 
-    fn options(&self) -> &outrigger_common::controller::Options {
+    fn common(&self) -> &outrigger_common::controller::Options {
         &self.common
     }
 
-    fn driver_options(&self) -> &driver::Options {
-        &self.driver
+    fn lease_name(driver: &str) -> String {
+        format!("external-attacher-leader-{driver}")
     }
 
-    fn lease_name(&self, driver: &str) -> String {
-        format!("external-attacher-leader-{driver}")
+    fn own_rules(&self) -> Vec<Rule> {
+        rules::rules()
+    }
+}
+
+struct Attacher(Options);
+
+impl Sidecar for Attacher {
+    type Profile = Capabilities;
+    type Options = Options;
+
+    fn options(&self) -> &Options {
+        &self.0
+    }
+
+    fn driver_options(&self) -> &driver::Options {
+        &self.0.driver
     }
 
     fn event_source(&self, _: &str, _: &str) -> Option<String> {
         None
     }
 
-    fn needs(&self, capabilities: &Capabilities) -> Vec<Access> {
-        let mut needs =
-            vec![Access::new("list", VolumeAttachment::KIND), Access::new("patch", VolumeAttachment::KIND).on_status()];
-        if capabilities.can(ControllerRpc::PublishUnpublishVolume) {
-            needs.extend([Access::new("list", PersistentVolume::KIND), Access::new("patch", VolumeAttachment::KIND)]);
-        }
-        needs
+    fn attaches(capabilities: &Capabilities) -> bool {
+        capabilities.can(ControllerRpc::PublishUnpublishVolume)
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Capabilities, Fatal> {
@@ -71,15 +79,13 @@ impl Sidecar for Options {
     }
 
     async fn start(&self, term: &Term, driver: &Driver, capabilities: &Capabilities) -> Result<(), Fatal> {
-        controller::start(term, driver, self, capabilities).await;
+        controller::start(term, driver, &self.0, capabilities).await;
         Ok(())
     }
 }
 
 /// Runs the sidecar until a shutdown.
 pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
-    if options.workers == 0 {
-        return Err(anyhow!("--worker-threads must be at least 1").into());
-    }
-    run_sidecar(options, shutdown).await
+    options.check(Environment::PROCESS)?;
+    run_sidecar(Attacher(options), shutdown).await
 }

@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use outrigger_common::{
     controller, driver,
-    process::flags::{Flags, Gate, Limit},
+    environment::Environment,
+    process::{
+        Fatal,
+        flags::{Flags, Gate, Limit},
+    },
 };
 
 pub const ERROR_CODES: Gate =
@@ -47,5 +52,14 @@ impl Options {
             max_entries: flags.get("max-entries", 0, "Volumes in one page of ListVolumes; 0 lets the driver choose."),
             default_fs_type: flags.get("default-fstype", String::new(), "Filesystem type for a volume that has none."),
         }
+    }
+
+    /// Fails for a command line on which the program exits.
+    pub fn check(&self, environment: Environment) -> Result<(), Fatal> {
+        if self.workers == 0 {
+            return Err(anyhow!("--worker-threads must be at least 1").into());
+        }
+        controller::check_driver(&self.driver, environment)?;
+        self.common.check(1)
     }
 }

@@ -1,7 +1,5 @@
 //! Tells people of a failed attach or detach, in the words by which they know the volume.
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::Event;
 use outrigger_common::{
     cluster::{
@@ -12,14 +10,12 @@ use outrigger_common::{
     controller::Term,
     storage::{PersistentVolume, VolumeAttachment},
 };
-use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
     logged::Logged,
     records::{AttachmentRecord, Source},
 };
 
-const PERMISSION_RECHECK: Duration = Duration::from_mins(1);
 /// An untimely attach gets no warning for so many tries, which take half a minute with the default back-off.
 const QUIET_TRIES: u32 = 5;
 
@@ -27,8 +23,6 @@ pub struct Reporter {
     term: Term,
     /// By the VolumeAttachment's name.
     pub logged: Logged,
-    /// Whether the role allows Events, and when that was asked. Upstream's stock role does not.
-    may_record: Mutex<Option<(bool, Instant)>>,
 }
 
 /// What has gone wrong with a VolumeAttachment.
@@ -52,7 +46,7 @@ pub struct Warning<'a> {
 
 impl Reporter {
     pub fn new(term: &Term) -> Self {
-        Self { term: term.clone(), logged: Logged::default(), may_record: Mutex::default() }
+        Self { term: term.clone(), logged: Logged::default() }
     }
 
     /// Logs a warning once for as long as it lasts. Its Event is repeated, because Events expire.
@@ -97,20 +91,17 @@ impl Reporter {
 
     /// The cache keeps no `claimRef`, which would cost memory for every PV.
     async fn read_volume(&self, pv: Option<&Key>) -> Option<PersistentVolume> {
-        let api = self.term.api.optional("a failure does not name its claim");
-        self.term.unless_closing(api.get::<PersistentVolume>(pv?)).await?.ok()?
+        self.term.unless_closing(self.term.api.get::<PersistentVolume>(pv?)).await?.ok()?
     }
 
+    /// Upstream's stock role allows no Events, so the attacher asks before it sends one.
     async fn may_record(&self) -> bool {
-        let mut known = self.may_record.lock().await;
-        if known.is_none_or(|(_, asked)| asked.elapsed() > PERMISSION_RECHECK) {
-            // The Events of an object without a namespace go into this one.
-            let access = Access::new("create", Kind::of::<Event>()).within("default");
-            if let Some(review) = self.term.unless_closing(self.term.api.review(&access)).await {
-                *known = Some((review.unwrap_or(false), Instant::now()));
-            }
+        // The Events of an object without a namespace go into this one.
+        let access = Access::new("create", Kind::of::<Event>()).within("default");
+        match self.term.api.is_granted(&access.permission) {
+            Some(is_granted) => is_granted,
+            None => matches!(self.term.unless_closing(self.term.api.may(&access)).await, Some(Ok(true))),
         }
-        known.is_some_and(|(is_allowed, _)| is_allowed)
     }
 }
 

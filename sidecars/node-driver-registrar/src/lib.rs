@@ -1,6 +1,4 @@
 //! Tells the kubelet where a CSI driver's socket is, and again whenever its record is lost or outdated.
-//!
-//! This is a library only so that the fuzz targets can reach its parsers.
 
 mod authority;
 mod health;
@@ -11,18 +9,16 @@ mod registrar;
 mod service;
 mod socket;
 
-use std::process::ExitCode;
-
-use anyhow::Context;
 use outrigger_common::{
     driver,
-    process::{self, Program, flags::StrayWord},
+    environment::Environment,
+    process::{Fatal, Program, Shutdown, flags::StrayWord},
 };
 
-pub use self::authority::Repairer;
-use crate::options::{Options, PROBE_MODE};
+pub use self::{authority::Repairer, options::Options};
+use crate::options::PROBE_MODE;
 
-const PROGRAM: Program = Program {
+pub const PROGRAM: Program = Program {
     name: "csi-node-driver-registrar",
     about: "Registers a CSI driver with the kubelet of its node.",
     stray_word: StrayWord::EndsFlags,
@@ -30,12 +26,11 @@ const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, metrics::METRICS],
 };
 
-pub fn run() -> ExitCode {
-    process::run(&PROGRAM, Options::read, async |options, shutdown| {
-        let endpoint = options.endpoint.as_deref().context("--kubelet-registration-path is required")?;
-        if options.mode != PROBE_MODE {
-            registrar::run(&options, endpoint, shutdown).await?;
-        }
-        Ok(())
-    })
+/// Keeps the driver registered until a shutdown.
+pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
+    options.check(Environment::PROCESS)?;
+    if options.mode != PROBE_MODE {
+        registrar::run(&options, shutdown).await?;
+    }
+    Ok(())
 }

@@ -38,11 +38,11 @@ const MAX_REPORTED_CONFLICTS: usize = 32;
 const MAX_LABEL_TEXT: usize = 317;
 const REMEDY: &str = "restore the driver's old value, or remove the Node's label and then restart the registrar";
 
-pub async fn run(options: &Options, endpoint: &str, shutdown: Shutdown) -> anyhow::Result<()> {
+pub async fn run(options: &Options, shutdown: Shutdown) -> anyhow::Result<()> {
     let dialer = Dialer::new(&options.driver)?;
     gauge!("csi_sidecar_driver_connected").set(0);
     gauge!("csi_sidecar_registered").set(0);
-    let Some(started) = shutdown.run_until_cancelled(start(options, endpoint, &dialer)).await else { return Ok(()) };
+    let Some(started) = shutdown.run_until_cancelled(start(options, &dialer)).await else { return Ok(()) };
     let (connection, mut registrar) = started?;
 
     let driver = registrar.driver.clone();
@@ -56,18 +56,17 @@ pub async fn run(options: &Options, endpoint: &str, shutdown: Shutdown) -> anyho
 }
 
 /// Opens the HTTP endpoint, waits for the driver, and opens the registration socket.
-async fn start(options: &Options, endpoint: &str, dialer: &Dialer) -> anyhow::Result<(Connection, Registrar)> {
-    let http_address = options.http_address()?;
+async fn start(options: &Options, dialer: &Dialer) -> anyhow::Result<(Connection, Registrar)> {
     let checks = Checks::new(dialer);
     let mut opening = pin!(async {
         let (connection, driver) = dialer.wait_for_name().await?;
         dialer.meter.name(&driver, false);
-        let registrar = Registrar::open(&options.folder, driver, endpoint, &checks)?;
+        let registrar = Registrar::open(&options.folder, driver, &options.endpoint, &checks)?;
         anyhow::Ok((connection, registrar))
     });
     // If the driver is already there, the first 200 from /healthz means that the socket is too, as with upstream.
     let opened = timeout(HTTP_DELAY, &mut opening).await.ok().transpose()?;
-    if let Some(address) = http_address {
+    if let Some(address) = options.http_address() {
         checks.routes().serve(&address)?;
     }
     match opened {

@@ -1,19 +1,13 @@
 //! What the provisioner's parts share within one term.
 
-use std::{
-    collections::HashSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::{collections::HashSet, sync::Arc};
 
 use anyhow::ensure;
 use outrigger_common::{
-    cluster::{Key, queue::Queue, store::Store},
+    cluster::{Key, Object, api::Access, queue::Queue, store::Store},
     controller::{Driver, Term},
     driver::{Capabilities, ControllerRpc, PluginService},
-    storage::{SelectorTerm, StorageClass},
+    storage::{PersistentVolume, SelectorTerm, StorageClass},
 };
 use parking_lot::Mutex;
 
@@ -41,8 +35,6 @@ pub struct Context {
     pub held_volumes: Mutex<HashSet<Key>>,
     /// With `--enable-capacity`.
     pub publisher: Option<Arc<Publisher>>,
-    /// Without that permission a PV gets no finalizer, because it could not be removed again.
-    pub may_patch_volumes: AtomicBool,
 }
 
 impl Context {
@@ -65,8 +57,9 @@ impl Context {
         }
     }
 
+    /// Without that permission a PV gets no finalizer, because it could not be removed again.
     pub fn may_patch_volumes(&self) -> bool {
-        self.may_patch_volumes.load(Ordering::Relaxed)
+        self.term.api.is_granted(&patch_volumes().permission) != Some(false)
     }
 
     /// Refreshes the CSIStorageCapacity objects of the segments in `affinity`, or if it is empty those of `class`.
@@ -75,4 +68,8 @@ impl Context {
             publisher.refresh(class, affinity);
         }
     }
+}
+
+pub fn patch_volumes() -> Access {
+    Access::new("patch", PersistentVolume::KIND)
 }

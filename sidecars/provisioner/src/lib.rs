@@ -15,6 +15,7 @@ mod orphan;
 mod protection;
 mod provisioner;
 mod records;
+mod rules;
 mod scope;
 mod segment_index;
 #[cfg(test)]
@@ -24,22 +25,22 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use outrigger_common::{
-    cluster::{self, Object, api::Access},
-    controller::{self, Driver, Sidecar, Term},
-    driver::{self, Capabilities, Connection},
+    cluster::{self, api::Rule},
+    controller::{self, Driver, Sidecar, Spec, Term},
+    driver::{self, Capabilities, Connection, ControllerRpc},
+    environment::Environment,
     process::{Fatal, Program, Shutdown, flags::StrayWord},
-    storage::{PersistentVolume, PersistentVolumeClaim, StorageClass},
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
 
 pub use self::{
-    journal::{Draft, Shard},
+    journal::{Draft, JOURNAL_OFF, Shard},
     options::Options,
 };
 use crate::{
     intent::topology::Segment,
     nodes::LocalNode,
-    options::Environment,
+    options::Variables,
     provisioner::{Config, Profile},
 };
 
@@ -51,22 +52,33 @@ pub const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, cluster::METRICS, metrics::METRICS],
 };
 
+impl Spec for Options {
+    const PROGRAM: &str = PROGRAM.name;
+    const STARTUP_EXIT_CODE: u8 = options::EXIT_CODE;
+
+    fn common(&self) -> &controller::Options {
+        &self.common
+    }
+
+    fn lease_name(driver: &str) -> String {
+        driver.into()
+    }
+
+    fn own_rules(&self) -> Vec<Rule> {
+        rules::rules(self)
+    }
+}
+
 impl Sidecar for Config {
     type Profile = Profile;
+    type Options = Options;
 
-    const PROGRAM: &str = PROGRAM.name;
-    const STARTUP_EXIT_CODE: u8 = 255;
-
-    fn options(&self) -> &controller::Options {
-        &self.options.common
+    fn options(&self) -> &Options {
+        &self.options
     }
 
     fn driver_options(&self) -> &driver::Options {
         &self.options.driver
-    }
-
-    fn lease_name(&self, driver: &str) -> String {
-        driver.into()
     }
 
     fn event_source(&self, driver: &str, host: &str) -> Option<String> {
@@ -74,15 +86,13 @@ impl Sidecar for Config {
         Some(format!("{driver}_{host}_{}", [8, 4, 4, 4, 12].map(hex).join("-")))
     }
 
-    fn needs(&self, _: &Profile) -> Vec<Access> {
-        let listed = [PersistentVolumeClaim::KIND, PersistentVolume::KIND, StorageClass::KIND];
-        let lists = listed.into_iter().map(|kind| Access::new("list", kind));
-        lists.chain([Access::new("create", PersistentVolume::KIND)]).collect()
+    fn attaches(profile: &Profile) -> bool {
+        profile.capabilities.can(ControllerRpc::PublishUnpublishVolume)
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
         let capabilities = Capabilities::ask(driver).await.map_err(Self::startup_failure)?;
-        let Some(name) = &self.environment.node else { return Ok(Profile { capabilities, local: None }) };
+        let Some(name) = &self.variables.node else { return Ok(Profile { capabilities, local: None }) };
         let info =
             driver.call(NodeGetInfoRequest {}).await.context("NodeGetInfo failed").map_err(Self::startup_failure)?;
         let segment = info.accessible_topology.map(|topology| Segment::from(topology.segments));
@@ -96,7 +106,8 @@ impl Sidecar for Config {
 
 /// Runs the sidecar until a shutdown.
 pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
-    let environment = Environment::read(&options).map_err(Config::startup_failure)?;
+    options.check(Environment::PROCESS)?;
+    let variables = Variables::read(&options, Environment::PROCESS)?;
     let instance = format!("{}-{}", jiff::Timestamp::now().as_millisecond(), fastrand::u32(..10_000));
-    controller::run_sidecar(Config { options, environment, instance, journal_turn: Arc::default() }, shutdown).await
+    controller::run_sidecar(Config { options, variables, instance, journal_turn: Arc::default() }, shutdown).await
 }

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use outrigger_common::{
     cluster::api::Rate,
     controller, driver,
-    process::flags::{Flags, Gate},
+    environment::Environment,
+    process::{
+        Fatal,
+        flags::{Flags, Gate},
+    },
 };
 
 use crate::intent::{Naming, claim_metadata::KeyPatterns, topology::Rules};
@@ -15,6 +19,9 @@ pub const TOPOLOGY: Gate = Gate::stable("Topology", "Tell the driver where a vol
 pub const ATTRIBUTES: Gate = Gate::stable("VolumeAttributesClass", "Pass a claim's attributes class to the driver.");
 pub const CROSS_NAMESPACE: Gate =
     Gate::alpha("CrossNamespaceVolumeDataSource", "Allow sources in other namespaces, by ReferenceGrant.");
+
+/// Upstream's exit code for a failed start.
+pub const EXIT_CODE: u8 = 255;
 
 pub struct Options {
     pub driver: driver::Options,
@@ -67,7 +74,7 @@ impl Options {
     pub fn read(flags: &mut Flags) -> Self {
         let driver = driver::Options::read(flags, "timeout", Duration::from_secs(10));
         let mut common = controller::Options::read(flags, &[TOPOLOGY, ATTRIBUTES, CROSS_NAMESPACE]);
-        common.credentials.kubeconfig = variable("KUBECONFIG").ok().or(common.credentials.kubeconfig);
+        common.credentials.kubeconfig = Environment::PROCESS.variable("KUBECONFIG").or(common.credentials.kubeconfig);
         flags.without_effect("enable-pprof", false, "this is not a Go program");
 
         flags.group("Provisioning");
@@ -128,6 +135,21 @@ impl Options {
             node_deployment,
             node_election,
         }
+    }
+
+    /// Fails for a command line on which the program exits.
+    pub fn check(&self, environment: Environment) -> Result<(), Fatal> {
+        let fatal = |error| Fatal::with_code(EXIT_CODE, error);
+        self.check_own_flags().map_err(fatal)?;
+        Variables::read(self, environment).map_err(fatal)?;
+        controller::check_driver(&self.driver, environment)?;
+        self.common.check(EXIT_CODE)
+    }
+
+    fn check_own_flags(&self) -> anyhow::Result<()> {
+        let length = self.volumes.naming.length;
+        ensure!((-1..=32).contains(&length), "--volume-name-uuid-length must be from -1 to 32, not {length}");
+        self.capacity.as_ref().map(Capacity::rate).transpose().map(drop)
     }
 }
 
@@ -210,36 +232,22 @@ impl Capacity {
 }
 
 /// The variables that the given flags call for.
-pub struct Environment {
+#[derive(Default)]
+pub struct Variables {
     pub node: Option<String>,
     pub capacity_namespace: String,
     pub pod: Option<String>,
 }
 
-impl Environment {
-    pub fn read(options: &Options) -> anyhow::Result<Self> {
-        let length = options.volumes.naming.length;
-        ensure!((-1..=32).contains(&length), "--volume-name-uuid-length must be from -1 to 32, not {length}");
-        let capacity = options.capacity.as_ref();
-        capacity.map(Capacity::rate).transpose()?;
-        let needed =
-            |by: &str, name| variable(name).with_context(|| format!("{by} needs the environment variable {name}"));
-        Ok(Self {
-            node: options.node_deployment.then(|| needed("--node-deployment", "NODE_NAME")).transpose()?,
-            capacity_namespace: capacity
-                .map(|_| needed("--enable-capacity", "NAMESPACE"))
-                .transpose()?
-                .unwrap_or_default(),
-            pod: capacity
-                .filter(|it| it.owner_level >= 0)
-                .map(|_| needed("--enable-capacity", "POD_NAME"))
-                .transpose()?,
-        })
+impl Variables {
+    pub fn read(options: &Options, environment: Environment) -> anyhow::Result<Self> {
+        let mut variables = Self { node: environment.node_name(options.node_deployment)?, ..Self::default() };
+        if let Some(capacity) = &options.capacity {
+            variables.capacity_namespace = environment.required_by("--enable-capacity", "NAMESPACE")?;
+            if capacity.owner_level >= 0 {
+                variables.pod = Some(environment.required_by("--enable-capacity", "POD_NAME")?);
+            }
+        }
+        Ok(variables)
     }
-}
-
-fn variable(name: &str) -> anyhow::Result<String> {
-    let value = std::env::var(name)?;
-    ensure!(!value.is_empty(), "it is empty");
-    Ok(value)
 }

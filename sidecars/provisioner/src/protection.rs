@@ -28,7 +28,6 @@ use crate::{
     scope::provisioner_of,
 };
 
-const UNPROTECTED: &str = "snapshots are not protected from deletion while they are restored";
 /// The label that gives a VolumeSnapshotContent to one node's snapshotter.
 const MANAGED_BY: &str = "snapshot.storage.kubernetes.io/managed-by";
 
@@ -37,7 +36,6 @@ pub async fn protect(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow
     if source.has_finalizer(kind.finalizer()) {
         return Ok(());
     }
-    let api = if kind == SourceKind::Snapshot { &api.optional(UNPROTECTED) } else { api };
     let add = |raw: &mut Value| raw["metadata"]["uid"] == source.uid && finalizers::set_in(raw, kind.finalizer(), true);
     match api.edit(kind.object(), &source.key(), Subresource::None, add).await {
         // Roles written before this finalizer existed cannot update snapshots.
@@ -192,8 +190,7 @@ impl Releaser {
 
     /// Finds the finalizers that a crash, or a claim that went unseen, has left. Snapshots are not watched.
     async fn sweep(self: Arc<Self>, interval: Duration) {
-        let api = self.context.term.api.optional("finalizers that are left on snapshots are not swept up");
-        let api = api.accepting(Accept::Metadata);
+        let api = self.context.term.api.accepting(Accept::Metadata);
         loop {
             let check = |snapshot: &Encoded| {
                 if let Some(meta) = snapshot.meta().ok().filter(|meta| meta.has_finalizer(self.kind.finalizer())) {

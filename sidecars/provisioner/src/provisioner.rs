@@ -1,48 +1,38 @@
 //! Starts the provisioner's parts, and tells each of the changes that concern it.
 
-use std::{
-    future::pending,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{future::pending, sync::Arc};
 
 use outrigger_common::{
     cluster::{
-        Key, Object,
-        api::Access,
+        Key,
         queue::Queue,
         store::{Change, Store},
     },
     controller::{Driver, Term},
     driver::{Capabilities, PluginService},
-    storage::{PersistentVolume, StorageClass},
+    storage::StorageClass,
 };
 use parking_lot::Mutex;
 
 use crate::{
     audit,
     capacity::Publisher,
-    context::Context,
+    context::{Context, patch_volumes},
     create::Creator,
     delete::Deleter,
     intent::{ProvisionerIdentity, source::SourceKind, work_key},
     journal::{Journal, Shard},
     nodes::{LocalNode, Nodes},
-    options::{Environment, Options, TOPOLOGY},
+    options::{Options, TOPOLOGY, Variables},
     protection::Releasers,
     records::{ClaimName, ClaimRecord, VolumeRecord, index},
     scope::Scope,
 };
 
-const PERMISSION_RECHECK: Duration = Duration::from_secs(10);
-
 /// What stays the same for as long as the process runs.
 pub struct Config {
     pub options: Options,
-    pub environment: Environment,
+    pub variables: Variables,
     /// The start of `csiProvisionerIdentity`.
     pub instance: String,
     /// A term holds this until its refused entries have left the journal, so that the next does not count them as open.
@@ -90,9 +80,9 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
     }
     tokio::join!(claims.ready(), volumes.ready(), classes.ready());
     journal.load().await;
-    if !this.learn_permission().await {
-        term.spawn(this.clone().await_permission());
-    }
+    // If the question itself fails, the role is taken to be the stock one.
+    let _ = term.api.may(&patch_volumes()).await;
+    term.spawn(this.clone().add_finalizers_when_permitted());
 
     term.spawn(journal.clone().run());
     term.spawn(flush_when_closing(this.context.clone()));
@@ -104,7 +94,7 @@ pub async fn start(term: &Term, driver: &Driver, config: &Config, profile: &Prof
         term.spawn(audit::run(this.context.clone(), options.audit_interval));
     }
     match publisher {
-        Some(publisher) => publisher.start(config.environment.pod.as_deref()).await,
+        Some(publisher) => publisher.start(config.variables.pod.as_deref()).await,
         None => Ok(()),
     }
 }
@@ -123,8 +113,8 @@ impl Provisioner {
         profile: &Profile,
         has_topology: bool,
     ) -> anyhow::Result<Self> {
-        let Config { options, environment, instance, .. } = config;
-        let (name, plugin, node) = (&driver.name, driver.replaces, environment.node.as_deref());
+        let Config { options, variables, instance, .. } = config;
+        let (name, plugin, node) = (&driver.name, driver.replaces, variables.node.as_deref());
         let competes = options.node_election.is_some();
         let scope = Scope { driver: name.clone(), plugin, local: profile.local.clone(), competes };
         let (for_claims, for_volumes) = (scope.clone(), scope.clone());
@@ -133,7 +123,7 @@ impl Provisioner {
         let classes = Arc::new(Store::new(|class| Some(Arc::new(class))));
         let nodes = Arc::new(Nodes::new(name.clone(), profile.local.clone()));
         let publisher = options.capacity.as_ref().map(|capacity| {
-            Publisher::new(term, driver, capacity, options.common.backoff, environment, &classes, &nodes)
+            Publisher::new(term, driver, capacity, options.common.backoff, variables, &classes, &nodes)
         });
         let journal = Journal::new(&term.api, &options.common.election.namespace(), name, node, options.journal);
         let context = Arc::new(Context {
@@ -146,7 +136,6 @@ impl Provisioner {
             claim_queue: Queue::new("claims", "provision", options.workers, options.common.backoff),
             held_volumes: Mutex::default(),
             publisher: publisher.transpose()?,
-            may_patch_volumes: AtomicBool::new(true),
             scope,
             classes,
             nodes,
@@ -167,25 +156,15 @@ impl Provisioner {
         })
     }
 
-    /// Asks whether the role may patch PVs. If the question itself fails, the role is taken to be the stock one.
-    async fn learn_permission(&self) -> bool {
-        let consequence = "PVs get no finalizer, so deleting a PV before its claim leaks the volume";
-        let api = self.context.term.api.optional(consequence);
-        let may_patch =
-            api.may(&Access::new("patch", PersistentVolume::KIND)).await.unwrap_or(self.context.may_patch_volumes());
-        self.context.may_patch_volumes.store(may_patch, Ordering::Relaxed);
-        may_patch
-    }
-
-    async fn await_permission(self: Arc<Self>) {
+    async fn add_finalizers_when_permitted(self: Arc<Self>) {
+        let Context { term, volumes, .. } = &*self.context;
+        let permission = patch_volumes().permission;
         loop {
-            tokio::time::sleep(PERMISSION_RECHECK).await;
-            if self.learn_permission().await {
-                break;
+            term.api.until_missing(&permission).await;
+            term.api.until_granted(&permission).await;
+            for name in volumes.collect(|name, volume| volume.action.is_some().then(|| name.clone())) {
+                self.deleter.queue.enqueue_now(&name);
             }
-        }
-        for name in self.context.volumes.collect(|name, volume| volume.action.is_some().then(|| name.clone())) {
-            self.deleter.queue.enqueue_now(&name);
         }
     }
 

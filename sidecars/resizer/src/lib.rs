@@ -9,6 +9,7 @@ mod profile;
 mod reconcile;
 mod records;
 mod resizer;
+mod rules;
 #[cfg(test)]
 mod simulation;
 mod status;
@@ -16,11 +17,11 @@ mod step;
 mod unsupported;
 
 use outrigger_common::{
-    cluster::{self, Object, api::Access},
-    controller::{self, Driver, Sidecar, Term},
+    cluster::{self, api::Rule},
+    controller::{self, Driver, Sidecar, Spec, Term},
     driver::{self, Connection},
+    environment::Environment,
     process::{Fatal, Program, Shutdown, flags::StrayWord},
-    storage::{PersistentVolume, PersistentVolumeClaim},
     text::sanitize,
 };
 
@@ -35,6 +36,22 @@ pub const PROGRAM: Program = Program {
     metrics: &[driver::METRICS, cluster::METRICS],
 };
 
+impl Spec for Options {
+    const PROGRAM: &str = PROGRAM.name;
+
+    fn common(&self) -> &controller::Options {
+        &self.common
+    }
+
+    fn lease_name(driver: &str) -> String {
+        format!("external-resizer-{}", sanitize(driver))
+    }
+
+    fn own_rules(&self) -> Vec<Rule> {
+        rules::rules(self)
+    }
+}
+
 struct ResizerSidecar {
     options: Options,
     /// `NODE_NAME`, with `--node-deployment`.
@@ -43,12 +60,12 @@ struct ResizerSidecar {
 
 impl Sidecar for ResizerSidecar {
     type Profile = Profile;
+    type Options = Options;
 
-    const PROGRAM: &str = PROGRAM.name;
     const NAMES_METRICS_LATE: bool = true;
 
-    fn options(&self) -> &controller::Options {
-        &self.options.common
+    fn options(&self) -> &Options {
+        &self.options
     }
 
     fn driver_options(&self) -> &driver::Options {
@@ -58,21 +75,13 @@ impl Sidecar for ResizerSidecar {
     /// Each node has a Lease of its own, because a shared one would leave all nodes but one unserved.
     fn lease_name(&self, driver: &str) -> String {
         match &self.node_name {
-            Some(node) => format!("external-resizer-{}-{node}", sanitize(driver)),
-            None => format!("external-resizer-{}", sanitize(driver)),
+            Some(node) => format!("{}-{node}", Options::lease_name(driver)),
+            None => Options::lease_name(driver),
         }
     }
 
     fn event_source(&self, driver: &str, _: &str) -> Option<String> {
         Some(format!("external-resizer {driver}"))
-    }
-
-    fn needs(&self, _: &Profile) -> Vec<Access> {
-        vec![
-            Access::new("list", PersistentVolumeClaim::KIND),
-            Access::new("list", PersistentVolume::KIND),
-            Access::new("patch", PersistentVolumeClaim::KIND).on_status(),
-        ]
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {
@@ -87,7 +96,7 @@ impl Sidecar for ResizerSidecar {
 
 /// Runs the sidecar until a shutdown.
 pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
-    options.check()?;
-    let node_name = options.node_deployment.then(controller::node_name).transpose()?;
+    options.check(Environment::PROCESS)?;
+    let node_name = Environment::PROCESS.node_name(options.node_deployment)?;
     controller::run_sidecar(ResizerSidecar { options, node_name }, shutdown).await
 }

@@ -6,7 +6,11 @@ use anyhow::ensure;
 use outrigger_common::{
     controller,
     driver::{self, Timeout},
-    process::flags::{Flags, Gate},
+    environment::Environment,
+    process::{
+        Fatal,
+        flags::{Flags, Gate},
+    },
 };
 
 pub const RECOVER_EXPANSION_FAILURE: Gate =
@@ -38,12 +42,16 @@ impl Options {
         let gates = [RECOVER_EXPANSION_FAILURE, VOLUME_ATTRIBUTES_CLASS, ANNOTATE_FS_RESIZE];
         let common = controller::Options::read(flags, &gates);
         flags.group("Resizing");
+        let workers = flags.get("workers", 10, "How many claims are expanded at once, and how many are modified.");
+        if workers == 0 {
+            flags.warn("--workers is 0, so no claim will be served".into());
+        }
         Self {
             common,
             driver,
             resize_timeout,
             modify_timeout,
-            workers: flags.get("workers", 10, "How many claims are expanded at once, and how many are modified."),
+            workers,
             resync_period: flags.get(
                 "resync-period",
                 Duration::from_mins(10),
@@ -63,15 +71,17 @@ impl Options {
         }
     }
 
-    pub fn check(&self) -> anyhow::Result<()> {
-        // A zero that comes from `--timeout` is reported under that name when the driver is dialled.
-        if !self.driver.timeout.is_zero() {
-            ensure!(!self.resize_timeout.duration.is_zero(), "--resize-timeout must be positive");
-            ensure!(!self.modify_timeout.duration.is_zero(), "--modify-timeout must be positive");
-        }
-        if self.workers == 0 {
-            tracing::warn!("--workers is 0, so no claim will be served");
-        }
+    /// Fails for a command line on which the program exits.
+    pub fn check(&self, environment: Environment) -> Result<(), Fatal> {
+        controller::check_driver(&self.driver, environment)?;
+        self.check_timeouts()?;
+        environment.node_name(self.node_deployment)?;
+        self.common.check(1)
+    }
+
+    fn check_timeouts(&self) -> anyhow::Result<()> {
+        ensure!(!self.resize_timeout.duration.is_zero(), "--resize-timeout must be positive");
+        ensure!(!self.modify_timeout.duration.is_zero(), "--modify-timeout must be positive");
         Ok(())
     }
 }
@@ -116,7 +126,7 @@ mod tests {
     #[test]
     fn a_zero_call_timeout_is_refused_by_name() {
         for flag in ["--resize-timeout", "--modify-timeout"] {
-            assert!(read(&format!("{flag}=0s")).0.check().unwrap_err().to_string().contains(flag));
+            assert!(read(&format!("{flag}=0s")).0.check(Environment::PROCESS).unwrap_err().to_string().contains(flag));
         }
     }
 

@@ -13,6 +13,7 @@ pub mod plan;
 mod program;
 pub mod records;
 pub mod resource;
+mod rules;
 mod stores;
 
 pub use self::{

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use outrigger_common::{
     controller,
-    process::flags::Flags,
+    environment::Environment,
+    process::{Fatal, flags::Flags},
     snapshot::{GROUPS, GroupSwitch},
 };
 
@@ -48,5 +50,13 @@ impl Options {
             groups: GroupSwitch::read(flags, &common.gates),
             common,
         }
+    }
+
+    /// Fails for a command line on which the program exits.
+    pub fn check(&self, _: Environment) -> Result<(), Fatal> {
+        if self.workers == 0 {
+            return Err(anyhow!("--worker-threads must be at least 1").into());
+        }
+        self.common.check(1)
     }
 }

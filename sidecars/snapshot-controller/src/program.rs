@@ -6,9 +6,10 @@ use anyhow::{Context, anyhow};
 use outrigger_common::{
     cluster::{
         self,
-        api::{Access, Api},
+        api::{Api, Rule},
     },
-    controller::{Identity, ReadinessGate, Runtime, Term},
+    controller::{self, Identity, ReadinessGate, Runtime, Spec, Term},
+    environment::Environment,
     process::{Fatal, Program, Shutdown, flags::StrayWord},
     retry::{Backoff, LastError},
     snapshot::kind,
@@ -16,7 +17,7 @@ use outrigger_common::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::{controller::Controller, operations, options::Options};
+use crate::{controller::Controller, operations, options::Options, rules::rules};
 
 pub const PROGRAM: Program = Program {
     name: "snapshot-controller",
@@ -29,19 +30,34 @@ pub const PROGRAM: Program = Program {
 const MIN_CRD_DEADLINE: Duration = Duration::from_secs(1);
 const CRD_BACKOFF: Backoff = Backoff { start: Duration::from_millis(100), max: Duration::from_secs(2) };
 
+impl Spec for Options {
+    const PROGRAM: &str = PROGRAM.name;
+
+    fn common(&self) -> &controller::Options {
+        &self.common
+    }
+
+    /// One controller serves every driver.
+    fn lease_name(_: &str) -> String {
+        "snapshot-controller-leader".into()
+    }
+
+    fn own_rules(&self) -> Vec<Rule> {
+        rules(self)
+    }
+}
+
 /// Runs the controller until a shutdown.
 pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
-    if options.workers == 0 {
-        return Err(anyhow!("--worker-threads must be at least 1").into());
-    }
-    let runtime = Runtime::start(&options.common, PROGRAM.name, 1, ReadinessGate::always_open()).await?;
+    options.check(Environment::PROCESS)?;
+    let runtime = Runtime::start(&options, ReadinessGate::always_open()).await?;
     operations::show_in_flight(0);
     let Some(crds) = shutdown.run_until_cancelled(wait_for_crds(runtime.api(), &options)).await else {
         return Ok(());
     };
     crds?;
     let identity = Identity {
-        lease: "snapshot-controller-leader".into(),
+        lease: Options::lease_name(""),
         event_source: Some(PROGRAM.name.into()),
         host: gethostname::gethostname().display().to_string(),
     };
@@ -49,12 +65,7 @@ pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
         Controller::start(term, &options).await;
         Ok(())
     };
-    let needs = vec![
-        Access::new("list", kind::SNAPSHOT),
-        Access::new("list", kind::CONTENT),
-        Access::new("create", kind::CONTENT),
-    ];
-    runtime.run(identity, needs, shutdown, start).await
+    runtime.run(identity, options.rules(), shutdown, start).await
 }
 
 /// The stock Deployment has no probe. It takes a pod that outlives this wait for one that can work.

@@ -51,12 +51,7 @@ impl Stores {
             Resource::Volume => store::<PersistentVolume>,
             Resource::Node => store::<Node>,
         };
-        let store = new(self.keeps_labels).served_as(settings.kind(resource)).indexed(index::keys_of);
-        Arc::new(if resource.is_for_groups() {
-            store.optional("group snapshots are not served")
-        } else {
-            store.if_forbidden("no snapshot is taken or deleted")
-        })
+        Arc::new(new(self.keeps_labels).served_as(settings.kind(resource)).indexed(index::keys_of))
     }
 
     /// None if the kind is not watched.

@@ -10,6 +10,7 @@ mod groups;
 pub mod objects;
 mod options;
 pub mod plan;
+mod rules;
 mod sidecar;
 pub mod status;
 mod stores;

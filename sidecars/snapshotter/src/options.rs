@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use outrigger_common::{
     controller, driver,
-    process::flags::Flags,
+    environment::Environment,
+    process::{Fatal, flags::Flags},
     snapshot::{GROUPS, GroupSwitch},
 };
 
@@ -28,9 +29,13 @@ impl Options {
         let driver = driver::Options::read(flags, "timeout", Duration::from_mins(1));
         let common = controller::Options::read(flags, &[GROUPS]);
         flags.group("Snapshots");
+        let workers = flags.get("worker-threads", 10, "How many contents of each kind are reconciled at once.");
+        if workers == 0 {
+            flags.warn("--worker-threads is 0, so no content will be served".into());
+        }
         Self {
             driver,
-            workers: flags.get("worker-threads", 10, "How many contents of each kind are reconciled at once."),
+            workers,
             resync_period: flags.get(
                 "resync-period",
                 Duration::from_mins(15),
@@ -58,16 +63,21 @@ impl Options {
         }
     }
 
-    pub fn check(&self) -> anyhow::Result<()> {
+    /// Fails for a command line on which the program exits.
+    pub fn check(&self, environment: Environment) -> Result<(), Fatal> {
+        self.check_own_flags()?;
+        environment.node_name(self.node_deployment).map_err(|error| Fatal::with_code(255, error))?;
+        controller::check_driver(&self.driver, environment)?;
+        self.common.check(1)
+    }
+
+    fn check_own_flags(&self) -> anyhow::Result<()> {
         check_naming(&self.snapshot_naming, "snapshot")?;
         if self.groups.is_on() {
             check_naming(&self.group_naming, "groupsnapshot")?;
         }
         let is_elected_on_node = self.node_deployment && self.common.election.enabled;
         ensure!(!is_elected_on_node, "give only one of --node-deployment and --leader-election");
-        if self.workers == 0 {
-            tracing::warn!("--worker-threads is 0, so no content will be served");
-        }
         Ok(())
     }
 }
@@ -102,7 +112,12 @@ mod tests {
             ("--feature-gates=AllBeta=false --groupsnapshot-name-prefix=", "--groupsnapshot-name-prefix"),
             ("--enable-volume-group-snapshots --groupsnapshot-name-uuid-length=40", "--groupsnapshot-name-uuid-length"),
         ] {
-            let error = parse_line(line, Options::read).unwrap().0.check().err().map(|error| error.to_string());
+            let error = parse_line(line, Options::read)
+                .unwrap()
+                .0
+                .check(Environment::PROCESS)
+                .err()
+                .map(|error| error.to_string());
             assert_eq!(error.unwrap_or_default().split(' ').next(), Some(cause), "{line}");
         }
     }

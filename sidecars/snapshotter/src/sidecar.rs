@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use outrigger_common::{
-    cluster::{self, api::Access},
-    controller::{self, Driver, Sidecar, Term},
+    cluster::{self, api::Rule},
+    controller::{self, Driver, Sidecar, Spec, Term},
     driver::{self, Capabilities, Connection, ControllerRpc},
+    environment::Environment,
     process::{Fatal, Program, Shutdown, flags::StrayWord},
-    snapshot::{GroupSwitch, kind},
+    snapshot::GroupSwitch,
 };
 use outrigger_proto::csi::{
     self,
@@ -23,6 +24,7 @@ use crate::{
     objects::Scope,
     options::Options,
     plan::{Naming, Settings},
+    rules::rules,
 };
 
 pub const PROGRAM: Program = Program {
@@ -32,6 +34,22 @@ pub const PROGRAM: Program = Program {
     log_target: env!("CARGO_CRATE_NAME"),
     metrics: &[driver::METRICS, cluster::METRICS],
 };
+
+impl Spec for Options {
+    const PROGRAM: &str = PROGRAM.name;
+
+    fn common(&self) -> &controller::Options {
+        &self.common
+    }
+
+    fn lease_name(driver: &str) -> String {
+        format!("external-snapshotter-leader-{driver}")
+    }
+
+    fn own_rules(&self) -> Vec<Rule> {
+        rules(self)
+    }
+}
 
 struct Snapshotter {
     options: Options,
@@ -46,37 +64,27 @@ struct Profile {
 
 /// Runs the sidecar until a shutdown.
 pub async fn run(options: Options, shutdown: Shutdown) -> Result<(), Fatal> {
-    options.check()?;
-    let node = options.node_deployment.then(controller::node_name).transpose();
-    let node = node.map_err(|error| Fatal::with_code(255, error))?;
+    options.check(Environment::PROCESS)?;
+    let node = Environment::PROCESS.node_name(options.node_deployment)?;
     controller::run_sidecar(Snapshotter { options, node }, shutdown).await
 }
 
 impl Sidecar for Snapshotter {
     type Profile = Profile;
+    type Options = Options;
 
-    const PROGRAM: &str = PROGRAM.name;
     const ASKS_NAME_FIRST: bool = true;
 
-    fn options(&self) -> &controller::Options {
-        &self.options.common
+    fn options(&self) -> &Options {
+        &self.options
     }
 
     fn driver_options(&self) -> &driver::Options {
         &self.options.driver
     }
 
-    fn lease_name(&self, driver: &str) -> String {
-        format!("external-snapshotter-leader-{driver}")
-    }
-
     fn event_source(&self, driver: &str, _: &str) -> Option<String> {
         Some(format!("csi-snapshotter {driver}"))
-    }
-
-    /// A `SelfSubjectAccessReview` needs no CRD, so absent CRDs do not hold the sidecar here.
-    fn needs(&self, _: &Profile) -> Vec<Access> {
-        vec![Access::new("list", kind::CONTENT), Access::new("patch", kind::CONTENT)]
     }
 
     async fn inspect(&self, driver: &Connection) -> Result<Profile, Fatal> {

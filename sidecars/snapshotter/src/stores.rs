@@ -13,8 +13,6 @@ use outrigger_common::{
 
 use crate::{content::Content, family::Family, objects::Scope, plan::Class};
 
-const IF_FORBIDDEN: &str = "no snapshot of this kind is taken or deleted";
-
 pub struct Stores {
     /// The contents' kind, at the version in use.
     pub kind: Kind,
@@ -63,9 +61,8 @@ impl Stores {
                 .served_as(kind)
                 .selecting(Selector { labels, ..Selector::default() })
                 .indexed(|content| index_keys(content))
-                .starting_from_cache()
-                .if_forbidden(IF_FORBIDDEN),
-            classes: classes.served_as(Kind { api_version, ..class_kind }).if_forbidden(IF_FORBIDDEN),
+                .starting_from_cache(),
+            classes: classes.served_as(Kind { api_version, ..class_kind }),
             family,
             scope: scope.clone(),
         }

@@ -9,10 +9,11 @@ use metrics::{counter, histogram};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
+    access::Permission,
     connect::{Channel, Credentials, Transport},
     error::ApiError,
     meter::Meter,
-    permissions::{Access, Consequence, PermissionState, Permissions, Rule},
+    permissions::Permissions,
     rate_limiter::{Permit, Priority, Rate, RateLimiter},
     request::Request,
     share::{Open, Share},
@@ -30,9 +31,6 @@ const MAX_ATTEMPTS: u32 = 10;
 const LASTING_ATTEMPTS: u32 = 5;
 const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 const READINESS_TIMEOUT: Duration = Duration::from_secs(5);
-const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
-/// An API server whose `/readyz` never passes must not hold a refusal back for ever.
-const STARTUP_LIMIT: Duration = Duration::from_secs(30);
 
 /// The API client. Clones share their connections and their rate limit.
 #[derive(Clone)]
@@ -44,18 +42,10 @@ pub struct Api {
     watch_channel: Channel,
     limiter: Arc<RateLimiter>,
     priority: Priority,
-    pub(super) permissions: Arc<Permissions>,
+    /// None in a tool, which takes each refusal as it comes.
+    pub(super) permissions: Option<Arc<Permissions>>,
     warnings: Arc<Warnings>,
-    consequence: Consequence,
     accept: Accept,
-}
-
-/// How often RBAC has refused one request so far.
-#[derive(Default)]
-pub(super) struct Refusals {
-    since: Option<Instant>,
-    /// How many times in a row the request has been sent again to an API server that was ready.
-    while_ready: u32,
 }
 
 /// A successful reply whose body is still to be read.
@@ -94,9 +84,8 @@ impl Api {
             watch_channel: Channel::Watches,
             limiter: Arc::new(RateLimiter::new(rate)),
             priority: Priority::Normal,
-            permissions: Arc::default(),
+            permissions: None,
             warnings: Warnings::new().into(),
-            consequence: Consequence::stops_work("the operations that need it fail and are tried again"),
             accept: Accept::Json,
         }
     }
@@ -130,20 +119,8 @@ impl Api {
         Self { priority: Priority::Background, ..self.clone() }
     }
 
-    /// A client that, when the role lacks a rule, logs `consequence` with that rule.
-    #[must_use]
-    pub fn if_forbidden(&self, consequence: &'static str) -> Self {
-        self.with_consequence(Consequence::stops_work(consequence))
-    }
-
-    /// Like [`Self::if_forbidden`], for requests without which the work goes on. Their rules raise no alert.
-    #[must_use]
-    pub fn optional(&self, consequence: &'static str) -> Self {
-        self.with_consequence(Consequence::optional(consequence))
-    }
-
-    pub(crate) fn with_consequence(&self, consequence: Consequence) -> Self {
-        Self { consequence, ..self.clone() }
+    pub(super) fn with_permissions(&self, permissions: Arc<Permissions>) -> Self {
+        Self { permissions: Some(permissions), ..self.clone() }
     }
 
     /// A client that asks for objects in another form than JSON. Read them with [`Encoded::object`] or [`Encoded::meta`].
@@ -154,12 +131,12 @@ impl Api {
 
     /// The share of the resource that `request` is for.
     pub(super) fn share(&self, request: &Request) -> Arc<Share> {
-        self.limiter.share(&request.rule, self.priority)
+        self.limiter.share(&request.permission, self.priority)
     }
 
     /// The share that the lists of `kind` have.
     pub(crate) fn share_of_lists(&self, kind: Kind) -> Arc<Share> {
-        self.limiter.share(&Rule::new("list", kind), self.priority)
+        self.limiter.share(&Permission::new("list", kind), self.priority)
     }
 
     /// Sends `request`, and reads its whole reply.
@@ -183,10 +160,10 @@ impl Api {
     /// Sends `request` until it succeeds, or fails in a way that another attempt would not mend.
     pub(super) async fn open<'a>(&'a self, request: &Request, share: &'a Share) -> Result<Reply<'a>, ApiError> {
         // As in client-go, a watch is outside the rate limit.
-        let is_watch = request.rule.verb == "watch";
+        let is_watch = request.permission.verb == "watch";
         let channel = if is_watch { self.watch_channel } else { self.channel };
         let mut attempts = 0;
-        let mut refusals = Refusals::default();
+        let mut first_refused = None;
         let mut open = None;
         let mut meter = Meter::start(&self.host, request);
         loop {
@@ -211,7 +188,7 @@ impl Api {
             match pause {
                 Some(pause) if is_watch && attempts < MAX_ATTEMPTS => sleep(pause).await,
                 Some(_) if attempts < MAX_ATTEMPTS => {}
-                None if error.lacks_permission() && !self.confirm_refusal(&request.access(), &mut refusals).await => {}
+                None if error.lacks_permission() && self.doubts(request, *first_refused.get_or_insert(sent)).await => {}
                 _ => return Err(error),
             }
         }
@@ -235,9 +212,9 @@ impl Api {
         .await;
         meter.record_attempt(response.as_ref().ok().map(Response::status));
         if let Ok(response) = &response {
-            self.warnings.report(&request.rule, response.headers());
+            self.warnings.report(&request.permission, response.headers());
         }
-        let Rule { verb, resource, .. } = &request.rule;
+        let Permission { verb, resource, .. } = &request.permission;
         let code = response.as_ref().map_or_else(|_| "none".to_owned(), |response| response.status().as_str().into());
         tracing::trace!(verb, path = %request.http.uri(), code, "API request");
         counter!("csi_sidecar_api_requests_total", "code" => code, "resource" => resource.clone(), "verb" => *verb)
@@ -250,37 +227,29 @@ impl Api {
         let (code, format) = (response.status(), Format::of(response.headers()));
         let mut body = response.into_body();
         if code.is_success() {
-            self.permissions.allowed(&request.rule);
+            self.note_granted(request);
             return Ok(body);
         }
         let text = with_deadline(read_all(&mut body)).await?;
         meter.record_response(text.len());
         let status = Encoded::from_body(format, &text).and_then(|body| body.status());
-        let error = ApiError::from_reply(code, status.ok(), &text, &request.rule, &request.name);
+        let error = ApiError::from_reply(code, status.ok(), &text, &request.permission, &request.name);
         if error.is_not_found() || error.is_conflict() {
-            self.permissions.allowed(&request.rule);
+            self.note_granted(request);
         }
         Err(error)
     }
 
-    /// Reports the rule as missing, or else returns false when it is time to ask again. An API server that is starting
-    /// refuses everything until it has loaded the roles, and that must not turn a feature off.
-    pub(super) async fn confirm_refusal(&self, access: &Access, refusals: &mut Refusals) -> bool {
-        let needed = match self.permissions.state(&access.rule) {
-            PermissionState::Refused => 0,
-            PermissionState::Untried => 1,
-            // Behind a load balancer, the API server that is ready may not be the one that refused.
-            PermissionState::Allowed => MAX_ATTEMPTS - 1,
-        };
-        if refusals.while_ready >= needed || refusals.since.get_or_insert_with(Instant::now).elapsed() > STARTUP_LIMIT {
-            self.permissions.refused(access, self.consequence);
-            return true;
+    fn note_granted(&self, request: &Request) {
+        if let Some(permissions) = &self.permissions {
+            permissions.note_granted(&request.permission);
         }
-        refusals.while_ready = if self.is_ready().await { refusals.while_ready + 1 } else { 0 };
-        if refusals.while_ready != 1 {
-            sleep(REFUSAL_PAUSE).await;
-        }
-        false
+    }
+
+    /// Whether the owner of the permissions does not believe that the role forbids `request`.
+    async fn doubts(&self, request: &Request, since: Instant) -> bool {
+        let Some(permissions) = &self.permissions else { return false };
+        !permissions.confirm(request.access(), since).await
     }
 
     /// Whether `/readyz` passes.

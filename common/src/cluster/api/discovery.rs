@@ -8,9 +8,9 @@ use kube::{
 };
 
 use super::{
+    access::Permission,
     client::Api,
     error::ApiError,
-    permissions::Rule,
     request::{Request, collection_at},
     verbs::unless_not_found,
     wire::Encoded,
@@ -42,7 +42,7 @@ impl Api {
     ) -> Result<Option<Encoded<'static>>, ApiError> {
         let Some(ApiResource { group, plural, .. }) = self.discover(api_version, kind).await? else { return Ok(None) };
         let request = collection_at(api_version, &plural, key.namespace())?.get(key.name(), &GetParams::default())?;
-        let request = Request::new(Rule { verb: "get", group, resource: plural }, key.name(), request);
+        let request = Request::new(Permission { verb: "get", group, resource: plural }, key.name(), request);
         unless_not_found(self.fetch_object(&request).await)
     }
 

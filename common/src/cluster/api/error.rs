@@ -3,7 +3,7 @@
 use http::StatusCode;
 use kube::core::{Status, response::reason};
 
-use super::permissions::Rule;
+use super::access::Permission;
 use crate::{cluster::protobuf, text};
 
 /// Why an API request gave no usable answer.
@@ -64,7 +64,13 @@ impl From<kube::Error> for ApiError {
 impl ApiError {
     /// Reads a failed reply to a request that needed `rule`, and that named the object `name`, if any. `status` is
     /// what its `body` decodes to.
-    pub(super) fn from_reply(code: StatusCode, status: Option<Status>, body: &[u8], rule: &Rule, name: &str) -> Self {
+    pub(super) fn from_reply(
+        code: StatusCode,
+        status: Option<Status>,
+        body: &[u8],
+        permission: &Permission,
+        name: &str,
+    ) -> Self {
         let mut status = Box::new(status.unwrap_or_default());
         status.code = code.as_u16();
         if status.message.is_empty() {
@@ -72,8 +78,8 @@ impl ApiError {
             status.message = format!("the API server answered {code}: {}", text::prefix(body.trim(), 200));
         }
         match code {
-            StatusCode::NOT_FOUND if names_missing_object(&status, rule, name) => Self::NotFound(status),
-            StatusCode::FORBIDDEN if is_from_authorizer(&status.message, rule) => Self::MissingPermission(status),
+            StatusCode::NOT_FOUND if names_missing_object(&status, permission, name) => Self::NotFound(status),
+            StatusCode::FORBIDDEN if is_from_authorizer(&status.message, permission) => Self::MissingPermission(status),
             _ => Self::Status(status),
         }
     }
@@ -102,7 +108,7 @@ impl ApiError {
         self.code() == Some(StatusCode::FORBIDDEN)
     }
 
-    /// Whether the role lacks a rule for the request.
+    /// Whether the role lacks a permission for the request.
     pub fn lacks_permission(&self) -> bool {
         matches!(self, Self::MissingPermission(_))
     }
@@ -119,18 +125,19 @@ impl ApiError {
 }
 
 /// An admission policy whose parameter object is missing also answers `NotFound`, but with that object's name.
-fn names_missing_object(status: &Status, rule: &Rule, name: &str) -> bool {
+fn names_missing_object(status: &Status, permission: &Permission, name: &str) -> bool {
     let Some(details) = &status.details else { return false };
     status.reason == reason::NOT_FOUND
         && !name.is_empty()
-        && (details.name.as_str(), details.group.as_str(), details.kind.as_str()) == (name, &rule.group, rule.plural())
+        && (details.name.as_str(), details.group.as_str(), details.kind.as_str())
+            == (name, &permission.group, permission.plural())
 }
 
 /// Authorization and admission both answer `Forbidden`, and only the fixed start of the message tells them apart:
 /// `leases.coordination.k8s.io "a" is forbidden: User "b" cannot get resource "leases" in API group ...`.
-fn is_from_authorizer(message: &str, rule: &Rule) -> bool {
+fn is_from_authorizer(message: &str, permission: &Permission) -> bool {
     let Some((subject, reason)) = message.split_once(" is forbidden: ") else { return false };
-    subject.starts_with(rule.plural())
+    subject.starts_with(permission.plural())
         && reason.starts_with("User \"")
-        && reason.contains(&format!("\" cannot {} resource \"{}\"", rule.verb, rule.resource))
+        && reason.contains(&format!("\" cannot {} resource \"{}\"", permission.verb, permission.resource))
 }

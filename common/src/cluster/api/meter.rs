@@ -24,7 +24,7 @@ impl Meter {
         Self {
             host: host.clone(),
             method: request.http.method().as_str().into(),
-            is_watch: request.rule.verb == "watch",
+            is_watch: request.permission.verb == "watch",
             request_bytes: request.http.body().len(),
             has_been_sent: false,
             started: Instant::now(),

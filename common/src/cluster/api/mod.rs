@@ -1,5 +1,6 @@
 //! The API client: kube's requests on our connections, with a rate limit, retries and bounded replies.
 
+mod access;
 mod client;
 mod connect;
 mod discovery;
@@ -12,6 +13,7 @@ mod permissions;
 mod rate_limiter;
 mod request;
 mod reviews;
+mod rule;
 mod share;
 mod streaming;
 #[cfg(test)]
@@ -23,17 +25,18 @@ mod wire;
 #[cfg(feature = "testing")]
 pub use self::wire::{Format, ListDecoder, WatchDecoder};
 pub use self::{
+    access::{Access, Permission},
     client::Api,
     connect::Credentials,
     error::ApiError,
-    permissions::Access,
     rate_limiter::Rate,
     request::{Patch, Selector, Subresource},
+    rule::{Need, Rule, Scope, When},
     verbs::retry_on_conflict,
     wire::{Encoded, MAX_OBJECT_BYTES},
 };
 pub(crate) use self::{
-    permissions::Consequence,
+    reviews::PermissionOwner,
     share::Share,
     streaming::{Consistency, Page, Watch},
     wire::{Event, EventType},

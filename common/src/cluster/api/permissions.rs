@@ -1,191 +1,187 @@
-//! Reports a missing RBAC rule once, and notices when it is granted.
+//! What is known of a controller's role. A missing permission is logged once, and shown in a gauge until it is granted.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use metrics::gauge;
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, sleep},
+};
 
-use crate::cluster::{Key, Kind};
+use super::{
+    access::{Access, Permission},
+    rule::{Need, Rule, Scope},
+};
 
-/// A role may allow a rule in some namespaces only, so one success does not wipe out a refusal.
-const REFUSAL_MEMORY: Duration = Duration::from_mins(1);
-/// A rule that is refused again within this time has been missing all along, and is not logged again.
+/// How long a request waits before it is sent again, after a refusal that was not confirmed.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
+/// A permission that is refused again within this time has been missing all along, and is not logged again.
 const WARNING_MEMORY: Duration = Duration::from_mins(10);
 
-/// What a role must allow for one request.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rule {
-    pub verb: &'static str,
-    pub group: String,
-    /// With its subresource, as in `persistentvolumeclaims/status`.
-    pub resource: String,
+/// A refusal that waits to be confirmed.
+pub struct Refusal {
+    pub access: Access,
+    /// When its request was first refused.
+    pub since: Instant,
+    pub is_confirmed: oneshot::Sender<bool>,
 }
 
-impl Rule {
-    pub fn new(verb: &'static str, kind: Kind) -> Self {
-        Self { verb, group: kind.group().into(), resource: kind.plural.into() }
-    }
-
-    /// The resource without its subresource.
-    pub fn plural(&self) -> &str {
-        self.resource.split_once('/').map_or(&self.resource, |(plural, _)| plural)
-    }
-}
-
-/// A rule, with where it is needed. A role may allow a rule in one namespace, or for one name.
-#[derive(Clone)]
-pub struct Access {
-    pub(super) rule: Rule,
-    /// Empty for all namespaces.
-    pub(super) namespace: String,
-    /// Empty for all objects.
-    pub(super) name: String,
-}
-
-impl Access {
-    /// `verb` on all objects of `kind`.
-    pub fn new(verb: &'static str, kind: Kind) -> Self {
-        Self { rule: Rule::new(verb, kind), namespace: String::new(), name: String::new() }
-    }
-
-    /// The same on their `/status`.
-    #[must_use]
-    pub fn on_status(mut self) -> Self {
-        self.rule.resource.push_str("/status");
-        self
-    }
-
-    /// The same in one namespace.
-    #[must_use]
-    pub fn within(self, namespace: &str) -> Self {
-        Self { namespace: namespace.into(), ..self }
-    }
-
-    /// The same on one object.
-    #[must_use]
-    pub fn on_object(self, key: &Key) -> Self {
-        Self { name: key.name().into(), ..self.within(key.namespace()) }
-    }
-}
-
-/// What follows when the role lacks a rule.
-#[derive(Clone, Copy)]
-pub(crate) struct Consequence {
-    pub text: &'static str,
-    /// The work goes on without the rule.
-    pub is_optional: bool,
-}
-
-impl Consequence {
-    pub fn stops_work(text: &'static str) -> Self {
-        Self { text, is_optional: false }
-    }
-
-    pub fn optional(text: &'static str) -> Self {
-        Self { text, is_optional: true }
-    }
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum PermissionState {
-    Untried,
-    Allowed,
-    Refused,
-}
-
-struct Refusal {
+struct Lack {
+    /// The latest request that was refused.
     access: Access,
-    is_optional: bool,
+    need: Need,
 }
 
 #[derive(Default)]
 struct History {
-    /// None once the rule has been allowed again.
-    standing: Option<Refusal>,
+    /// None while the permission is granted.
+    lack: Option<Lack>,
+    /// Where it is missing. A role may grant it in some namespaces only, so a refusal in one says nothing of another.
+    namespaces: BTreeSet<String>,
+    was_granted: bool,
     last_refused: Option<Instant>,
     /// The consequence that the latest warning gave.
     warned_of: &'static str,
 }
 
-#[derive(Default)]
-pub struct Permissions(Mutex<BTreeMap<Rule, History>>);
+pub struct Permissions {
+    /// The most needed comes first.
+    rules: Vec<Rule>,
+    /// The name of the election's Lease.
+    lease: String,
+    known: watch::Sender<BTreeMap<Permission, History>>,
+    refusals: mpsc::UnboundedSender<Refusal>,
+}
 
 impl Permissions {
-    pub(crate) fn refused(&self, access: &Access, consequence: Consequence) {
-        let (rule, mut known) = (&access.rule, self.0.lock());
-        let history = known.entry(rule.clone()).or_default();
-        if history.last_refused.replace(Instant::now()).is_some_and(|last| last.elapsed() > WARNING_MEMORY) {
-            history.warned_of = "";
+    pub fn new(rules: Vec<Rule>, lease: &str, refusals: mpsc::UnboundedSender<Refusal>) -> Self {
+        Self { rules, lease: lease.into(), known: watch::Sender::default(), refusals }
+    }
+
+    /// Whether the role really lacks `access`, which has been refused `since` then. If not, it is time to ask again.
+    pub async fn confirm(&self, access: Access, since: Instant) -> bool {
+        if self.is_known_to_lack(&access) {
+            self.note_missing(&access);
+            return true;
         }
-        let was_optional = history.standing.as_ref().map(|refusal| refusal.is_optional);
-        // A rule that one request can do without and another cannot is required.
-        if was_optional == Some(false) && consequence.is_optional {
-            return;
+        let (is_confirmed, answer) = oneshot::channel();
+        let _ = self.refusals.send(Refusal { access, since, is_confirmed });
+        // The owner ends only with the controller, and then no request is worth repeating.
+        let is_confirmed = answer.await.unwrap_or(true);
+        if !is_confirmed {
+            sleep(REFUSAL_PAUSE).await;
         }
-        history.standing = Some(Refusal { access: access.clone(), is_optional: consequence.is_optional });
-        if was_optional != Some(consequence.is_optional) {
-            was_optional.into_iter().for_each(|was_optional| show(rule, was_optional, 0));
-            show(rule, consequence.is_optional, 1);
-            let (Rule { verb, group, resource }, consequence) = (rule, consequence.text);
+        is_confirmed
+    }
+
+    pub fn note_missing(&self, access: &Access) {
+        let permission = &access.permission;
+        let (mut need, consequence) = self.cost_of(access);
+        self.known.send_modify(|known| {
+            let history = known.entry(permission.clone()).or_default();
+            history.namespaces.insert(access.namespace.clone());
+            if need == Need::Extra && history.was_granted {
+                need = Need::Optional;
+            }
+            if history.last_refused.replace(Instant::now()).is_some_and(|last| last.elapsed() > WARNING_MEMORY) {
+                history.warned_of = "";
+            }
+            let before = history.lack.as_ref().map(|lack| lack.need);
+            // The election and the journal share their verbs, and the greater need is the one to show.
+            if before.is_some_and(|before| before < need) {
+                return;
+            }
+            history.lack = Some(Lack { access: access.clone(), need });
+            if before == Some(need) || need == Need::Extra {
+                return;
+            }
+            if let Some(before) = before {
+                show(permission, before, 0);
+            }
+            show(permission, need, 1);
             if std::mem::replace(&mut history.warned_of, consequence) != consequence {
+                let Permission { verb, group, resource } = permission;
                 tracing::warn!(verb, resource, apiGroup = group, consequence, "The role lacks a permission");
             }
-        }
+        });
     }
 
-    pub fn allowed(&self, rule: &Rule) {
-        let mut known = self.0.lock();
-        let Some(history) = known.get_mut(rule) else {
-            known.insert(rule.clone(), History::default());
-            return show(rule, false, 0);
-        };
-        if let Some(refusal) = history.standing.take() {
-            show(rule, refusal.is_optional, 0);
-            tracing::info!(verb = rule.verb, resource = rule.resource, "The permission has been granted");
+    pub fn note_granted(&self, permission: &Permission) {
+        if self.is_granted(permission) == Some(true) {
+            return;
         }
+        self.known.send_modify(|known| {
+            let history = known.entry(permission.clone()).or_default();
+            history.was_granted = true;
+            history.namespaces.clear();
+            let Some(lack) = history.lack.take() else { return show(permission, Need::ToWork, 0) };
+            show(permission, lack.need, 0);
+            tracing::info!(verb = permission.verb, resource = permission.resource, "The permission has been granted");
+        });
     }
 
-    pub fn state(&self, rule: &Rule) -> PermissionState {
-        match self.0.lock().get(rule) {
-            None => PermissionState::Untried,
-            Some(History { standing: Some(_), .. }) => PermissionState::Refused,
-            Some(History { last_refused: Some(time), .. }) if time.elapsed() < REFUSAL_MEMORY => {
-                PermissionState::Refused
-            }
-            Some(_) => PermissionState::Allowed,
-        }
+    /// None if no request and no review has shown that yet.
+    pub fn is_granted(&self, permission: &Permission) -> Option<bool> {
+        Some(self.known.borrow().get(permission)?.lack.is_none())
     }
 
-    /// The latest refusal of each rule that is missing.
+    /// The latest refusal of each permission that is missing.
     pub fn missing(&self) -> Vec<Access> {
-        self.0.lock().values().filter_map(|history| Some(history.standing.as_ref()?.access.clone())).collect()
+        self.known.borrow().values().filter_map(|history| Some(history.lack.as_ref()?.access.clone())).collect()
+    }
+
+    /// Waits until `holds` does. It is asked again after each change.
+    pub async fn until(&self, holds: impl Fn(&Self) -> bool) {
+        let mut changes = self.known.subscribe();
+        while !holds(self) {
+            let _ = changes.changed().await;
+        }
+    }
+
+    fn is_known_to_lack(&self, access: &Access) -> bool {
+        let known = self.known.borrow();
+        known.get(&access.permission).is_some_and(|history| history.namespaces.contains(&access.namespace))
+    }
+
+    fn cost_of(&self, access: &Access) -> (Need, &'static str) {
+        let is_on_other_object = !access.name.is_empty() && access.name != self.lease;
+        let covers = |rule: &&Rule| {
+            rule.permissions.contains(&access.permission) && !(rule.scope == Scope::Election && is_on_other_object)
+        };
+        match self.rules.iter().find(covers) {
+            Some(rule) if rule.accepts_update => (Need::Optional, "each status is read and then updated instead"),
+            Some(rule) => (rule.need, rule.consequence),
+            None => (Need::ToWork, "the operations that need it fail and are tried again"),
+        }
     }
 }
 
-fn show(rule: &Rule, is_optional: bool, value: u8) {
-    let mut labels = vec![("resource", rule.resource.clone()), ("verb", rule.verb.into())];
-    labels.extend(is_optional.then(|| ("optional", "true".into())));
+fn show(permission: &Permission, need: Need, value: u8) {
+    let mut labels = vec![("resource", permission.resource.clone()), ("verb", permission.verb.into())];
+    labels.extend((need >= Need::Optional).then(|| ("optional", "true".into())));
     gauge!("csi_sidecar_permission_missing", &labels).set(value);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::{Lease, Object};
 
-    #[tokio::test(start_paused = true)]
-    async fn a_refusal_outlasts_a_success_for_a_while() {
-        let permissions = Permissions::default();
-        let rule = Rule { verb: "get", group: String::new(), resource: "secrets".into() };
-        let access = Access { rule: rule.clone(), namespace: "ns".into(), name: "login".into() };
-        assert_eq!(permissions.state(&rule), PermissionState::Untried);
-        permissions.refused(&access, Consequence::stops_work(""));
-        tokio::time::advance(REFUSAL_MEMORY).await;
-        assert_eq!(permissions.state(&rule), PermissionState::Refused);
-        permissions.refused(&access, Consequence::stops_work(""));
-        permissions.allowed(&rule);
-        assert_eq!(permissions.state(&rule), PermissionState::Refused);
-        tokio::time::advance(REFUSAL_MEMORY).await;
-        assert_eq!(permissions.state(&rule), PermissionState::Allowed);
+    #[test]
+    fn a_refusal_has_the_cost_of_the_rule_that_covers_its_object() {
+        let election = Rule::new(Need::ToStart, "no leader").on(Lease::KIND, "update").within(Scope::Election);
+        let journal = Rule::new(Need::Optional, "no journal").on(Lease::KIND, "update").within(Scope::Leases);
+        let permissions = Permissions::new(vec![election, journal], "leader", mpsc::unbounded_channel().0);
+        for (verb, lease, need) in [
+            ("update", "ns/leader", Need::ToStart),
+            ("update", "ns/journal-0", Need::Optional),
+            ("delete", "ns/journal-0", Need::ToWork),
+        ] {
+            let access = Access::new(verb, Lease::KIND).on_object(&lease.into());
+            assert_eq!(permissions.cost_of(&access).0, need, "{verb} {lease}");
+        }
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    permissions::Rule,
+    access::Permission,
     share::{self, Admission, Share},
 };
 use crate::cluster::token_bucket::TokenBucket;
@@ -73,14 +73,14 @@ impl RateLimiter {
 
     /// Lists and watches have shares of their own. They get 429 while the API server cannot fill its cache of the kind,
     /// which does not hinder a read or a write of one object.
-    pub fn share(&self, rule: &Rule, priority: Priority) -> Arc<Share> {
-        let name = match rule.verb {
-            "list" => format!("lists of {}", rule.plural()),
-            "watch" => format!("watches of {}", rule.plural()),
-            _ => rule.plural().into(),
+    pub fn share(&self, permission: &Permission, priority: Priority) -> Arc<Share> {
+        let name = match permission.verb {
+            "list" => format!("lists of {}", permission.plural()),
+            "watch" => format!("watches of {}", permission.plural()),
+            _ => permission.plural().into(),
         };
         let mut shares = self.shares.lock();
-        let entry = shares.entry((rule.group.clone(), name, priority));
+        let entry = shares.entry((permission.group.clone(), name, priority));
         entry.or_insert_with_key(|(_, name, _)| Arc::new(Share::new(name.clone()))).clone()
     }
 
@@ -142,7 +142,7 @@ mod tests {
     use super::{Priority::*, *};
 
     fn share_of(limiter: &RateLimiter, verb: &'static str, resource: &str, priority: Priority) -> Arc<Share> {
-        limiter.share(&Rule { verb, group: String::new(), resource: resource.into() }, priority)
+        limiter.share(&Permission { verb, group: String::new(), resource: resource.into() }, priority)
     }
 
     async fn admission_millis(limiter: &RateLimiter, requests: &[Priority]) -> Vec<u128> {

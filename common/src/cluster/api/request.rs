@@ -1,4 +1,4 @@
-//! One request to the API server: what kube built, with the RBAC rule that it needs.
+//! One request to the API server: what kube built, with the RBAC permission that it needs.
 
 use bytes::Bytes;
 use http::{HeaderValue, header};
@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{
+    access::{Access, Permission},
     error::ApiError,
-    permissions::{Access, Rule},
 };
 use crate::cluster::{Accept, Key, Kind, ResourceVersion};
 
@@ -36,15 +36,15 @@ pub struct Selector {
 }
 
 pub struct Request {
-    pub rule: Rule,
+    pub permission: Permission,
     /// The object that is addressed, or empty for a collection.
     pub name: String,
     pub http: http::Request<Bytes>,
 }
 
 impl Request {
-    pub fn new(rule: Rule, name: &str, request: http::Request<Vec<u8>>) -> Self {
-        Self { rule, name: name.into(), http: request.map(Bytes::from) }
+    pub fn new(permission: Permission, name: &str, request: http::Request<Vec<u8>>) -> Self {
+        Self { permission, name: name.into(), http: request.map(Bytes::from) }
     }
 
     /// The request with its `Accept` header. The API server takes the first form that the kind has.
@@ -52,7 +52,7 @@ impl Request {
         let forms = match accept {
             Accept::Json => "application/json",
             Accept::Protobuf => "application/vnd.kubernetes.protobuf,application/json",
-            Accept::Metadata if self.rule.verb == "list" => {
+            Accept::Metadata if self.permission.verb == "list" => {
                 "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
             }
             Accept::Metadata => {
@@ -68,7 +68,7 @@ impl Request {
     pub fn access(&self) -> Access {
         let mut segments = self.http.uri().path().split('/').skip_while(|segment| *segment != "namespaces");
         Access {
-            rule: self.rule.clone(),
+            permission: self.permission.clone(),
             namespace: segments.nth(1).unwrap_or_default().into(),
             name: self.name.clone(),
         }
@@ -76,12 +76,12 @@ impl Request {
 
     pub fn get(kind: Kind, key: &Key) -> Result<Self, ApiError> {
         let request = collection_of(kind, key)?.get(key.name(), &GetParams::default())?;
-        Ok(Self::new(Rule::new("get", kind), key.name(), request))
+        Ok(Self::new(Permission::new("get", kind), key.name(), request))
     }
 
     pub fn create(kind: Kind, namespace: &str, object: &impl Serialize) -> Result<Self, ApiError> {
         let request = collection(kind, namespace)?.create(&PostParams::default(), serde_json::to_vec(object)?)?;
-        Ok(Self::new(Rule::new("create", kind), "", request))
+        Ok(Self::new(Permission::new("create", kind), "", request))
     }
 
     pub fn update(kind: Kind, key: &Key, subresource: Subresource, object: &impl Serialize) -> Result<Self, ApiError> {
@@ -91,7 +91,7 @@ impl Request {
             Subresource::None => collection.replace(key.name(), &params, body)?,
             Subresource::Status => collection.replace_subresource("status", key.name(), &params, body)?,
         };
-        Ok(Self::new(rule_for("update", kind, subresource), key.name(), request))
+        Ok(Self::new(permission_for("update", kind, subresource), key.name(), request))
     }
 
     pub fn patch(kind: Kind, key: &Key, subresource: Subresource, patch: &Patch) -> Result<Self, ApiError> {
@@ -100,18 +100,18 @@ impl Request {
             Subresource::None => collection.patch(key.name(), &params, patch)?,
             Subresource::Status => collection.patch_subresource("status", key.name(), &params, patch)?,
         };
-        Ok(Self::new(rule_for("patch", kind, subresource), key.name(), request))
+        Ok(Self::new(permission_for("patch", kind, subresource), key.name(), request))
     }
 
     pub fn delete(kind: Kind, key: &Key, params: &DeleteParams) -> Result<Self, ApiError> {
         let request = collection_of(kind, key)?.delete(key.name(), params)?;
-        Ok(Self::new(Rule::new("delete", kind), key.name(), request))
+        Ok(Self::new(Permission::new("delete", kind), key.name(), request))
     }
 
     pub fn list(kind: Kind, selector: &Selector, params: ListParams) -> Result<Self, ApiError> {
         let params =
             ListParams { label_selector: selector.labels.clone(), field_selector: selector.fields.clone(), ..params };
-        Ok(Self::new(Rule::new("list", kind), "", collection(kind, &selector.namespace)?.list(&params)?))
+        Ok(Self::new(Permission::new("list", kind), "", collection(kind, &selector.namespace)?.list(&params)?))
     }
 
     pub fn watch(kind: Kind, selector: &Selector, since: ResourceVersion, seconds: u32) -> Result<Self, ApiError> {
@@ -122,22 +122,19 @@ impl Request {
             ..WatchParams::default()
         };
         let request = collection(kind, &selector.namespace)?.watch(&params, &since.to_string())?;
-        Ok(Self::new(Rule::new("watch", kind), "", request))
+        Ok(Self::new(Permission::new("watch", kind), "", request))
     }
 
     /// A GET of a path that is no resource's, such as `/readyz`. `label` stands for it in the metrics.
     pub fn non_resource(label: &str, path: &str) -> Result<Self, ApiError> {
         let request = http::Request::get(path).body(Vec::new()).map_err(kube::core::request::Error::BuildRequest)?;
-        Ok(Self::new(Rule { verb: "get", group: String::new(), resource: label.into() }, "", request))
+        Ok(Self::new(Permission { verb: "get", group: String::new(), resource: label.into() }, "", request))
     }
 }
 
-fn rule_for(verb: &'static str, kind: Kind, subresource: Subresource) -> Rule {
-    let mut rule = Rule::new(verb, kind);
-    if subresource == Subresource::Status {
-        rule.resource.push_str("/status");
-    }
-    rule
+fn permission_for(verb: &'static str, kind: Kind, subresource: Subresource) -> Permission {
+    let permission = Permission::new(verb, kind);
+    if subresource == Subresource::Status { permission.on_status() } else { permission }
 }
 
 fn collection_of(kind: Kind, key: &Key) -> Result<kube::core::Request, ApiError> {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde_json::{Value, json};
 use tokio::{join, sync::mpsc, task::JoinSet, time::Instant};
 
-use super::{ApiError, MAX_OBJECT_BYTES, Patch, Selector, Subresource, mock};
+use super::{Access, ApiError, MAX_OBJECT_BYTES, Patch, Permission, PermissionOwner, Selector, Subresource, mock};
 use crate::{
     cluster::{
         Key, Kind, Object, ResourceVersion,
@@ -71,16 +71,79 @@ async fn an_admission_denial_is_no_missing_permission_whatever_it_says() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refusal_by_rbac_counts_only_once_the_api_server_is_ready() {
-    let (api, mut server) = mock::pair();
+async fn a_tool_takes_a_refusal_as_it_comes() {
+    assert!(patch_answered(403, &json!({"message": RBAC_REFUSAL}).to_string()).await.unwrap_err().lacks_permission());
+}
+
+/// A controller's client, whose permissions have an owner.
+fn with_owner() -> (super::Api, mock::Server) {
+    let (api, server) = mock::pair();
+    let (api, owner) = PermissionOwner::new(&api, Vec::new(), "lease");
+    tokio::spawn(owner.run());
+    (api, server)
+}
+
+fn patch_permission() -> Permission {
+    Permission::new("patch", VolumeAttachment::KIND).on_status()
+}
+
+async fn answer_review(server: &mut mock::Server, is_allowed: bool) {
+    server.expect("selfsubjectaccessreviews").await.reply(&json!({"spec": {}, "status": {"allowed": is_allowed}}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_counts_only_once_a_ready_api_server_repeats_it_in_a_review() {
+    let (api, mut server) = with_owner();
     let (outcome, ()) = join!(patch(&api), async {
-        for readiness in [500, 500, 200] {
+        for (readiness, review) in [(500, None), (200, Some(true)), (200, Some(false))] {
             server.expect("PATCH").await.fail(403, RBAC_REFUSAL);
+            assert_eq!(api.is_granted(&patch_permission()), None);
             server.expect("GET /readyz").await.reply_with(readiness, &[], "");
+            if let Some(is_allowed) = review {
+                answer_review(&mut server, is_allowed).await;
+            }
         }
-        server.expect("PATCH").await.fail(403, RBAC_REFUSAL);
     });
     assert!(outcome.unwrap_err().lacks_permission());
+    assert_eq!(api.is_granted(&patch_permission()), Some(false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_share_one_confirmation_and_a_grant_is_noticed_without_a_request() {
+    let (api, mut server) = with_owner();
+    let (first, second, ()) = join!(patch(&api), patch(&api), async {
+        for request in [server.expect("PATCH").await, server.expect("PATCH").await] {
+            request.fail(403, RBAC_REFUSAL);
+        }
+        server.expect("GET /readyz").await.reply_with(200, &[], "");
+        answer_review(&mut server, false).await;
+    });
+    let (later, ()) = join!(patch(&api), async { server.expect("PATCH").await.fail(403, RBAC_REFUSAL) });
+    assert!([first, second, later].into_iter().all(|outcome| outcome.unwrap_err().lacks_permission()));
+
+    answer_review(&mut server, false).await;
+    answer_review(&mut server, true).await;
+    api.until_granted(&patch_permission()).await;
+    assert!(api.may(&Access::from(patch_permission())).await.unwrap());
+    assert!(server.next_within(Duration::from_hours(1)).await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_api_server_that_is_never_ready_holds_a_refusal_back_for_half_a_minute() {
+    let (api, mut server) = with_owner();
+    let started = Instant::now();
+    let refuse = async {
+        loop {
+            server.expect("PATCH").await.fail(403, RBAC_REFUSAL);
+            server.expect("GET /readyz").await.reply_with(500, &[], "");
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = patch(&api) => outcome,
+        never = refuse => never,
+    };
+    assert!(outcome.unwrap_err().lacks_permission());
+    assert_eq!(started.elapsed().as_secs(), 30);
 }
 
 #[tokio::test(start_paused = true)]

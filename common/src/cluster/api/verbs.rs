@@ -26,10 +26,10 @@ impl Api {
         unless_not_found(self.fetch_object(&Request::get(kind, key)?).await)
     }
 
-    /// Like [`Self::get_raw`], for a watched kind. Release 0.1's chart lets some of those be listed but not read, and a
-    /// consistent list of the one name says the same.
+    /// Like [`Self::get_raw`], for a watched kind. A role may let it be listed but not read, and a consistent list of
+    /// the one name says the same.
     pub(crate) async fn get_or_list(&self, kind: Kind, key: &Key) -> Result<Option<Encoded<'static>>, ApiError> {
-        match self.optional("each object is listed instead").get_raw(kind, key).await {
+        match self.get_raw(kind, key).await {
             Err(error) if error.lacks_permission() => {}
             outcome => return outcome,
         }
@@ -102,7 +102,7 @@ impl Api {
             return unless_not_found(self.fetch_object(&request).await);
         };
         // Roles that were written for older snapshot releases allow only `update` on a status.
-        match self.optional("each status is read and then updated instead").fetch_object(&request).await {
+        match self.fetch_object(&request).await {
             Err(error) if error.lacks_permission() => {}
             outcome => return unless_not_found(outcome),
         }

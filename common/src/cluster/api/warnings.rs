@@ -3,7 +3,7 @@
 use http::{HeaderMap, header};
 use parking_lot::Mutex;
 
-use super::permissions::Rule;
+use super::access::Permission;
 use crate::{retry::LastError, text};
 
 /// A warning may name its object, so there may be as many as there are requests.
@@ -18,12 +18,17 @@ impl Warnings {
     }
 
     /// Logs each warning that has not come before.
-    pub fn report(&self, rule: &Rule, headers: &HeaderMap) {
+    pub fn report(&self, permission: &Permission, headers: &HeaderMap) {
         for value in headers.get_all(header::WARNING) {
             let warning = text_of(&String::from_utf8_lossy(value.as_bytes()));
             if self.0.lock().is_new(&warning) {
                 let warning = text::prefix(&warning, MAX_TEXT);
-                tracing::warn!(verb = rule.verb, resource = rule.resource, warning, "The API server sent a warning");
+                tracing::warn!(
+                    verb = permission.verb,
+                    resource = permission.resource,
+                    warning,
+                    "The API server sent a warning"
+                );
             }
         }
     }

@@ -11,7 +11,7 @@ use metrics::{counter, gauge};
 use serde_json::{Map, Value, json};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep_until, timeout, timeout_at},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use super::{
@@ -22,7 +22,7 @@ use super::{
 use crate::{
     cluster::{
         Key, Lease, Object, StringMap,
-        api::{Access, Api, ApiError, Encoded, Selector, Subresource},
+        api::{Api, ApiError, Encoded, Selector, Subresource},
         events::{ObjectReference, Recorder},
         non_empty,
         store::Store,
@@ -30,8 +30,6 @@ use crate::{
     retry::LastError,
     text::sanitize,
 };
-
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The Lease as last read or written. Updates are built on the raw form, so that others' annotations and owners survive.
 struct ObservedLease {
@@ -76,9 +74,9 @@ impl Elector {
     ) -> Self {
         gauge!("leader_election_master_status", "name" => "").set(0);
         Self {
-            api: api.for_election().if_forbidden("this replica cannot lead, and waits"),
+            api: api.for_election(),
             events: events.map(|events| events.as_component(&format!("{name}/{host}"))),
-            key: Key::new(&options.namespace(), &sanitize(name)),
+            key: options.lease_key(name),
             identity: sanitize(host),
             timing: options.timing,
             labels: options.labels.clone(),
@@ -88,20 +86,17 @@ impl Elector {
         }
     }
 
-    /// What the role must allow for this replica to lead. Someone else may have created the Lease.
-    pub fn needs(&self) -> [Access; 2] {
-        ["get", "update"].map(|verb| Access::new(verb, Lease::KIND).on_object(&self.key))
-    }
-
     /// Returns once this replica is the leader.
     pub async fn campaign(&mut self) {
         tracing::info!(lease = %self.key, identity = self.identity, "Standing by for the Lease");
         // The watch only hastens the next attempt, so a role without it still works.
         let api = self.api.clone();
         let fields = Some(format!("metadata.name={}", self.key.name()));
-        let store = Store::new(|lease: Lease| Some(lease.spec))
-            .selecting(Selector { namespace: self.key.namespace().into(), fields, labels: None })
-            .optional("a standby notices a released Lease later");
+        let store = Store::new(|lease: Lease| Some(lease.spec)).selecting(Selector {
+            namespace: self.key.namespace().into(),
+            fields,
+            labels: None,
+        });
         let changed = Arc::new(Notify::new());
         let announce = changed.clone();
         tokio::select! {
@@ -114,7 +109,7 @@ impl Elector {
     async fn try_until_won(&mut self, changed: &Notify) {
         let mut last_error = LastError::default();
         loop {
-            let attempt = within(self.timing.validity(), self.read_and_acquire()).await;
+            let attempt = before(Instant::now() + self.timing.validity(), self.read_and_acquire()).await;
             let mut next_attempt = Instant::now() + self.timing.retry.mul_f64(1. + fastrand::f64() * 1.2);
             match attempt {
                 Ok(Attempt::Won) => return,
@@ -164,8 +159,8 @@ impl Elector {
         }
     }
 
-    /// Steps down, and empties the Lease if it is still ours.
-    pub async fn release(&mut self) {
+    /// Steps down, and empties the Lease if it is still ours and `deadline` allows.
+    pub async fn release(&mut self, deadline: Instant) {
         self.step_down();
         let release = async {
             self.read().await?;
@@ -176,7 +171,7 @@ impl Elector {
                 _ => Ok(()),
             }
         };
-        if let Err(error) = within(RELEASE_TIMEOUT, release).await {
+        if let Err(error) = before(deadline, release).await {
             tracing::warn!(lease = %self.key, err = %error, "Cannot release the Lease; it will expire");
         }
     }
@@ -241,6 +236,6 @@ impl Elector {
     }
 }
 
-async fn within<T>(limit: Duration, requests: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-    timeout(limit, requests).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
+async fn before<T>(deadline: Instant, requests: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    timeout_at(deadline, requests).await.map_err(|elapsed| ApiError::unreachable(&elapsed))?
 }

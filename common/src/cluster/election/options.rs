@@ -1,11 +1,16 @@
 //! The leader election flags.
 
-use std::{env, fs, time::Duration};
+use std::{fs, time::Duration};
 
 use super::rules::Timing;
 use crate::{
-    cluster::StringMap,
+    cluster::{
+        Key, Lease, Object, StringMap,
+        api::{Need, Rule, Scope},
+    },
+    environment::Environment,
     process::flags::{Flags, Value},
+    text::sanitize,
 };
 
 const SERVICE_ACCOUNT_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
@@ -58,8 +63,32 @@ impl Options {
     /// Where Leases go, with or without an election.
     pub fn namespace(&self) -> String {
         let from_pod = fs::read_to_string(SERVICE_ACCOUNT_NAMESPACE).ok().map(|text| text.trim().to_owned());
-        let candidates = [self.namespace.clone(), env::var("POD_NAMESPACE").ok(), from_pod];
-        candidates.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or_else(|| "default".into())
+        let from_pod = from_pod.filter(|name| !name.is_empty());
+        self.named_namespace(Environment::PROCESS).or(from_pod).unwrap_or_else(|| "default".into())
+    }
+
+    /// Where Leases go, if the flag or the variable says so.
+    pub fn named_namespace(&self, environment: Environment) -> Option<String> {
+        self.namespace.clone().or_else(|| environment.variable("POD_NAMESPACE"))
+    }
+
+    /// The key of the election's Lease, whose `name` is not sanitised yet.
+    pub(crate) fn lease_key(&self, name: &str) -> Key {
+        Key::new(&self.namespace(), &sanitize(name))
+    }
+
+    /// The RBAC rules of the election, if there is one.
+    pub fn rules(&self) -> Vec<Rule> {
+        if !self.enabled {
+            return Vec::new();
+        }
+        let rule =
+            |need, verbs, consequence| Rule::new(need, consequence).on(Lease::KIND, verbs).within(Scope::Election);
+        vec![
+            rule(Need::ToStart, "get update", "no replica can lead"),
+            rule(Need::ToWork, "create", "no replica can lead until someone creates the Lease"),
+            rule(Need::Optional, "list watch", "a standby notices a released Lease later"),
+        ]
     }
 }
 

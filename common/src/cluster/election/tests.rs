@@ -53,7 +53,7 @@ async fn a_standby_takes_over_after_the_lease_duration_and_releases_at_its_end()
 
     let hold = async { assert!(tokio::time::timeout(600 * SECOND, elector.hold()).await.is_err()) };
     serve(&mut server, &mut lease, None, hold).await;
-    Box::pin(serve(&mut server, &mut lease, None, elector.release())).await;
+    Box::pin(serve(&mut server, &mut lease, None, elector.release(Instant::now() + SECOND))).await;
     assert_eq!((&lease["spec"]["holderIdentity"], validity.is_valid()), (&json!(""), false));
     assert_eq!(lease["metadata"]["annotations"]["theirs"], "kept");
 }
@@ -76,6 +76,6 @@ async fn a_leader_that_finds_another_holder_stops_and_leaves_the_lease_alone() {
     let mut taken = held_by("other");
     serve(&mut server, &mut taken, Some(|request| request.fail(409, "conflict")), elector.hold()).await;
     assert_eq!(start.elapsed().as_secs(), 5);
-    Box::pin(serve(&mut server, &mut taken, None, elector.release())).await;
+    Box::pin(serve(&mut server, &mut taken, None, elector.release(Instant::now() + SECOND))).await;
     assert_eq!(taken, held_by("other"));
 }

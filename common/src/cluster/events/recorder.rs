@@ -38,7 +38,7 @@ impl Recorder {
         let outbox = Outbox { correlator: Correlator::new(), waiting: Default::default() };
         let recorder =
             Self { component: component.into(), outbox: Arc::new(Mutex::new(outbox)), busy: watch::Sender::new(false) };
-        tokio::spawn(recorder.clone().write_all(api.in_background().optional("some events are not recorded")));
+        tokio::spawn(recorder.clone().write_all(api.in_background()));
         recorder
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::cluster::{
     Accept, Key, Kind, Object,
-    api::{ApiError, Consequence, Consistency, Encoded, Event, EventType, Selector, Share},
+    api::{ApiError, Consistency, Encoded, Event, EventType, Selector, Share},
 };
 
 type Reducer<R> = Box<dyn Fn(&Encoded) -> Result<Observation<R>, ApiError> + Send + Sync>;
@@ -23,8 +23,6 @@ pub struct Store<R> {
     pub(super) accept: Accept,
     pub(super) selector: Selector,
     pub(super) first_list: Consistency,
-    /// What is lost if the role may not list the kind.
-    pub(super) consequence: Consequence,
     reduce: Reducer<R>,
     pub(super) table: Mutex<Table<R>>,
     pub(super) listener: Mutex<Option<Listener<R>>>,
@@ -53,7 +51,6 @@ impl<R: Record> Store<R> {
             accept: O::ACCEPT,
             selector: Selector::default(),
             first_list: Consistency::MostRecent,
-            consequence: Consequence::stops_work("the work that depends on it waits"),
             reduce: Box::new(reduce),
             table: Mutex::new(Table::new(|_| Vec::new())),
             listener: Mutex::default(),
@@ -81,18 +78,6 @@ impl<R: Record> Store<R> {
     #[must_use]
     pub fn starting_from_cache(self) -> Self {
         Self { first_list: Consistency::Any, ..self }
-    }
-
-    /// Sets the text that the log gives as the consequence if the role may not list the kind.
-    #[must_use]
-    pub fn if_forbidden(self, consequence: &'static str) -> Self {
-        Self { consequence: Consequence::stops_work(consequence), ..self }
-    }
-
-    /// Like [`Self::if_forbidden`], for a kind without which the work goes on.
-    #[must_use]
-    pub fn optional(self, consequence: &'static str) -> Self {
-        Self { consequence: Consequence::optional(consequence), ..self }
     }
 
     /// Reads the kind at another API version, such as one that discovery found.

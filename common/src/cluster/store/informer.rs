@@ -53,7 +53,7 @@ impl<R: Record> Store<R> {
     /// Runs until dropped, telling `listener` of each record that comes, changes or goes.
     pub async fn run_informer(&self, api: &Api, listener: impl Fn(&Change<R>) + Send + Sync + 'static) -> Infallible {
         *self.listener.lock() = Some(Arc::new(listener));
-        let api = &api.with_consequence(self.consequence).accepting(self.accept);
+        let api = &api.accepting(self.accept);
         let _ = self.lists.set(api.share_of_lists(self.kind));
         let mut informer =
             Informer { store: self, api, failures: 0, last_error: LastError::default(), last_list: LastList::none() };
@@ -200,7 +200,7 @@ async fn wait(pause: Duration) {
     }
 }
 
-/// Whether something other than RBAC refused. The client itself reports a missing rule.
+/// Whether something other than RBAC refused. The owner of the permissions reports a missing one.
 fn is_denial(error: &ApiError) -> bool {
     error.is_forbidden() && !error.lacks_permission()
 }

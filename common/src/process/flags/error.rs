@@ -2,7 +2,8 @@
 
 /// Why a command line was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(in crate::process) enum Error {
+#[expect(missing_docs, reason = "the messages say it all")]
+pub enum Error {
     #[error("unknown flag --{name}{}", did_you_mean("--", .suggestion.as_deref()))]
     Unknown { name: String, suggestion: Option<String> },
     #[error("flag --{0} needs a value")]
@@ -11,6 +12,8 @@ pub(in crate::process) enum Error {
     BadValue { name: &'static str, value: String, reason: String },
     #[error("{0:?} is not a well-formed flag")]
     Malformed(String),
+    #[error("it would print its version or its help, and exit")]
+    OnlyPrints,
 }
 
 /// Returns the known name nearest to a misspelt one, if any is near.

@@ -12,6 +12,7 @@ mod set;
 mod tests;
 mod values;
 
+pub use error::Error;
 pub use gates::{Gate, Gates};
 pub use grammar::StrayWord;
 #[cfg(feature = "testing")]

@@ -6,7 +6,13 @@ use super::{Flags, StrayWord, error::Error, grammar};
 
 /// What a valid command line asks for.
 pub(in crate::process) enum Parsed<O> {
-    Run { options: O, warnings: Vec<String> },
+    Run {
+        options: O,
+        /// One for each argument that is passed over.
+        ignored: Vec<String>,
+        /// Those, and all others.
+        warnings: Vec<String>,
+    },
     Help(String),
 }
 
@@ -26,16 +32,16 @@ pub(in crate::process) fn parse<O>(
     let Some(line) = grammar::split(&words, &survey.definitions, stray_word)? else {
         return Ok(Parsed::Help(survey.help(usage)));
     };
-    let mut flags = Flags::new(line.flags, line.warnings);
+    let mut flags = Flags::new(line.flags, line.warnings.clone());
     let options = read(&mut flags);
-    flags.error.map_or(Ok(Parsed::Run { options, warnings: flags.warnings }), Err)
+    flags.error.map_or(Ok(Parsed::Run { options, ignored: line.warnings, warnings: flags.warnings }), Err)
 }
 
 /// Gives the options and the warnings of a command line in a test. None if the line is refused or asks for help.
 #[cfg(feature = "testing")]
 pub fn parse_line<O>(line: &str, read: impl Fn(&mut Flags) -> O) -> Option<(O, Vec<String>)> {
     match parse("", StrayWord::EndsFlags, line.split_whitespace(), read) {
-        Ok(Parsed::Run { options, warnings }) => Some((options, warnings)),
+        Ok(Parsed::Run { options, warnings, .. }) => Some((options, warnings)),
         Ok(Parsed::Help(_)) | Err(_) => None,
     }
 }

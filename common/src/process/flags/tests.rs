@@ -31,7 +31,7 @@ fn try_line(stray_word: StrayWord, line: &str) -> Result<Parsed<Options>, Error>
 
 fn run(stray_word: StrayWord, line: &str) -> (Options, Vec<String>) {
     match try_line(stray_word, line) {
-        Ok(Parsed::Run { options, warnings }) => (options, warnings),
+        Ok(Parsed::Run { options, warnings, .. }) => (options, warnings),
         _ => panic!("{line} was not accepted"),
     }
 }

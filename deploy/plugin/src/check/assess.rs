@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use outrigger_common::cluster::api::{Access, Need, Rule, Scope, When};
+
 use super::{
-    command_line::{self, CommandLine},
+    command_line::CommandLine,
     manifests::{Container, Manifests, Workload, named_image},
-    needs::{self, Scope},
-    rbac::{Account, Grants, Permission},
+    programs,
+    rbac::{Account, Grants},
     report::{Finding, Journal, Report, Severity, Sidecar, Swap},
 };
 use crate::{sidecar, terminal::Verdict};
@@ -62,7 +64,7 @@ fn identify(container: &Container) -> Option<(&'static str, Swap)> {
     let program = by_image.or(by_command)?;
     let swap = match by_image {
         _ if container.image.split(['/', ':', '@']).any(|part| part == "outrigger") => Swap::Done,
-        _ if command_line::help(program).is_none() => Swap::Remains,
+        _ if programs::reader(program).is_none() => Swap::Remains,
         Some(_) => Swap::Changes,
         None => Swap::Bundled,
     };
@@ -79,7 +81,7 @@ struct Assessment<'a> {
     manifests: &'a Manifests,
     containers: Vec<Sidecar>,
     findings: Vec<Finding>,
-    missing: BTreeMap<Account, BTreeSet<Permission>>,
+    missing: BTreeMap<Account, BTreeSet<Access>>,
 }
 
 impl Assessment<'_> {
@@ -104,17 +106,17 @@ impl Assessment<'_> {
             return;
         };
         let mut journal = None;
-        if command_line::help(program).is_some() {
+        if let Some(reader) = programs::reader(program) {
             self.commands(&subject, program, swap, container);
             // A script's own arguments say nothing of the sidecar's, and the script is a blocker already.
             if container.command.first().is_none_or(|it| sidecar::of_binary(&it.0).is_some()) {
-                let line = CommandLine::of(program, container, namespace);
+                let line = CommandLine::of(reader, container, namespace, workload.pod.platform());
                 self.arguments(&subject, &line);
                 if swap == Swap::Changes {
                     self.defaults(&subject, program, container, &line);
                 }
                 let account = Account { namespace: namespace.into(), name: workload.pod.account().into() };
-                journal = Some(self.permissions(&subject, program, &line, &account));
+                journal = Some(self.permissions(&subject, &line, &account));
             }
         }
         let journal = (program == sidecar::PROVISIONER).then(|| journal.unwrap_or(Journal::Unknown));
@@ -162,7 +164,7 @@ impl Assessment<'_> {
     fn defaults(&mut self, subject: &str, program: &str, container: &Container, line: &CommandLine) {
         let Some(major) = sidecar::major_version(&container.image) else { return };
         if matches!((program, major), (sidecar::PROVISIONER, ..2) | (sidecar::ATTACHER, ..4))
-            && !line.has("default-fstype")
+            && !line.reading.has_default_fs_type
         {
             let problem = format!("release {major} takes ext4 where no filesystem is named, and Outrigger takes none");
             self.find(Severity::Warning, subject, problem, "Add --default-fstype=ext4 to keep that.");
@@ -181,54 +183,74 @@ impl Assessment<'_> {
     }
 
     /// Gives what the account's rights mean for a journal.
-    fn permissions(&mut self, subject: &str, program: &str, line: &CommandLine, account: &Account) -> Journal {
-        let (manifests, grants) = (self.manifests, Grants::of(self.manifests, account));
-        let mut journal = if line.is_on("journal") { Journal::On } else { Journal::Off };
-        let neighbours =
-            manifests.workloads.iter().filter(|it| manifests.namespace_of(&it.metadata) == account.namespace);
-        let attaches =
-            neighbours.flat_map(|it| it.pod.containers()).filter_map(identify).any(|it| it.0 == sidecar::ATTACHER);
+    fn permissions(&mut self, subject: &str, line: &CommandLine, account: &Account) -> Journal {
+        let grants = Grants::of(self.manifests, account);
+        let attaches = self.has_attacher(&account.namespace);
+        let is_for_journal = |rule: &Rule| rule.consequence == csi_provisioner::JOURNAL_OFF;
+        let mut journal = if line.reading.rules.iter().any(is_for_journal) { Journal::On } else { Journal::Off };
         let mut reported = BTreeSet::new();
-        for need in needs::of(program, line, attaches) {
-            let namespace = match need.scope {
+        for rule in &line.reading.rules {
+            let Some(severity) = severity_of(rule, attaches) else { continue };
+            let namespace = match rule.scope {
                 Scope::Cluster => "",
                 Scope::Pod => &account.namespace,
-                Scope::Election | Scope::Journal => line.lease_namespace().unwrap_or(&account.namespace),
+                Scope::Election | Scope::Leases => line.lease_namespace().unwrap_or(&account.namespace),
             };
-            for name in need.resources.split(' ') {
-                let (resource, group) = name.split_once('.').unwrap_or((name, ""));
-                let permissions =
-                    need.verbs.split(' ').map(|verb| Permission { namespace: namespace.into(), group, resource, verb });
-                let mut lacking: Vec<_> =
-                    permissions.filter(|it| !grants.allow(it, need.scope == Scope::Election)).collect();
-                if !lacking.is_empty() && need.cost == needs::JOURNAL_OFF {
-                    journal = if grants.doubt.is_some() { Journal::Unknown } else { Journal::Off };
-                }
-                lacking.retain(|permission| reported.insert(permission.clone()));
-                // Without `list`, what the lack of other verbs would cost is beside the point.
-                let cannot_list =
-                    reported.iter().any(|it| it.resource == resource && it.verb == "list" && !lacking.contains(it));
-                if lacking.is_empty() {
-                    continue;
-                }
-                if let Some(doubt) = &grants.doubt {
-                    let subject = format!("ServiceAccount {}/{}", account.namespace, account.name);
-                    let remedy = "Give its roles and bindings with -f too, or check a cluster whose RBAC you may list.";
-                    self.find(Severity::Unknown, &subject, format!("it {doubt}, so its rights are unknown"), remedy);
-                    continue;
-                }
-                if !cannot_list {
-                    let verbs = lacking.iter().map(|it| it.verb).collect::<Vec<_>>().join(", ");
-                    let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
-                    let problem = format!("it may not {verbs} {resource}{place}: {}", need.cost);
-                    let remedy = if manifests.has_all_namespaces { FOR_ALL_NAMESPACES } else { APPLY_RBAC };
-                    self.find(need.severity, subject, problem, remedy);
-                }
-                if !manifests.has_all_namespaces {
-                    self.missing.entry(account.clone()).or_default().extend(lacking);
+            let accesses = rule.permissions.iter().map(|permission| Access::from(permission.clone()).within(namespace));
+            let mut lacking: Vec<_> = accesses.filter(|access| !grants.allow(access, rule)).collect();
+            if lacking.is_empty() {
+                continue;
+            }
+            if is_for_journal(rule) {
+                journal = if grants.doubt.is_some() { Journal::Unknown } else { Journal::Off };
+            }
+            if let Some(doubt) = &grants.doubt {
+                let subject = format!("ServiceAccount {}/{}", account.namespace, account.name);
+                let remedy = "Give its roles and bindings with -f too, or check a cluster whose RBAC you may list.";
+                self.find(Severity::Unknown, &subject, format!("it {doubt}, so its rights are unknown"), remedy);
+                continue;
+            }
+            lacking.retain(|access| !reported.contains(access));
+            for of_resource in lacking.chunk_by(|one, next| one.permission.resource == next.permission.resource) {
+                // Without `list`, a warning about other verbs is beside the point.
+                let mut list = of_resource[0].clone();
+                list.permission.verb = "list";
+                if severity == Severity::Blocker || !reported.contains(&list) {
+                    self.find_lack(severity, subject, of_resource, rule);
                 }
             }
+            reported.extend(lacking);
+        }
+        if !self.manifests.has_all_namespaces {
+            self.missing.entry(account.clone()).or_default().extend(reported);
         }
         journal
+    }
+
+    /// An attacher is all that the manifests show of the driver's capabilities.
+    fn has_attacher(&self, namespace: &str) -> bool {
+        let neighbours =
+            self.manifests.workloads.iter().filter(|it| self.manifests.namespace_of(&it.metadata) == namespace);
+        neighbours.flat_map(|it| it.pod.containers()).filter_map(identify).any(|it| it.0 == sidecar::ATTACHER)
+    }
+
+    /// `lacking` are verbs on one resource.
+    fn find_lack(&mut self, severity: Severity, subject: &str, lacking: &[Access], rule: &Rule) {
+        let Some(Access { permission, namespace, .. }) = lacking.first() else { return };
+        let verbs = lacking.iter().map(|access| access.permission.verb).collect::<Vec<_>>().join(", ");
+        let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
+        let problem = format!("it may not {verbs} {}{place}: {}", permission.resource, rule.consequence);
+        let remedy = if self.manifests.has_all_namespaces { FOR_ALL_NAMESPACES } else { APPLY_RBAC };
+        self.find(severity, subject, problem, remedy);
+    }
+}
+
+/// None for a rule that this deployment may well have no use for.
+fn severity_of(rule: &Rule, attaches: bool) -> Option<Severity> {
+    match rule.when {
+        When::OnRequest => None,
+        When::DriverAttaches if !attaches => None,
+        When::Always | When::DriverAttaches if rule.need <= Need::ToWork => Some(Severity::Blocker),
+        When::Always | When::DriverAttaches | When::Commonly => Some(Severity::Warning),
     }
 }

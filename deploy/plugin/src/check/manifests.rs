@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::rbac::v1::{AggregationRule, PolicyRule};
+use outrigger_common::driver::Platform;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
@@ -47,6 +48,9 @@ pub struct PodSpec {
     service_account: String,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
+    os: Value,
+    node_selector: Value,
+    affinity: Value,
 }
 
 impl PodSpec {
@@ -55,6 +59,12 @@ impl PodSpec {
             .into_iter()
             .find(|it| !it.is_empty())
             .map_or("default", |it| it)
+    }
+
+    pub fn platform(&self) -> Platform {
+        let names_windows = |field: &Value| field.to_string().contains("\"windows\"");
+        let is_for_windows = [&self.os, &self.node_selector, &self.affinity].into_iter().any(names_windows);
+        if is_for_windows { Platform::Windows } else { Platform::Unix }
     }
 
     pub fn containers(&self) -> impl Iterator<Item = &Container> {

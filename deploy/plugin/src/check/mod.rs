@@ -4,7 +4,9 @@ mod assess;
 mod command_line;
 mod input;
 mod manifests;
-mod needs;
+#[cfg(test)]
+mod manual;
+mod programs;
 mod rbac;
 mod report;
 #[cfg(test)]

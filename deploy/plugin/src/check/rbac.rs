@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::core::{Selector, SelectorExt};
+use outrigger_common::cluster::api::{Access, Permission, Rule, Scope};
 use serde_json::{Value, json};
 
 use super::manifests::{Binding, Manifests, Reference, Role};
@@ -14,15 +15,6 @@ const GROUP: &str = "rbac.authorization.k8s.io";
 pub struct Account {
     pub namespace: String,
     pub name: String,
-}
-
-/// One verb on one resource, in a namespace or, if that is empty, everywhere.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Permission {
-    pub namespace: String,
-    pub group: &'static str,
-    pub resource: &'static str,
-    pub verb: &'static str,
 }
 
 pub struct Grants<'a> {
@@ -57,24 +49,24 @@ impl<'a> Grants<'a> {
         grants
     }
 
-    /// A rule that is limited to some names counts only if the controller `uses_one_name`.
-    pub fn allow(&self, permission: &Permission, uses_one_name: bool) -> bool {
+    /// Whether the account has `access`, which `needed` calls for.
+    pub fn allow(&self, access: &Access, needed: &Rule) -> bool {
+        let permission = &access.permission;
+        // A rule that is limited to some names will do only for the election, which uses one.
+        let uses_one_name = needed.scope == Scope::Election;
         let has = |list: &[String], item: &str| list.iter().any(|it| it == "*" || it == item);
         let any_subresource = permission.resource.split_once('/').map(|(_, subresource)| format!("*/{subresource}"));
         let allows = |rule: &PolicyRule| {
             let resources = rule.resources.as_deref().unwrap_or_default();
             let is_unlimited = rule.resource_names.as_ref().is_none_or(Vec::is_empty);
-            // The snapshot programs update a status that they may not patch.
-            let may_update_instead = permission.group == "snapshot.storage.k8s.io"
-                && permission.resource.ends_with("/status")
-                && has(&rule.verbs, "update");
+            let may_update_instead = needed.accepts_update && has(&rule.verbs, "update");
             (has(&rule.verbs, permission.verb) || may_update_instead)
-                && has(rule.api_groups.as_deref().unwrap_or_default(), permission.group)
-                && (has(resources, permission.resource)
+                && has(rule.api_groups.as_deref().unwrap_or_default(), &permission.group)
+                && (has(resources, &permission.resource)
                     || any_subresource.as_ref().is_some_and(|it| resources.contains(it)))
                 && (is_unlimited || uses_one_name && permission.verb != "create")
         };
-        let applies = |namespace: &str| namespace.is_empty() || namespace == permission.namespace;
+        let applies = |namespace: &str| namespace.is_empty() || namespace == access.namespace;
         self.is_admin || self.rules.iter().any(|(namespace, rule)| applies(namespace) && allows(rule))
     }
 }
@@ -97,9 +89,9 @@ impl Account {
     }
 
     /// The roles and bindings that grant `missing`.
-    pub fn objects_for(&self, missing: &BTreeSet<Permission>) -> Vec<Value> {
+    pub fn objects_for(&self, missing: &BTreeSet<Access>) -> Vec<Value> {
         let mut verbs = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-        for Permission { namespace, group, resource, verb } in missing {
+        for Access { permission: Permission { verb, group, resource }, namespace, .. } in missing {
             verbs.entry(namespace.as_str()).or_default().entry((group, resource)).or_default().push(verb);
         }
         let mut objects = Vec::new();

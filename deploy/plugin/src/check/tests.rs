@@ -99,17 +99,72 @@ fn every_refused_flag_is_reported() {
 }
 
 #[test]
+fn a_command_line_that_fails_the_programs_own_checks_is_a_blocker() {
+    use Severity::{Blocker, Warning};
+    let env = json!([{"name": "HIDDEN", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "k"}}}]);
+    for (program, line, expected) in [
+        ("csi-attacher", "--http-endpoint=:1 --metrics-address=:2", &[(Blocker, "only one of")][..]),
+        ("csi-attacher", "--worker-threads=0", &[(Blocker, "at least 1")]),
+        ("csi-attacher", "--http-endpoint=8080", &[(Blocker, "expected host:port")]),
+        ("csi-attacher", "--http-endpoint=:$(HIDDEN)", &[]),
+        ("csi-attacher", "--csi-address=$(HIDDEN) --worker-threads=0", &[(Blocker, "at least 1")]),
+        ("csi-attacher", "--csi-address=$(HIDDEN) --http-endpoint=1", &[(Warning, "expected host:port")]),
+        ("csi-provisioner", "--volume-name-uuid-length=33", &[(Blocker, "from -1 to 32")]),
+        ("csi-provisioner", "--enable-capacity", &[(Blocker, "variable NAMESPACE")]),
+        ("csi-provisioner", "--claim-labels=*/team", &[(Blocker, "--claim-labels")]),
+        ("csi-resizer", "--csi-address=localhost:1", &[(Blocker, "is TCP")]),
+        ("csi-resizer", "--node-deployment", &[(Blocker, "NODE_NAME")]),
+        ("csi-snapshotter", "--snapshot-name-prefix=", &[(Blocker, "is empty")]),
+        ("snapshot-controller", "--leader-election --leader-election-lease-duration=5s", &[(Blocker, "must exceed")]),
+        ("csi-node-driver-registrar", "-v=5", &[(Blocker, "is required")]),
+        ("csi-node-driver-registrar", "--kubelet-registration-path=$(HIDDEN)", &[]),
+        ("livenessprobe", "--http-endpoint=:1 --health-port=2", &[(Blocker, "excludes")]),
+    ] {
+        let args: Vec<_> = line.split(' ').collect();
+        assert_findings(&as_admin(json!({"image": program, "args": args, "env": env})), expected);
+    }
+}
+
+#[test]
+fn a_container_is_checked_in_the_environment_of_its_pod() {
+    let per_node = json!({"image": "csi-resizer", "args": ["--node-deployment"], "envFrom": [{"configMapRef": {}}]});
+    assert_findings(&as_admin(per_node), &[]);
+    let mut workload = deployment(&[json!({"image": "livenessprobe", "args": [r"--csi-address=C:\csi\csi.sock"]})]);
+    assert_findings(&check(std::slice::from_ref(&workload)), &[(Severity::Blocker, "--csi-address")]);
+    workload["spec"]["template"]["spec"]["nodeSelector"] = json!({"kubernetes.io/os": "windows"});
+    assert_findings(&check(&[workload]), &[]);
+}
+
+#[test]
+fn the_rules_for_groups_are_checked_only_if_groups_are_asked_for() {
+    let rbac = role("ClusterRole", &[everything_in(&["", "snapshot.storage.k8s.io"])]);
+    for (flag, is_reported) in [("-v=2", false), ("--feature-gates=CSIVolumeGroupSnapshot=true", true)] {
+        let report =
+            check(&[rbac.clone(), vec![deployment(&[json!({"image": "csi-snapshotter", "args": [flag]})])]].concat());
+        let prints_rules = json!(report.rbac).to_string().contains("volumegroupsnapshotcontents/status");
+        assert_eq!((report.verdict, prints_rules), (Verdict::Ok, is_reported), "{flag}");
+    }
+}
+
+#[test]
 fn whatever_needs_a_shell_or_another_image_is_reported() {
     use Severity::{Blocker, Unknown, Warning};
+    let args = ["--kubelet-registration-path=/csi.sock"];
     let exec = |program: &str| json!({"exec": {"command": [program, "-c", "true"]}});
     let operator =
         json!({"image": "operator", "env": [{"name": "IMAGE", "value": PROVISIONER}, {"name": "N", "value": 5}]});
     for (container, expected) in [
-        (json!({"image": REGISTRAR, "livenessProbe": exec("/csi-node-driver-registrar")}), &[][..]),
-        (json!({"image": REGISTRAR, "command": ["csi-node-driver-registrar.exe"]}), &[]),
-        (json!({"image": REGISTRAR, "livenessProbe": exec("ls")}), &[(Blocker, "livenessProbe runs ls")]),
-        (json!({"image": REGISTRAR, "lifecycle": {"preStop": exec("/bin/sh")}}), &[(Warning, "preStop runs /bin/sh")]),
-        (json!({"image": REGISTRAR, "lifecycle": {"postStart": exec("/bin/sh")}}), &[(Blocker, "postStart")]),
+        (json!({"image": REGISTRAR, "args": args, "livenessProbe": exec("/csi-node-driver-registrar")}), &[][..]),
+        (json!({"image": REGISTRAR, "args": args, "command": ["csi-node-driver-registrar.exe"]}), &[]),
+        (json!({"image": REGISTRAR, "args": args, "livenessProbe": exec("ls")}), &[(Blocker, "livenessProbe runs ls")]),
+        (
+            json!({"image": REGISTRAR, "args": args, "lifecycle": {"preStop": exec("/bin/sh")}}),
+            &[(Warning, "preStop runs /bin/sh")],
+        ),
+        (
+            json!({"image": REGISTRAR, "args": args, "lifecycle": {"postStart": exec("/bin/sh")}}),
+            &[(Blocker, "postStart")],
+        ),
         (json!({"image": PROVISIONER, "command": ["sh", "-c", "/csi-provisioner"]}), &[(Blocker, "command runs sh")]),
         (
             json!({"image": "vendor", "command": ["/bin/csi-resizer"]}),
@@ -151,7 +206,7 @@ fn the_rbac_to_add_is_exactly_what_is_missing() {
             base.clone(),
             "--leader-election",
             Journal::Off,
-            &[(Blocker, "no replica can lead"), (Warning, "list leases")],
+            &[(Blocker, "get, update leases"), (Blocker, "create leases"), (Warning, "list leases")],
         ),
         (with(&[one_lease, create]), "--leader-election", Journal::Off, &[(Warning, "get, list, update leases")]),
         (with(&[leases]), "--leader-election-namespace=other", Journal::Off, &[(Warning, "in other")]),

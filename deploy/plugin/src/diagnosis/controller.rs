@@ -3,6 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use outrigger_common::{
     cluster::{Key, secrets::SecretRef},
+    controller::Spec,
     text::sanitize,
 };
 
@@ -41,14 +42,14 @@ impl Role {
     }
 
     fn lease_name(self, driver: &str) -> Key {
-        let prefix = match self {
-            Self::Provisioner => "",
-            Self::Attacher => "external-attacher-leader-",
-            Self::Resizer => "external-resizer-",
-            Self::Snapshotter => "external-snapshotter-leader-",
-            Self::SnapshotController => return "snapshot-controller-leader".into(),
+        let name = match self {
+            Self::Provisioner => csi_provisioner::Options::lease_name(driver),
+            Self::Attacher => csi_attacher::Options::lease_name(driver),
+            Self::Resizer => csi_resizer::Options::lease_name(driver),
+            Self::Snapshotter => csi_snapshotter::Options::lease_name(driver),
+            Self::SnapshotController => snapshot_controller::Options::lease_name(driver),
         };
-        sanitize(&format!("{prefix}{driver}")).as_str().into()
+        sanitize(&name).as_str().into()
     }
 }
 

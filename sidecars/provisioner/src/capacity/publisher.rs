@@ -32,13 +32,12 @@ use super::{
 use crate::{
     intent::topology::Segment,
     nodes::Nodes,
-    options::{self, Environment},
+    options::{self, Variables},
     segment_index::SegmentChange,
 };
 
 const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 const STARTUP_RETRY_INTERVAL: Duration = Duration::from_secs(5);
-const IF_FORBIDDEN: &str = "capacity is not published";
 /// The only key of the cleanup queue.
 const CLEANUP: &str = "obsolete-capacity";
 
@@ -88,17 +87,17 @@ impl Publisher {
         driver: &Driver,
         options: &options::Capacity,
         backoff: Backoff,
-        environment: &Environment,
+        variables: &Variables,
         classes: &Arc<Store<Arc<StorageClass>>>,
         nodes: &Arc<Nodes>,
     ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             term: term.clone(),
             driver: driver.clone(),
-            api: term.api.with_own_rate(options.rate()?).if_forbidden(IF_FORBIDDEN),
+            api: term.api.with_own_rate(options.rate()?),
             options: options.clone(),
-            namespace: environment.capacity_namespace.clone(),
-            labels: labels(&driver.name, environment.node.as_deref()),
+            namespace: variables.capacity_namespace.clone(),
+            labels: labels(&driver.name, variables.node.as_deref()),
             classes: PublishedClasses {
                 store: classes.clone(),
                 driver: driver.name.clone(),
@@ -168,11 +167,10 @@ impl Publisher {
     }
 
     async fn find_owner(&self, pod: &Key) -> anyhow::Result<OwnerReference> {
-        let api = self.term.api.if_forbidden("no capacity is published, because its owner cannot be found");
         let (level, mut last_error) = (self.options.owner_level, LastError::default());
         loop {
-            match owner::find(&api, pod, level).await {
-                // The client itself reports a missing permission.
+            match owner::find(&self.term.api, pod, level).await {
+                // The owner of the permissions reports a missing one.
                 Err(OwnerError::Api(error)) if error.lacks_permission() => {}
                 Err(error) if error.is_temporary() => {
                     if last_error.is_new(&error) {
@@ -208,7 +206,6 @@ impl Publisher {
             .served_as(kind)
             .indexed(CapacityRecord::index_keys)
             .selecting(Selector { namespace: self.namespace.clone(), labels: Some(selector), ..Selector::default() })
-            .if_forbidden(IF_FORBIDDEN)
     }
 
     /// None until the objects have been listed. The first poll makes up for the changes that come before that.

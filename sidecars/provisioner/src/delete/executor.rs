@@ -64,9 +64,8 @@ type Update = Box<dyn FnOnce(&mut Observed) + Send>;
 impl Deleter {
     pub fn new(context: &Arc<Context>, options: &Options) -> Self {
         let (scope, nodes) = (context.scope.clone(), Interner::default());
-        let attachments = Store::new(move |attachment| Attachment::of(attachment, &scope, &nodes))
-            .indexed(Attachment::index_keys)
-            .if_forbidden("no volume is deleted, because it may be attached");
+        let attachments =
+            Store::new(move |attachment| Attachment::of(attachment, &scope, &nodes)).indexed(Attachment::index_keys);
         gauge!("csi_sidecar_orphan_volumes").increment(0);
         Self {
             queue: Queue::new("volumes", "delete", options.workers, options.common.backoff),

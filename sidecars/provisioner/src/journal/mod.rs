@@ -13,5 +13,5 @@ pub use self::{
     format::{Draft, Entry, Shard, proof},
     own::Standing,
     state::{EntryView, Recorded},
-    writer::Journal,
+    writer::{JOURNAL_OFF, Journal},
 };

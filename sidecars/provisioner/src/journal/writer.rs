@@ -30,7 +30,8 @@ use super::{
 };
 use crate::{digest::digest, intent::Intent, records::ClaimName};
 
-const UNPROTECTED: &str = "the journal is off, so a crash can leak the volumes that are being created";
+/// What follows when the journal cannot be used.
+pub const JOURNAL_OFF: &str = "the journal is off, so a crash can leak the volumes that are being created";
 /// How long to wait after a write of a Lease has failed or met a conflict.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// How long a settled entry may stay in its Lease.
@@ -76,8 +77,8 @@ impl Journal {
             Selector { namespace: namespace.into(), labels: Some(format!("{ID_LABEL}={id}")), ..Selector::default() };
         let leases = Store::new(|lease: Lease| Some(Arc::new(Shard::from(lease))));
         Self {
-            leases: leases.selecting(selector).optional(UNPROTECTED).into(),
-            api: api.with_own_rate(None).optional(UNPROTECTED),
+            leases: leases.selecting(selector).into(),
+            api: api.with_own_rate(None),
             id,
             is_enabled,
             state: Mutex::new(JournalState::new(format!("{:016x}", fastrand::u64(..)), Key::new(namespace, &stem))),
@@ -92,7 +93,7 @@ impl Journal {
     /// Returns once the stored entries are known, or known to be out of reach.
     pub async fn load(&self) {
         if !self.is_enabled {
-            return tracing::warn!("--journal=false: {UNPROTECTED}");
+            return tracing::warn!("--journal=false: {JOURNAL_OFF}");
         }
         self.within_wait_limit(self.leases.ready_or_refused()).await;
     }
@@ -191,7 +192,7 @@ impl Journal {
                 next_allowed = self.commit().await;
             }
         };
-        self.within_wait_limit(clear).await;
+        self.within_wait_limit(Box::pin(clear)).await;
     }
 
     /// Writes one Lease at a time. The entries that arrive during a write share the next one.
@@ -286,8 +287,7 @@ impl Journal {
         base: Option<Versioned<Arc<Shard>>>,
     ) -> Result<(), ApiError> {
         if let (None, Some(base)) = (annotations, &base) {
-            let api = self.api.optional("empty journal Leases stay");
-            match self.leases.delete(&api, key, &base.record.meta.uid, Some(base.version)).await {
+            match self.leases.delete(&self.api, key, &base.record.meta.uid, Some(base.version)).await {
                 Err(error) if error.lacks_permission() => {}
                 outcome => return outcome,
             }

@@ -139,10 +139,11 @@ impl PodWatches {
 
     fn start(&self, namespace: &str) -> Watch {
         let fields = Some("status.phase!=Succeeded,status.phase!=Failed".into());
-        let pods = Store::new(claims_of)
-            .indexed(Vec::clone)
-            .selecting(Selector { namespace: namespace.into(), fields, ..Selector::default() })
-            .optional("an expansion that was refused as in use is retried without waiting for the pods");
+        let pods = Store::new(claims_of).indexed(Vec::clone).selecting(Selector {
+            namespace: namespace.into(),
+            fields,
+            ..Selector::default()
+        });
         let pods = Arc::new(pods);
         self.term.retry_on_recovery(&pods, &self.queue);
 

@@ -55,7 +55,7 @@ impl Classes {
         let mut kind = served_kind(&term.api).await.unwrap_or(VolumeAttributesClass::KIND);
         loop {
             let store = Store::new(|class: VolumeAttributesClass| Some(Arc::new(class.parameters)));
-            let store = Arc::new(store.served_as(kind).optional("volumes are not modified"));
+            let store = Arc::new(store.served_as(kind));
             term.retry_on_recovery(&store, queue);
             if self.store.send_replace(Some(store.clone())).is_some() {
                 queue.retry_all_now();
