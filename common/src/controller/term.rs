@@ -134,8 +134,8 @@ impl Term {
     where
         T: Send + Sync + 'static,
     {
-        let (store, owner, api) = (store.clone(), owner.clone(), self.api.clone());
-        self.spawn(async move { store.run_informer(&api, move |change| listener(&owner, change)).await });
+        let owner = owner.clone();
+        self.spawn(store.run_informer(&self.api, move |change| listener(&owner, change)));
     }
 
     /// Ends the back-offs of `queue` whenever `store` can be synced again after failing.

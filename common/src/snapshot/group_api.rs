@@ -5,11 +5,14 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::time::sleep;
 
-use super::{gate::GroupSwitch, kind::GROUP_VERSIONS};
+use super::{
+    gate::GroupSwitch,
+    kind::{GROUP_CONTENT, GROUP_VERSIONS},
+};
 use crate::{
     cluster::{
         Kind,
-        api::{Access, Api, ApiError},
+        api::{Access, Api, ApiError, ServedVersion},
     },
     retry::{Backoff, LastError},
 };
@@ -43,7 +46,7 @@ pub async fn until_groups_are_served(
     loop {
         let found = match first_forbidden(api, kinds).await {
             Some(kind) => Err(NoGroups::Forbidden(kind.plural)),
-            None => served_version(api, kinds).await,
+            None => listable_version(api, kinds).await,
         };
         let obstacle = match found {
             Ok(version) if failures == 0 => return version,
@@ -76,17 +79,9 @@ async fn first_forbidden(api: &Api, kinds: &[Kind]) -> Option<Kind> {
     None
 }
 
-async fn served_version(api: &Api, kinds: &[Kind]) -> Result<&'static str, NoGroups> {
-    for version in GROUP_VERSIONS {
-        match check_version(api, kinds, version).await {
-            Err(NoGroups::NotServed) => {}
-            outcome => return outcome.map(|()| version),
-        }
-    }
-    Err(NoGroups::NotServed)
-}
-
-async fn check_version(api: &Api, kinds: &[Kind], api_version: &'static str) -> Result<(), NoGroups> {
+async fn listable_version(api: &Api, kinds: &[Kind]) -> Result<&'static str, NoGroups> {
+    let versions = GROUP_VERSIONS.map(|api_version| Kind { api_version, ..GROUP_CONTENT });
+    let api_version = ServedVersion::among(&versions).choose(api).await.api_version;
     for kind in kinds {
         let kind = Kind { api_version, ..*kind };
         api.check_listable(kind).await.map_err(|error| match error.code() {
@@ -95,5 +90,5 @@ async fn check_version(api: &Api, kinds: &[Kind], api_version: &'static str) -> 
             _ => NoGroups::Unreadable(kind, error),
         })?;
     }
-    Ok(())
+    Ok(api_version)
 }

@@ -8,7 +8,7 @@ use std::{
 use outrigger_common::{
     cluster::{
         Interner, Key, StringMap,
-        store::{Record, Status, Store, SyncError, Synced},
+        store::{Informer, Record, Status, Store, SyncError, Synced},
     },
     storage::{CsiNode, Node},
 };
@@ -63,10 +63,10 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(driver: Arc<str>, local: Option<LocalNode>) -> Self {
         let (pairs, key_sets) = (Interner::default(), Interner::default());
-        let labels = Store::new(move |node: Node| {
+        let labels = Informer::all().starting_from_cache().subscribe(move |node: Node| {
             Some(node.metadata.labels.into_iter().map(|pair| pairs.share(pair)).collect())
         });
-        let keys = Store::new(move |node: CsiNode| {
+        let keys = Informer::all().starting_from_cache().subscribe(move |node: CsiNode| {
             Some(node.into_driver(&driver).map(|mut driver| {
                 driver.topology_keys.sort_unstable();
                 key_sets.share(driver.topology_keys)
@@ -76,8 +76,7 @@ impl Nodes {
         if let Some(local) = &local {
             index.set(&local.name.as_str().into(), Some(local.segment.clone().unwrap_or_default()));
         }
-        let (labels, keys) = (labels.starting_from_cache().into(), keys.starting_from_cache().into());
-        Self { labels, keys, local, index: index.into() }
+        Self { labels: labels.into(), keys: keys.into(), local, index: index.into() }
     }
 
     /// Must be called after each change to a Node or a CSINode.

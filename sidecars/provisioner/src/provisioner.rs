@@ -6,7 +6,7 @@ use outrigger_common::{
     cluster::{
         Key,
         queue::Queue,
-        store::{Change, Store},
+        store::{Change, Informer, Store},
     },
     controller::{Driver, Term},
     driver::{Capabilities, PluginService},
@@ -118,8 +118,8 @@ impl Provisioner {
         let competes = options.node_election.is_some();
         let scope = Scope { driver: name.clone(), plugin, local: profile.local.clone(), competes };
         let (for_claims, for_volumes) = (scope.clone(), scope.clone());
-        let claims = Store::new(move |claim| for_claims.claim(claim)).indexed(ClaimRecord::index_keys);
-        let volumes = Store::new(move |volume| for_volumes.volume(volume)).indexed(VolumeRecord::index_keys);
+        let claims = Informer::all().starting_from_cache().subscribe(move |claim| for_claims.claim(claim));
+        let volumes = Informer::all().starting_from_cache().subscribe(move |volume| for_volumes.volume(volume));
         let classes = Arc::new(Store::new(|class| Some(Arc::new(class))));
         let nodes = Arc::new(Nodes::new(name.clone(), profile.local.clone()));
         let publisher = options.capacity.as_ref().map(|capacity| {
@@ -130,8 +130,8 @@ impl Provisioner {
             term: term.clone(),
             driver: driver.clone(),
             capabilities: profile.capabilities.clone(),
-            claims: claims.starting_from_cache().into(),
-            volumes: volumes.starting_from_cache().into(),
+            claims: claims.indexed(ClaimRecord::index_keys).into(),
+            volumes: volumes.indexed(VolumeRecord::index_keys).into(),
             journal: journal.into(),
             claim_queue: Queue::new("claims", "provision", options.workers, options.common.backoff),
             held_volumes: Mutex::default(),

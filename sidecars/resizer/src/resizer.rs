@@ -6,7 +6,7 @@ use outrigger_common::{
     cluster::{
         Interner,
         queue::Queue,
-        store::{Change, Store},
+        store::{Change, Informer, Store},
     },
     controller::{Driver, Term},
     storage::{PersistentVolume, PersistentVolumeClaim},
@@ -76,7 +76,7 @@ fn volume_store(driver: &Driver, profile: &Profile) -> Store<VolumeRecord> {
         let is_ours = driver.serves(&volume.spec) && node.as_ref().is_none_or(|node| node.can_access(&volume.spec));
         is_ours.then(|| VolumeRecord::from(volume, &interner))
     };
-    Store::new(reduce).indexed(VolumeRecord::index_keys).starting_from_cache()
+    Informer::all().starting_from_cache().subscribe(reduce).indexed(VolumeRecord::index_keys)
 }
 
 /// A settled claim is not cached, so the store reports no change of it. If its PV still has the annotation of
@@ -96,7 +96,7 @@ fn claim_store(volumes: &Arc<Store<VolumeRecord>>, annotated: Option<Arc<Queue>>
         }
         None
     };
-    Store::new(reduce).indexed(ClaimRecord::index_keys).starting_from_cache()
+    Informer::all().starting_from_cache().subscribe(reduce).indexed(ClaimRecord::index_keys)
 }
 
 impl Resizer {

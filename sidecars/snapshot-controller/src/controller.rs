@@ -114,7 +114,7 @@ impl Controller {
             let mut informers = Vec::new();
             for (resource, store) in stores.all().filter(|(resource, _)| resource.is_for_groups()) {
                 let listener = OfKind(self.clone(), resource);
-                informers.push(Box::pin(store.run_informer(api, move |change| listener.changed(change))));
+                informers.push(store.run_informer(api, move |change| listener.changed(change)));
             }
             tokio::select! {
                 (never, ..) = select_all(informers) => match never {},

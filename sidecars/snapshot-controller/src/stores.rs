@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use outrigger_common::{
-    cluster::{Key, Object, store::Store},
+    cluster::{
+        Key, Kind, Object,
+        store::{Informer, Store},
+    },
     snapshot::{SnapshotClass, VolumeGroupSnapshot, VolumeGroupSnapshotContent, VolumeSnapshot, VolumeSnapshotContent},
     storage::{Node, PersistentVolume},
 };
@@ -51,7 +54,7 @@ impl Stores {
             Resource::Volume => store::<PersistentVolume>,
             Resource::Node => store::<Node>,
         };
-        Arc::new(new(self.keeps_labels).served_as(settings.kind(resource)).indexed(index::keys_of))
+        Arc::new(new(settings.kind(resource), self.keeps_labels).indexed(index::keys_of))
     }
 
     /// None if the kind is not watched.
@@ -68,8 +71,8 @@ impl Stores {
     }
 }
 
-fn store<O: Object + Into<Record>>(keeps_labels: bool) -> Store<Record> {
-    Store::new(move |object: O| object.into().for_cache(keeps_labels))
+fn store<O: Object + Into<Record>>(kind: Kind, keeps_labels: bool) -> Store<Record> {
+    Informer::all().served_as(&[kind]).subscribe(move |object: O| object.into().for_cache(keeps_labels))
 }
 
 impl Cache for Stores {

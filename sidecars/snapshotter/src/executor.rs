@@ -165,7 +165,7 @@ impl Executor {
             return;
         }
         let (key, uid) = (content.name.clone(), content.uid.clone());
-        let reference = ObjectReference { kind: stores.kind, key, uid, version: content.version };
+        let reference = ObjectReference { kind: stores.contents.kind(), key, uid, version: content.version };
         self.term.events.warning(&reference, reason, message);
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use outrigger_common::{
     cluster::{
-        Key, Kind,
+        Key, Kind, Object,
         api::{Api, ApiError, Encoded, Patch, Selector, Subresource},
-        store::{Status, Store},
+        store::{Informer, Status, Store},
     },
     snapshot::{SnapshotClass, VolumeGroupSnapshotClass, kind, names::MANAGED_BY},
 };
@@ -14,8 +14,6 @@ use outrigger_common::{
 use crate::{content::Content, family::Family, objects::Scope, plan::Class};
 
 pub struct Stores {
-    /// The contents' kind, at the version in use.
-    pub kind: Kind,
     /// A single snapshot's is kept only until it is settled, so a ready one takes no memory.
     pub contents: Store<Arc<Content>>,
     pub classes: Store<Arc<Class>>,
@@ -34,38 +32,33 @@ fn group_key(handle: &str) -> Key {
     format!("group:{handle}").as_str().into()
 }
 
+fn informer<O: Object>(api_version: &'static str, selector: Selector) -> Informer<O> {
+    Informer::selecting(selector).served_as(&[Kind { api_version, ..O::KIND }])
+}
+
 impl Stores {
     pub fn new(family: Family, scope: &Scope, api_version: &'static str) -> Self {
         let unsettled = |content: Option<Content>| content.filter(|content| !content.is_settled()).map(Arc::new);
         let (for_contents, for_classes) = (scope.clone(), scope.clone());
         let class = move |class| Some(Arc::new(for_classes.class(class)));
-        let (contents, classes, content_kind, class_kind) = match family {
+        let labels = scope.node.as_ref().map(|node| format!("{MANAGED_BY}={node}"));
+        let selector = Selector { labels, ..Selector::default() };
+        let (contents, classes) = match family {
             Family::Snapshot => (
-                Store::new(move |object| unsettled(for_contents.content(object))),
-                Store::new(class),
-                kind::CONTENT,
-                kind::CLASS,
+                informer(api_version, selector)
+                    .starting_from_cache()
+                    .subscribe(move |object| unsettled(for_contents.content(object))),
+                informer(api_version, Selector::default()).subscribe(class),
             ),
             Family::Group => (
-                Store::new(move |object| for_contents.group_content(object).map(Arc::new)),
-                Store::new(move |VolumeGroupSnapshotClass(object)| class(object)),
-                kind::GROUP_CONTENT,
-                kind::GROUP_CLASS,
+                informer(api_version, selector)
+                    .starting_from_cache()
+                    .subscribe(move |object| for_contents.group_content(object).map(Arc::new)),
+                informer(api_version, Selector::default())
+                    .subscribe(move |VolumeGroupSnapshotClass(object)| class(object)),
             ),
         };
-        let kind = Kind { api_version, ..content_kind };
-        let labels = scope.node.as_ref().map(|node| format!("{MANAGED_BY}={node}"));
-        Self {
-            kind,
-            contents: contents
-                .served_as(kind)
-                .selecting(Selector { labels, ..Selector::default() })
-                .indexed(|content| index_keys(content))
-                .starting_from_cache(),
-            classes: classes.served_as(Kind { api_version, ..class_kind }),
-            family,
-            scope: scope.clone(),
-        }
+        Self { contents: contents.indexed(|content| index_keys(content)), classes, family, scope: scope.clone() }
     }
 
     /// Whether the API server lacks one of the two kinds at this version.
@@ -102,7 +95,7 @@ impl Stores {
     }
 
     pub async fn get_content(&self, api: &Api, name: &Key) -> Result<Option<Content>, ApiError> {
-        self.decode(self.contents.send(name, api.get_raw(self.kind, name)).await?)
+        self.decode(self.contents.send(name, api.get_raw(self.contents.kind(), name)).await?)
     }
 
     pub async fn patch_content(

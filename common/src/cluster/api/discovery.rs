@@ -15,7 +15,7 @@ use super::{
     verbs::unless_not_found,
     wire::Encoded,
 };
-use crate::cluster::{Key, Kind};
+use crate::cluster::{Accept, Key, Kind};
 
 impl Api {
     /// Whether discovery lists `kind` at its version.
@@ -65,7 +65,7 @@ impl Api {
 
     /// A kube client whose requests pass this one's rate limit, retries and metrics.
     fn discovery_client(&self) -> kube::Client {
-        let api = self.clone();
+        let api = self.accepting(Accept::Json);
         let fetch = move |request: http::Request<Body>| {
             let api = api.clone();
             async move {

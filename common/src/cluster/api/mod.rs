@@ -14,6 +14,7 @@ mod rate_limiter;
 mod request;
 mod reviews;
 mod rule;
+mod served;
 mod share;
 mod streaming;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use self::{
     rate_limiter::Rate,
     request::{Patch, Selector, Subresource},
     rule::{Need, Rule, Scope, When},
+    served::ServedVersion,
     verbs::retry_on_conflict,
     wire::{Encoded, MAX_OBJECT_BYTES},
 };

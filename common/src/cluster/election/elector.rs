@@ -25,7 +25,7 @@ use crate::{
         api::{Api, ApiError, Encoded, Selector, Subresource},
         events::{ObjectReference, Recorder},
         non_empty,
-        store::Store,
+        store::Informer,
     },
     retry::LastError,
     text::sanitize,
@@ -90,18 +90,15 @@ impl Elector {
     pub async fn campaign(&mut self) {
         tracing::info!(lease = %self.key, identity = self.identity, "Standing by for the Lease");
         // The watch only hastens the next attempt, so a role without it still works.
-        let api = self.api.clone();
         let fields = Some(format!("metadata.name={}", self.key.name()));
-        let store = Store::new(|lease: Lease| Some(lease.spec)).selecting(Selector {
-            namespace: self.key.namespace().into(),
-            fields,
-            labels: None,
-        });
+        let selector = Selector { namespace: self.key.namespace().into(), fields, labels: None };
+        let store = Informer::selecting(selector).subscribe(|lease: Lease| Some(lease.spec));
         let changed = Arc::new(Notify::new());
         let announce = changed.clone();
+        let informer = store.run_informer(&self.api, move |_| announce.notify_one());
         tokio::select! {
             () = self.try_until_won(&changed) => {}
-            never = store.run_informer(&api, move |_| announce.notify_one()) => match never {},
+            never = informer => match never {},
         }
         self.report(true);
     }

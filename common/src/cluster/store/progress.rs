@@ -34,7 +34,9 @@ impl Status {
 pub struct Demand {
     /// How many times `sync` has been called. Each call's number is its ticket.
     pub tickets: u64,
-    /// A reply has shown that etcd was restored, so only a full list can repair the store.
+    /// The last ticket that a list or a probe has answered.
+    pub answered: u64,
+    /// A store has joined, or a reply has shown that etcd was restored. Only a full list can fill or repair a store.
     pub needs_list: bool,
     /// A watch has broken, so the store's version must be checked against the API server's.
     pub needs_probe: bool,

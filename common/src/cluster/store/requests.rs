@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    cache::Store,
+    reading::Store,
     table::{Baseline, Content, Record},
 };
 use crate::cluster::{
@@ -15,13 +15,13 @@ use crate::cluster::{
 impl<R: Record> Store<R> {
     /// Reads an object from the API server. `None` if it does not exist.
     pub async fn fetch<O: Object>(&self, api: &Api, key: &Key) -> Result<Option<O>, ApiError> {
-        let api = api.accepting(self.accept);
-        self.send(key, api.get_or_list(self.kind, key)).await?.map(|reply| reply.object()).transpose()
+        let api = api.accepting(self.accept());
+        self.send(key, api.get_or_list(self.kind(), key)).await?.map(|reply| reply.object()).transpose()
     }
 
     /// Brings one record up to date, for when a failed precondition shows that the watch is behind.
     pub async fn refresh(&self, api: &Api, key: &Key) -> Result<(), ApiError> {
-        self.send(key, api.accepting(self.accept).get_or_list(self.kind, key)).await.map(drop)
+        self.send(key, api.accepting(self.accept()).get_or_list(self.kind(), key)).await.map(drop)
     }
 
     /// Creates an object. `namespace` is empty for a cluster-scoped one.
@@ -31,9 +31,9 @@ impl<R: Record> Store<R> {
         namespace: &str,
         object: &impl Serialize,
     ) -> Result<Encoded<'static>, ApiError> {
-        let reply = api.accepting(self.accept).create_as(self.kind, namespace, object).await?;
-        let observation = self.observe(&reply)?;
-        self.change(|table| table.apply_reply(observation));
+        let reply = api.accepting(self.accept()).create_as(self.kind(), namespace, object).await?;
+        let observation = self.cache.observe(&reply)?;
+        self.cache.change(|table| table.apply_reply(observation));
         Ok(reply)
     }
 
@@ -46,7 +46,7 @@ impl<R: Record> Store<R> {
         uid: &str,
         version: Option<ResourceVersion>,
     ) -> Result<(), ApiError> {
-        self.send(key, async { api.delete(self.kind, key, uid, version).await.map(|()| None) }).await.map(drop)
+        self.send(key, async { api.delete(self.kind(), key, uid, version).await.map(|()| None) }).await.map(drop)
     }
 
     /// Sends a patch that carries its own guard. `None` if the object is gone.
@@ -57,7 +57,7 @@ impl<R: Record> Store<R> {
         subresource: Subresource,
         patch: &Patch,
     ) -> Result<Option<Encoded<'static>>, ApiError> {
-        self.send(key, api.accepting(self.accept).patch(self.kind, key, subresource, patch)).await
+        self.send(key, api.accepting(self.accept()).patch(self.kind(), key, subresource, patch)).await
     }
 
     /// Sends the patch that `change` makes of the record, guarded by the record's version: a strategic merge patch, or
@@ -74,7 +74,7 @@ impl<R: Record> Store<R> {
             let Some(known) = self.versioned(key.as_str()) else { return Ok(false) };
             let Some(mut body) = change(&known.record) else { return Ok(false) };
             body["metadata"]["resourceVersion"] = json!(known.version);
-            let patch = if self.kind.is_custom { Patch::Merge(body) } else { Patch::Strategic(body) };
+            let patch = if self.kind().is_custom { Patch::Merge(body) } else { Patch::Strategic(body) };
             let outcome = self.patch(api, key, subresource, &patch).await;
             if outcome.as_ref().is_err_and(ApiError::is_conflict) {
                 self.refresh(api, key).await?;
@@ -90,30 +90,30 @@ impl<R: Record> Store<R> {
         key: &Key,
         request: impl Future<Output = Result<Option<Encoded<'static>>, ApiError>>,
     ) -> Result<Option<Encoded<'static>>, ApiError> {
-        let baseline = self.table.lock().baseline(key);
+        let baseline = self.cache.table.lock().baseline(key);
         let reply = request.await?;
         match (&reply, baseline.known) {
             (Some(object), _) => self.apply_reply(object, baseline)?,
-            (None, Some(version)) => self.change(|table| table.apply_not_found(key, version)),
+            (None, Some(version)) => self.cache.change(|table| table.apply_not_found(key, version)),
             (None, None) => {}
         }
         Ok(reply)
     }
 
     fn apply_reply(&self, object: &Encoded, baseline: Baseline) -> Result<(), ApiError> {
-        let mut observation = self.observe(object)?;
+        let mut observation = self.cache.observe(object)?;
         // The write that removes a last finalizer is answered with the object, although it is gone.
         if object.is_fully_deleted() {
             observation.content = Content::Nothing;
         }
         if baseline.is_contradicted_by(observation.version) {
-            if !self.demand.borrow().needs_list {
-                tracing::warn!(kind = self.kind.name, object = %observation.key, "An object's resourceVersion shows that etcd was restored; listing again");
+            if !self.feed.demand.borrow().needs_list {
+                tracing::warn!(kind = self.kind().name, object = %observation.key, "An object's resourceVersion shows that etcd was restored; listing again");
             }
-            self.demand.send_modify(|demand| demand.needs_list = true);
-            self.change(|table| table.overwrite(observation));
+            self.feed.demand.send_modify(|demand| demand.needs_list = true);
+            self.cache.change(|table| table.overwrite(observation));
         } else {
-            self.change(|table| table.apply_reply(observation));
+            self.cache.change(|table| table.apply_reply(observation));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The informer and `sync` against a mock server, on a paused clock.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -10,9 +10,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Status, Store};
+use super::{Informer, Status, Store};
 use crate::cluster::{
-    Kind, ObjectMeta,
+    Kind, Object, ObjectMeta,
     api::{
         Api, Subresource,
         mock::{self, Server, Stream},
@@ -43,23 +43,24 @@ fn first_page(version: u64) -> Value {
 }
 
 struct Fixture {
+    informer: Informer<Widget>,
     store: Arc<Store<u8>>,
+    running: JoinHandle<Infallible>,
     api: Api,
     server: Server,
 }
 
 impl Fixture {
-    fn new(configure: fn(Store<u8>) -> Store<u8>) -> Self {
+    fn new(informer: Informer<Widget>) -> Self {
         let (api, server) = mock::pair();
-        let store = Arc::new(configure(Store::new(|widget: Widget| Some(widget.size))));
-        let (running, client) = (store.clone(), api.clone());
-        tokio::spawn(async move { running.run_informer(&client, |_| {}).await });
-        Self { store, api, server }
+        let store = Arc::new(informer.subscribe(|widget| Some(widget.size)));
+        let running = tokio::spawn(store.run_informer(&api, |_| {}));
+        Self { informer, store, running, api, server }
     }
 
     /// A store that has listed the widget `a` at version 10, and its open watch.
     async fn watching() -> (Self, Stream) {
-        let mut this = Self::new(|store| store);
+        let mut this = Self::new(Informer::all());
         let watch = this.answer_list(10, &[widget("a", 10, 1)]).await;
         (this, watch)
     }
@@ -79,6 +80,13 @@ impl Fixture {
     fn sync(&self, name: &'static str) -> JoinHandle<Result<Option<u8>, String>> {
         let store = self.store.clone();
         tokio::spawn(async move { store.sync(|it| it.get(name)).await.map(|it| *it).map_err(|it| it.to_string()) })
+    }
+
+    /// Starts a second store on the same informer, which keeps the names of the widgets that are larger than 1.
+    fn add_large_widgets(&self) -> Arc<Store<String>> {
+        let store = self.informer.subscribe(|widget| (widget.size > 1).then_some(widget.metadata.name));
+        tokio::spawn(store.run_informer(&self.api, |_| {}));
+        Arc::new(store)
     }
 
     async fn assert_quiet_for(&mut self, time: Duration) {
@@ -111,7 +119,7 @@ async fn a_list_that_began_before_the_call_proves_nothing_to_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_list_from_the_cache_proves_nothing() {
-    let mut it = Fixture::new(Store::starting_from_cache);
+    let mut it = Fixture::new(Informer::all().starting_from_cache());
     let sync = it.sync("a");
     it.server.expect("resourceVersion=0").await.reply(&whole(5, &[]));
     let requests = [it.server.expect("widgets").await, it.server.expect("widgets").await];
@@ -144,7 +152,7 @@ async fn a_large_kind_is_proved_by_its_watch_or_a_bookmark_or_a_list() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sync_waits_for_every_deletion_of_its_version() {
-    let mut it = Fixture::new(|store| store);
+    let mut it = Fixture::new(Informer::all());
     let watch = it.answer_list(10, &[widget("a", 9, 1), widget("b", 10, 1)]).await;
     watch.send("DELETED", &widget("a", 20, 1));
     let sync = it.sync("b");
@@ -190,7 +198,7 @@ async fn after_a_broken_watch_a_large_kind_is_listed_only_for_a_sync() {
 
 #[tokio::test(start_paused = true)]
 async fn a_watch_without_bookmarks_is_only_renewed_at_its_timeout() {
-    let mut it = Fixture::new(|store| store);
+    let mut it = Fixture::new(Informer::all());
     it.server.expect("limit=10000").await.reply(&whole(10, &[]));
     let request = it.server.expect("watch=true").await;
     let (_, rest) = request.line.split_once("timeoutSeconds=").unwrap();
@@ -227,7 +235,7 @@ async fn a_watch_that_breaks_during_a_sync_proves_nothing() {
 #[tokio::test(start_paused = true)]
 async fn lists_are_spaced_by_their_duration_up_to_a_minute_while_every_watch_fails() {
     for code in [403, 410, 500, 504] {
-        let mut it = Fixture::new(|store| store);
+        let mut it = Fixture::new(Informer::all());
         let mut list = it.server.expect("limit=10000").await;
         for (duration, spacing) in [(10, 40), (50, 60)] {
             sleep(Duration::from_secs(duration)).await;
@@ -242,7 +250,7 @@ async fn lists_are_spaced_by_their_duration_up_to_a_minute_while_every_watch_fai
 
 #[tokio::test(start_paused = true)]
 async fn an_object_that_does_not_decode_is_not_forgotten_when_it_is_read_during_a_list() {
-    let (mut it, key, huge) = (Fixture::new(|store| store), "a".into(), widget("a", 5, "huge"));
+    let (mut it, key, huge) = (Fixture::new(Informer::all()), "a".into(), widget("a", 5, "huge"));
     let mut page = first_page(10);
     page["items"] = json!([huge]);
     it.server.expect("limit=10000").await.reply(&page);
@@ -327,7 +335,7 @@ async fn a_failed_list_fails_each_sync_until_the_informer_recovers() {
 
 #[tokio::test(start_paused = true)]
 async fn a_kind_that_cannot_be_watched_is_polled() {
-    let mut it = Fixture::new(|store| store);
+    let mut it = Fixture::new(Informer::all());
     for version in 1..4 {
         it.server.expect("limit=10000").await.reply(&whole(version, &[widget("a", version, version)]));
         it.server.expect("watch=true").await.fail(403, "denied");
@@ -349,4 +357,100 @@ async fn a_conflict_is_retried_on_the_object_as_it_now_stands() {
     };
     assert!(join!(write, answer).0.unwrap());
     assert_eq!(it.store.get("a"), Some(6));
+}
+
+/// Starts a sync that reads all names.
+fn sync_names(store: &Arc<Store<String>>) -> JoinHandle<Vec<String>> {
+    let store = store.clone();
+    tokio::spawn(async move {
+        let mut names = store.sync(|it| it.collect(|_, name| Some(name.clone()))).await.unwrap().to_vec();
+        names.sort();
+        names
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_stores_share_one_list_one_watch_and_each_proof() {
+    let mut it = Fixture::new(Informer::all());
+    let large = it.add_large_widgets();
+    let watch = it.answer_list(10, &[widget("a", 9, 1), widget("b", 10, 2)]).await;
+    watch.send("MODIFIED", &widget("a", 11, 3));
+    watch.send("DELETED", &widget("b", 12, 2));
+    it.assert_quiet_for(Duration::from_mins(1)).await;
+    assert_eq!((it.store.get("a"), it.store.get("b")), (Some(3), None));
+    assert_eq!((large.get("a"), large.get("b")), (Some("a".into()), None));
+
+    let size = it.sync("c");
+    let names = sync_names(&large);
+    it.server.expect("limit=500").await.reply(&whole(20, &[widget("c", 15, 1), widget("d", 16, 4)]));
+    assert_eq!((size.await.unwrap(), names.await.unwrap()), (Ok(Some(1)), vec!["d".into()]));
+
+    let size = it.sync("e");
+    let names = sync_names(&large);
+    it.server.expect("limit=500").await.reply(&first_page(30));
+    watch.send("ADDED", &widget("e", 30, 5));
+    assert_eq!((size.await.unwrap(), names.await.unwrap()), (Ok(Some(5)), vec!["d".into(), "e".into()]));
+    it.assert_quiet_for(Duration::from_mins(1)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_joins_during_a_list_is_proved_only_by_a_list_of_its_own() {
+    let mut it = Fixture::new(Informer::all());
+    let mut page = first_page(10);
+    page["items"] = json!([widget("a", 9, 2)]);
+    it.server.expect("limit=10000").await.reply(&page);
+    let last_page = it.server.expect("continue=more").await;
+    let large = it.add_large_widgets();
+    let names = sync_names(&large);
+    sleep(MOMENT).await;
+    last_page.reply(&whole(10, &[widget("b", 10, 2)]));
+    let _watch = it.expect_watch(10).await;
+    let list = it.server.expect("limit=10000").await;
+    assert_eq!((it.store.status(), large.status(), names.is_finished()), (Status::Ready, Status::Loading, false));
+    list.reply(&whole(10, &[widget("a", 9, 2), widget("b", 10, 2)]));
+    assert_eq!(names.await.unwrap(), ["a", "b"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_stays_current_when_the_one_that_sent_the_requests_ends() {
+    let mut it = Fixture::new(Informer::all().starting_from_cache());
+    let large = it.add_large_widgets();
+    it.server.expect("resourceVersion=0").await.reply(&whole(10, &[widget("a", 10, 2)]));
+    let _watch = it.expect_watch(10).await;
+    it.running.abort();
+    let _watch = it.answer_list(20, &[widget("b", 20, 2)]).await;
+    assert_eq!((large.get("b"), it.store.get("b")), (Some("b".into()), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_to_one_store_shows_a_restore_of_etcd_for_all() {
+    let mut it = Fixture::new(Informer::all());
+    let large = it.add_large_widgets();
+    let _watch = it.answer_list(10, &[widget("a", 10, 2)]).await;
+    let key = "b".into();
+    let answer = async { it.server.expect("widgets/b").await.reply(&widget("b", 50, 2)) };
+    join!(large.refresh(&it.api, &key), answer).0.unwrap();
+    let sync = it.sync("a");
+    it.server.expect("limit=500").await.reply(&first_page(10));
+    it.answer_list(10, &[]).await;
+    assert_eq!((sync.await.unwrap(), large.get("b")), (Ok(None), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_informer_moves_to_the_version_that_is_served() {
+    let beta = Kind { api_version: "example.test/v1beta1", ..Widget::KIND };
+    let mut it = Fixture::new(Informer::all().served_as(&[Widget::KIND, beta]));
+    let widgets = json!({"name": "widgets", "singularName": "", "namespaced": false, "kind": "Widget", "verbs": []});
+    let discovery = |version: &str, resources: Value| json!({"groupVersion": version, "resources": resources});
+    it.server.expect("GET /apis/example.test/v1").await.reply(&discovery("example.test/v1", json!([])));
+    it.server.expect("GET /apis/example.test/v1beta1").await.reply(&discovery(beta.api_version, json!([widgets])));
+    it.server.expect("/v1beta1/widgets?limit").await.reply(&whole(10, &[widget("a", 10, 1)]));
+    it.server.expect("/v1beta1/widgets?watch").await.fail(404, "gone");
+    assert_eq!(it.store.kind(), beta);
+
+    it.server.expect("/v1beta1/widgets?limit").await.fail(404, "gone");
+    it.server.expect("GET /apis/example.test/v1").await.reply(&discovery("example.test/v1", json!([widgets])));
+    it.server.expect("/v1/widgets?limit").await.reply(&whole(20, &[widget("a", 20, 2)]));
+    let _watch = it.expect_watch(20).await;
+    assert_eq!((it.store.kind(), it.store.get("a")), (Widget::KIND, Some(2)));
 }

@@ -10,10 +10,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use metrics::gauge;
 use outrigger_common::{
     cluster::{
-        Key, Kind, Object, StringMap,
+        Key, StringMap,
         api::{Api, Selector},
         queue::{Outcome, Queue, Trigger},
-        store::{Change, Status, Store},
+        store::{Change, Informer, Status, Store},
     },
     controller::{Driver, Term},
     retry::{Backoff, LastError},
@@ -54,7 +54,7 @@ pub struct Publisher {
     /// Its keys are [`Target`]s.
     refresh_queue: Arc<Queue>,
     cleanup_queue: Arc<Queue>,
-    /// These need the API version and the owner, which only the API server can tell.
+    /// These need the owner, which only the API server can tell.
     started: OnceLock<(Inventory, Refresher)>,
     gauges_are_stale: Notify,
 }
@@ -117,12 +117,11 @@ impl Publisher {
             Some(pod) => Some(self.find_owner(&Key::new(&self.namespace, pod)).await?),
             None => None,
         };
-        let kind = self.find_version().await;
-        let objects = Arc::new(self.new_store(kind));
+        let objects = Arc::new(self.new_store());
         let inventory =
             Inventory { classes: self.classes.clone(), nodes: self.nodes.clone(), objects: objects.clone() };
         let (driver, namespace, labels) = (self.driver.clone(), self.namespace.clone(), self.labels.clone());
-        self.started.get_or_init(|| (inventory, Refresher { driver, kind, namespace, labels, owner }));
+        self.started.get_or_init(|| (inventory, Refresher { driver, namespace, labels, owner }));
 
         let term = &self.term;
         term.watch(&objects, self, Self::object_changed);
@@ -185,27 +184,13 @@ impl Publisher {
         }
     }
 
-    async fn find_version(&self) -> Kind {
-        let mut last_error = LastError::default();
-        loop {
-            match self.term.api.first_served(&CsiStorageCapacity::VERSIONS).await {
-                Ok(kind) => return kind.unwrap_or(CsiStorageCapacity::KIND),
-                Err(error) if last_error.is_new(&error) => {
-                    tracing::warn!(err = %error, "Cannot discover the API version of CSIStorageCapacity yet");
-                }
-                Err(_) => {}
-            }
-            sleep(STARTUP_RETRY_INTERVAL).await;
-        }
-    }
-
-    fn new_store(&self, kind: Kind) -> Store<CapacityRecord> {
+    fn new_store(&self) -> Store<CapacityRecord> {
         let labels = self.labels.clone();
         let selector = labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",");
-        Store::new(move |object| CapacityRecord::reduce(object, &labels))
-            .served_as(kind)
+        Informer::selecting(Selector { namespace: self.namespace.clone(), labels: Some(selector), fields: None })
+            .served_as(&CsiStorageCapacity::VERSIONS)
+            .subscribe(move |object| CapacityRecord::reduce(object, &labels))
             .indexed(CapacityRecord::index_keys)
-            .selecting(Selector { namespace: self.namespace.clone(), labels: Some(selector), ..Selector::default() })
     }
 
     /// None until the objects have been listed. The first poll makes up for the changes that come before that.

@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use outrigger_common::{
     cluster::{
-        Kind, StringMap,
+        StringMap,
         api::{Api, ApiError, Subresource},
     },
     controller::Driver,
@@ -28,8 +28,6 @@ pub enum RefreshError {
 
 pub struct Refresher {
     pub driver: Driver,
-    /// The version at which the objects are served.
-    pub kind: Kind,
     pub namespace: String,
     pub labels: StringMap,
     pub owner: Option<OwnerReference>,
@@ -51,12 +49,13 @@ impl Refresher {
             labels: &self.labels,
             owner: self.owner.as_ref(),
         };
+        let kind = inventory.objects.kind();
         match desired.write(inventory.object_for(target)) {
             Write::Nothing => {}
             Write::Create(object) => {
                 // k8s-openapi has no type for v1beta1, whose fields are the same.
                 let mut object = json!(object);
-                object["apiVersion"] = self.kind.api_version.into();
+                object["apiVersion"] = kind.api_version.into();
                 inventory.objects.create(api, &self.namespace, &object).await?;
             }
             Write::Update(key) => {
@@ -64,7 +63,7 @@ impl Refresher {
                     desired.apply_to(object);
                     true
                 };
-                inventory.objects.send(&key, api.edit(self.kind, &key, Subresource::None, edit)).await?;
+                inventory.objects.send(&key, api.edit(kind, &key, Subresource::None, edit)).await?;
             }
         }
         Ok(())

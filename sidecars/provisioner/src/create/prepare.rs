@@ -1,12 +1,12 @@
 //! Builds a fresh intent from a claim and the objects that it names.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, ensure};
 use outrigger_common::{
     cluster::{
-        Kind, Object, ObjectMeta, StringMap,
-        api::{Encoded, Selector},
+        Object, ObjectMeta, StringMap,
+        api::{Encoded, Selector, ServedVersion},
     },
     driver::{ControllerRpc, Origin},
     storage::{ClaimRef, PersistentVolume, PersistentVolumeClaim, Usage, VolumeAttributesClass},
@@ -38,7 +38,7 @@ pub struct Preparer {
     /// The feature gate `VolumeAttributesClass`, if it was given.
     attributes_gate: Option<bool>,
     /// The version at which VolumeAttributesClasses are served, once discovery has found one.
-    attributes_kind: OnceLock<Kind>,
+    attributes_version: ServedVersion,
 }
 
 /// An intent, and the metadata of its source.
@@ -55,7 +55,7 @@ impl Preparer {
             has_topology,
             crosses_namespaces: options.common.gates.is_on(CROSS_NAMESPACE),
             attributes_gate: options.common.gates.given(ATTRIBUTES),
-            attributes_kind: OnceLock::new(),
+            attributes_version: ServedVersion::among(&VolumeAttributesClass::VERSIONS),
         }
     }
 
@@ -220,7 +220,7 @@ impl Preparer {
     }
 
     /// The claim's VolumeAttributesClass. Unless the feature gate is given, it counts only where the API server serves
-    /// that kind. An upgrade can add the kind, so discovery is asked again until it is found.
+    /// that kind.
     async fn attributes_class(&self, claim: &PersistentVolumeClaim) -> anyhow::Result<Option<String>> {
         let Some(name) = claim.spec.volume_attributes_class_name.clone().filter(|name| !name.is_empty()) else {
             return Ok(None);
@@ -228,16 +228,13 @@ impl Preparer {
         if self.attributes_gate == Some(false) {
             return Ok(None);
         }
-        if self.attributes_kind.get().is_none()
-            && let Some(kind) = self.context.term.api.first_served(&VolumeAttributesClass::VERSIONS).await?
-        {
-            self.attributes_kind.get_or_init(|| kind);
-        }
-        Ok((self.attributes_gate.is_some() || self.attributes_kind.get().is_some()).then_some(name))
+        let is_served = self.attributes_version.find(&self.context.term.api).await?.is_some();
+        Ok((self.attributes_gate.is_some() || is_served).then_some(name))
     }
 
     async fn mutable_parameters(&self, name: &str) -> anyhow::Result<StringMap> {
-        let kind = *self.attributes_kind.get().context("the API server serves no VolumeAttributesClasses")?;
+        let served = self.attributes_version.find(&self.context.term.api).await?;
+        let kind = served.context("the API server serves no VolumeAttributesClasses")?;
         let found = self.context.term.api.get_raw(kind, &name.into()).await?;
         let class: VolumeAttributesClass =
             found.with_context(|| format!("VolumeAttributesClass {name:?} not found"))?.decode()?;

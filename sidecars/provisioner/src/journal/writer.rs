@@ -12,7 +12,7 @@ use outrigger_common::{
     cluster::{
         Key, Lease, Object,
         api::{Api, ApiError, Selector, Subresource},
-        store::{Change, Status, Store, Versioned},
+        store::{Change, Informer, Status, Store, Versioned},
     },
     storage::PersistentVolume,
     text,
@@ -75,9 +75,9 @@ impl Journal {
         let stem = format!("{}-{}", text::prefix(readable.trim_start_matches('-'), 200), text::prefix(&id, 8));
         let selector =
             Selector { namespace: namespace.into(), labels: Some(format!("{ID_LABEL}={id}")), ..Selector::default() };
-        let leases = Store::new(|lease: Lease| Some(Arc::new(Shard::from(lease))));
+        let leases = Informer::selecting(selector).subscribe(|lease: Lease| Some(Arc::new(Shard::from(lease))));
         Self {
-            leases: leases.selecting(selector).into(),
+            leases: leases.into(),
             api: api.with_own_rate(None),
             id,
             is_enabled,

@@ -14,7 +14,7 @@ use outrigger_common::{
         Key, Kind, ObjectMeta,
         api::Selector,
         queue::Queue,
-        store::{Change, Store},
+        store::{Change, Informer, Store},
     },
     controller::Term,
     object, tags,
@@ -139,12 +139,8 @@ impl PodWatches {
 
     fn start(&self, namespace: &str) -> Watch {
         let fields = Some("status.phase!=Succeeded,status.phase!=Failed".into());
-        let pods = Store::new(claims_of).indexed(Vec::clone).selecting(Selector {
-            namespace: namespace.into(),
-            fields,
-            ..Selector::default()
-        });
-        let pods = Arc::new(pods);
+        let informer = Informer::selecting(Selector { namespace: namespace.into(), fields, labels: None });
+        let pods = Arc::new(informer.subscribe(claims_of).indexed(Vec::clone));
         self.term.retry_on_recovery(&pods, &self.queue);
 
         let (store, waiting, queue) = (pods.clone(), self.waiting.clone(), self.queue.clone());
@@ -156,10 +152,10 @@ impl PodWatches {
             }
         };
         let (stop, stopped) = oneshot::channel();
-        let (store, api) = (pods.clone(), self.term.api.clone());
+        let informer = pods.run_informer(&self.term.api, enqueue_unused_claims);
         self.term.spawn(async move {
             tokio::select! {
-                never = store.run_informer(&api, enqueue_unused_claims) => match never {},
+                never = informer => match never {},
                 _ = stopped => {}
             }
         });

@@ -1,7 +1,6 @@
 //! Modifies a volume when its claim names another VolumeAttributesClass.
 
 mod attempt;
-mod classes;
 #[cfg(test)]
 mod crash_tests;
 mod modifier;

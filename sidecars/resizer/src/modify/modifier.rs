@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use outrigger_common::{
     cluster::{
-        Key,
+        Key, StringMap,
         queue::{Outcome, Queue, SlowRetry},
-        store::Change,
+        store::{Change, Informer, Store},
     },
     controller::Driver,
     driver::Origin,
+    storage::VolumeAttributesClass,
 };
 use tokio::time::Instant;
 
 use super::{
     attempt::{Attempt, Settings, Step},
-    classes::Classes,
     plan::{PENDING, RetryState},
 };
 use crate::{
@@ -31,13 +31,17 @@ pub struct Modifier {
     context: Context,
     driver: Driver,
     settings: Settings,
-    classes: Classes,
+    /// The parameters of each VolumeAttributesClass.
+    classes: Arc<Store<Arc<StringMap>>>,
     states: PerClaim<RetryState>,
     warnings: LoggedWarnings,
 }
 
 impl Modifier {
     pub fn new(context: &Context, driver: &Driver, queue: Arc<Queue>, options: &Options) -> Arc<Self> {
+        let classes = Informer::all()
+            .served_as(&VolumeAttributesClass::VERSIONS)
+            .subscribe(|class: VolumeAttributesClass| Some(Arc::new(class.parameters)));
         Arc::new(Self {
             queue,
             context: context.clone(),
@@ -46,22 +50,25 @@ impl Modifier {
                 extra_metadata: options.extra_modify_metadata,
                 slow_retry: options.common.backoff.max,
             },
-            classes: Classes::default(),
+            classes: classes.into(),
             states: PerClaim::default(),
             warnings: LoggedWarnings::default(),
         })
     }
 
     pub fn start(self: &Arc<Self>) {
-        let (this, term) = (self.clone(), &self.context.term);
-        let (claims, queue) = (self.context.claims.clone(), self.queue.clone());
-        let enqueue_its_claims = move |class: &Key| {
-            for claim in claims.lookup(&class_index_key(class.as_str())) {
-                queue.enqueue_now(&claim);
-            }
-        };
-        term.spawn(async move { this.classes.run(&this.context.term, &this.queue, enqueue_its_claims).await });
+        let term = &self.context.term;
+        term.watch(&self.classes, self, Self::class_changed);
+        term.retry_on_recovery(&self.classes, &self.queue);
         term.work(&self.queue, self, Self::reconcile);
+    }
+
+    fn class_changed(&self, change: &Change<Arc<StringMap>>) {
+        if change.new.is_some() {
+            for claim in self.context.claims.lookup(&class_index_key(change.key.as_str())) {
+                self.queue.enqueue_now(&claim);
+            }
+        }
     }
 
     /// Only a new request ends the claim's back-off. A change of its status may be our own write.
@@ -107,7 +114,7 @@ impl Modifier {
         for _ in 0..MAX_STEPS {
             match attempt.next(reconcile.observe()) {
                 Step::SyncClass(target) => {
-                    let sync = self.classes.sync(&target);
+                    let sync = self.classes.sync_object(&target, |class| class);
                     let Some(result) = self.context.term.unless_closing(sync).await else { return End::IDLE };
                     attempt.synced_class(target, result.map_err(|error| error.to_string()));
                 }
