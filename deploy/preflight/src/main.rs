@@ -1,6 +1,6 @@
 //! Tells whether a cluster is ready for CSI migration. It only reads.
 
-use std::{env, io::Write, process::ExitCode};
+use std::{io::Write, process::ExitCode};
 
 use anyhow::{Context, anyhow, ensure};
 use csi_preflight::{Report, Verdict};
@@ -40,7 +40,6 @@ impl Options {
         let (long, short) =
             (flags.get("output", "table".to_owned(), "table or json."), flags.text("o", "Short for --output."));
         let driver = flags.text("driver", "Report only what concerns the CSI driver of this name.");
-        let driver = driver.or_else(|| env::var("OUTRIGGER_DRIVER_NAME").ok().filter(|name| !name.is_empty()));
         Self { credentials, output: short.unwrap_or(long), driver }
     }
 }

@@ -32,8 +32,7 @@ spec:
           image: {{ include "outrigger.image" . | quote }}
           imagePullPolicy: {{ .Values.outrigger.image.pullPolicy }}
           command: [/csi-preflight]
-          {{- /* An image from before --driver would exit on that flag, but ignores the variable. */}}
-          env: [{name: OUTRIGGER_DRIVER_NAME, value: {{ include "outrigger.driverName" . | quote }}}]
+          args: [{{ printf "--driver=%s" (include "outrigger.driverName" .) | quote }}]
           resources: {{- toYaml .Values.outrigger.provisioner.resources | nindent 12 }}
           securityContext:
             readOnlyRootFilesystem: true

@@ -32,8 +32,8 @@ const UNPACKED_BYTES: u64 = 16 * 1024 * 1024;
 
 /// A volume that may exist, and that no PV records yet.
 ///
-/// Release 0.1 also wrote `unclear`, `abandonedAt` and `unguarded`. They are skipped, because an entry of another
-/// process counts as open whatever they say.
+/// A stored entry may also have `stale`, `unclear`, `abandonedAt` and `unguarded`. They are skipped, because an entry of
+/// another process counts as open whatever they say.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Entry {
@@ -43,9 +43,6 @@ pub struct Entry {
     /// The PV must get the policy `Retain`, whatever the intent says.
     #[serde(rename = "imported")]
     pub force_retain: bool,
-    /// Always written as true. After a rollback, release 0.1 then retains the volume instead of deleting it.
-    #[serde(rename = "stale")]
-    pub retain_after_rollback: bool,
     /// Another claim or a PV has used the claim's name since, so the volume may share its data with a wanted one.
     #[serde(rename = "nameReused")]
     pub is_name_reused: bool,

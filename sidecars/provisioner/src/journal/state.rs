@@ -309,7 +309,7 @@ impl JournalState {
     fn own_from(&self, entry: Entry) -> Own {
         Own {
             claim_name: ClaimName::of(&entry.intent.claim.key()),
-            entry: Entry { owner: self.owner.clone(), retain_after_rollback: true, ..entry },
+            entry: Entry { owner: self.owner.clone(), ..entry },
             is_trusted: false,
             is_adopted: false,
             standing: Standing::Open,

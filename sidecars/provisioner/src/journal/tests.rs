@@ -53,7 +53,7 @@ fn version_1_is_read_whole_and_its_intent_is_written_back_the_same() {
     let mut state = Leases::default().open("first");
     state.put(read, true, None, true);
     leases.commit(&mut state);
-    for unused in ["abandonedAt", "unclear", "unguarded"] {
+    for unused in ["abandonedAt", "stale", "unclear", "unguarded"] {
         text.as_object_mut().unwrap().remove(unused);
     }
     assert_eq!(leases.0[FIRST]["entry.journal.outrigger/u"], text.to_string());
