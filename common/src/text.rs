@@ -7,6 +7,15 @@ pub fn prefix(text: &str, limit: usize) -> &str {
     text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
 }
 
+/// Spells `bytes` in lower-case hex.
+pub fn hex(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for byte in bytes {
+        let _ = write!(text, "{byte:02x}");
+    }
+    text
+}
+
 /// Spells an error with its causes, as `outer: inner: root`.
 pub fn with_causes(error: &dyn Error) -> String {
     let mut text = error.to_string();

@@ -4,7 +4,7 @@ use super::{
     error::{Result, invalid},
     topology::ZONE_KEYS,
 };
-use crate::storage::{StorageClass, TopologyLabel, TopologyTerm};
+use crate::storage::{FS_TYPE, StorageClass, TopologyLabel, TopologyTerm};
 
 /// Removes `key`, which is in lower case, however the class spells it.
 pub fn take_parameter(class: &mut StorageClass, key: &str) -> Option<String> {
@@ -13,7 +13,7 @@ pub fn take_parameter(class: &mut StorageClass, key: &str) -> Option<String> {
 
 pub fn rename_fs_type(class: &mut StorageClass) {
     if let Some(fs_type) = take_parameter(class, "fstype") {
-        class.parameters.insert("csi.storage.k8s.io/fstype".into(), fs_type);
+        class.parameters.insert(FS_TYPE.into(), fs_type);
     }
 }
 

@@ -50,7 +50,7 @@ impl ContentNames {
     }
 }
 
-/// The finalizers that only the snapshot controller adds and removes.
+/// The finalizers on snapshots and their claims. The snapshot controller adds and removes all but [`finalizer::RESTORE`].
 pub mod finalizer {
     /// On every VolumeSnapshot, so that its deletion can wait for a restore.
     pub const SOURCE: &str = "snapshot.storage.kubernetes.io/volumesnapshot-as-source-protection";
@@ -58,6 +58,8 @@ pub mod finalizer {
     pub const BOUND: &str = "snapshot.storage.kubernetes.io/volumesnapshot-bound-protection";
     /// On a VolumeSnapshot that was made for a group, until the VolumeGroupSnapshot is gone.
     pub const IN_GROUP: &str = "snapshot.storage.kubernetes.io/volumesnapshot-in-group-protection";
+    /// The provisioner's, on a VolumeSnapshot while the driver may be filling a volume from it.
+    pub const RESTORE: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
     /// On a PersistentVolumeClaim, until its snapshots are ready.
     pub const CLAIM: &str = "snapshot.storage.kubernetes.io/pvc-as-source-protection";
     /// On a VolumeGroupSnapshot.

@@ -21,7 +21,7 @@ pub use class::{StorageClass, TopologyLabel, TopologyTerm, VolumeAttributesClass
 pub use csi_volume::{CsiVolume, VolumeSettings};
 pub use enums::{BindingMode, Operator, Phase, ReclaimPolicy};
 pub use in_tree::{AwsDisk, AzureDisk, AzureFile, CloudDisk, GceDisk, VsphereDisk};
-pub use names::{annotation, name_from_uid, object_names};
+pub use names::{FS_TYPE, RESERVED_PREFIX, annotation, name_from_uid, object_names};
 pub use node::{CsiNode, Node, NodeDriver, VolumeAttachment};
 pub use quantity::{Bytes, Quantity, QuantityError, ResourceList};
 pub use selector::{LabelSelector, NodeAffinity, Requirement, SelectorTerm};

@@ -12,14 +12,21 @@ pub mod annotation {
     pub const MODIFY_SECRET_NAMESPACE: &str = "volume.kubernetes.io/controller-modify-secret-namespace";
     /// On a PV or a claim: the older form of `spec.storageClassName`, which it overrules.
     pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+    /// On a claim: the node that the scheduler has chosen for its pod.
+    pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
     /// On any object that a controller works on: a new value ends its back-off. `kubectl outrigger retry` writes it.
     pub const RETRY_REQUESTED: &str = "retry.outrigger/requested-at";
 }
 
+/// Parameters with this prefix are the sidecars' own, so a class cannot pass them to the driver.
+pub const RESERVED_PREFIX: &str = "csi.storage.k8s.io/";
+/// The parameter of a StorageClass that names the filesystem.
+pub const FS_TYPE: &str = "csi.storage.k8s.io/fstype";
+
 /// The parameters that tell a driver which claim and PV a call is for.
 pub fn object_names(claim: &Key, volume: &str) -> [(String, String); 3] {
     [("pvc/name", claim.name()), ("pvc/namespace", claim.namespace()), ("pv/name", volume)]
-        .map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()))
+        .map(|(key, value)| (format!("{RESERVED_PREFIX}{key}"), value.to_owned()))
 }
 
 /// The name under which the driver is asked for a volume or a snapshot. It has `length` digits of the UID of the object

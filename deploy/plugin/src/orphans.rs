@@ -1,5 +1,6 @@
 //! `orphans`: the volumes that no claim wants, and those that only the provisioner's journal records. It only reads.
 
+use csi_provisioner::names::{ENTRY_PREFIX, JOURNAL_LABEL, JOURNAL_VERSION, ORPHAN_LABEL, VERSION_KEY};
 use jiff::Timestamp;
 use outrigger_common::{
     cluster::{
@@ -13,15 +14,11 @@ use outrigger_common::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{Claim, Loader, Lookup, ORPHAN_LABEL, Unread, View, Volume, size},
+    cluster::{Claim, Loader, Lookup, Unread, View, Volume, size},
     diagnosis::delete_command,
     name::{Name, Resource},
     terminal::{BAD, BOLD, DOUBTFUL, GOOD, Progress, Terminal, Verdict, age},
 };
-
-const JOURNAL_LABEL: &str = "journal.outrigger/id";
-const VERSION_KEY: &str = "journal.outrigger/version";
-const ENTRY_PREFIX: &str = "entry.journal.outrigger/";
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -98,8 +95,11 @@ struct Entry {
 impl Entry {
     fn all_of(Lease { metadata, spec }: &Lease, unread: &mut Vec<Unread>) -> Vec<Self> {
         let lease = Resource::Lease.named(&metadata.key());
-        if let Some(version) = metadata.annotation(VERSION_KEY).filter(|version| *version != "1") {
-            unread.push(Unread { what: lease.to_string(), error: format!("its format version {version:?} is not 1") });
+        if let Some(version) = metadata.annotation(VERSION_KEY).filter(|version| *version != JOURNAL_VERSION) {
+            unread.push(Unread {
+                what: lease.to_string(),
+                error: format!("its format version {version:?} is not {JOURNAL_VERSION}"),
+            });
             return Vec::new();
         }
         let mut entries = Vec::new();

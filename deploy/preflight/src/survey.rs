@@ -16,6 +16,7 @@ use outrigger_common::{
         Key, Kind, Object,
         api::{ApiError, Encoded},
     },
+    controller::Spec,
     migration::{self, PLUGINS, Plugin, TranslationError},
     storage::{PersistentVolume, PersistentVolumeSpec, StorageClass},
     text::sanitize,
@@ -186,9 +187,13 @@ impl Survey {
         let Lease { metadata, spec } = object.decode()?;
         let (key, spec) = (key_of(metadata), spec.unwrap_or_default());
         let elects = |plugin: &&dyn Plugin| {
-            ["", "external-attacher-leader-", "external-resizer-"]
-                .iter()
-                .any(|prefix| key.name() == sanitize(&format!("{prefix}{}", plugin.driver())))
+            let driver = plugin.driver();
+            let names = [
+                csi_provisioner::Options::lease_name(driver),
+                csi_attacher::Options::lease_name(driver),
+                csi_resizer::Options::lease_name(driver),
+            ];
+            names.iter().any(|name| key.name() == sanitize(name))
         };
         if let Some(plugin) = PLUGINS.into_iter().find(elects) {
             let duration = SignedDuration::from_secs(spec.lease_duration_seconds.unwrap_or_default().into());

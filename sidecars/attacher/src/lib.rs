@@ -26,7 +26,7 @@ use outrigger_common::{
     process::{Fatal, Program, Shutdown, flags::StrayWord},
 };
 
-pub use self::options::Options;
+pub use self::{node_ids::NODE_ID, options::Options, records::FINALIZER_PREFIX};
 
 pub const PROGRAM: Program = Program {
     name: "csi-attacher",

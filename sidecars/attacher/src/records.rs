@@ -16,6 +16,9 @@ use crate::{
     object::Attachment,
 };
 
+/// The attacher's finalizer is this and the driver's name.
+pub const FINALIZER_PREFIX: &str = "external-attacher/";
+
 /// A VolumeAttachment of any attacher. One of another attacher also keeps our finalizer on the PV that it names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AnyAttachment {
@@ -96,7 +99,7 @@ pub struct Reducer {
 impl Reducer {
     pub fn new(driver: Arc<str>) -> Self {
         Self {
-            finalizer: format!("external-attacher/{}", sanitize(&driver)),
+            finalizer: format!("{FINALIZER_PREFIX}{}", sanitize(&driver)),
             driver,
             settings: Interner::default(),
             finalizers: Interner::default(),

@@ -33,6 +33,16 @@ use outrigger_common::{
 };
 use outrigger_proto::csi::NodeGetInfoRequest;
 
+/// The names that the provisioner writes and reads on objects, for the plugin.
+pub mod names {
+    pub use crate::{
+        intent::{DELETION_SECRET, secrets::provisioner_secret_templates, source::CLONING_FINALIZER},
+        journal::{ENTRY_PREFIX, ID_LABEL as JOURNAL_LABEL, VERSION as JOURNAL_VERSION, VERSION_KEY},
+        orphan::LABEL as ORPHAN_LABEL,
+        records::FINALIZER,
+    };
+}
+
 pub use self::{
     journal::{Draft, JOURNAL_OFF, Shard},
     options::Options,

@@ -12,6 +12,7 @@ use outrigger_common::{
         queue::{Outcome, Queue},
     },
     driver::ControllerRpc,
+    snapshot::names::MANAGED_BY,
     storage::{PersistentVolume, PersistentVolumeClaim},
     text,
 };
@@ -27,9 +28,6 @@ use crate::{
     records::index,
     scope::provisioner_of,
 };
-
-/// The label that gives a VolumeSnapshotContent to one node's snapshotter.
-const MANAGED_BY: &str = "snapshot.storage.kubernetes.io/managed-by";
 
 /// Puts the finalizer on a source.
 pub async fn protect(api: &Api, kind: SourceKind, source: &ObjectMeta) -> anyhow::Result<()> {

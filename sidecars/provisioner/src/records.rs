@@ -9,10 +9,11 @@ use outrigger_common::{
     storage::{PersistentVolume, PersistentVolumeClaim, Phase, ReclaimPolicy, annotation},
 };
 
+pub use outrigger_common::storage::annotation::SELECTED_NODE;
+
 use crate::{intent::source::SourceKind, orphan::Orphan};
 
 pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
-pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const ALPHA_SELECTED_NODE: &str = "volume.alpha.kubernetes.io/selected-node";
 
 #[derive(Clone, Debug, PartialEq)]

@@ -12,7 +12,6 @@ use outrigger_common::{
 use crate::status::{Status, storage_size};
 
 const STORAGE_RESIZER: &str = "volume.kubernetes.io/storage-resizer";
-pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
 /// A bound claim.
@@ -42,7 +41,7 @@ impl ClaimRecord {
             requested: storage_size(&spec.resources.requests).unwrap_or_default(),
             wanted_class: spec.volume_attributes_class_name.unwrap_or_default(),
             storage_resizer: metadata.annotation(STORAGE_RESIZER).map(String::from),
-            selected_node: metadata.annotation(SELECTED_NODE).map(String::from),
+            selected_node: metadata.annotation(annotation::SELECTED_NODE).map(String::from),
             retry_requested: metadata.annotation(annotation::RETRY_REQUESTED).map(String::from),
             status: Status::from(status, &metadata),
             uid: metadata.uid,

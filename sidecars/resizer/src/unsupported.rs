@@ -5,11 +5,12 @@
 use outrigger_common::{
     cluster::{Key, fingerprint, queue::PerKey},
     driver::Origin,
+    storage::annotation::SELECTED_NODE,
 };
 
 use crate::{
     context::Context,
-    records::{ClaimRecord, SELECTED_NODE, VolumeRecord},
+    records::{ClaimRecord, VolumeRecord},
     step::{MODIFY_FAILED, RESIZE_FAILED},
 };
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use csi_provisioner::names::{DELETION_SECRET, ORPHAN_LABEL};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{
     api::{core::v1 as core, storage::v1 as storage},
@@ -21,7 +22,6 @@ use serde::Deserialize;
 
 use crate::name::{Name, Resource};
 
-pub const ORPHAN_LABEL: &str = "journal.outrigger/orphan";
 /// The API allows no more for a VolumeAttachment's error or a new Event's note.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
@@ -137,7 +137,7 @@ impl Claim {
             ClaimState::Unbound(Box::new(Request {
                 class: text(metadata.annotation(annotation::BETA_STORAGE_CLASS).or(spec.storage_class_name.as_deref())),
                 attributes_class: text(attributes_class),
-                selected_node: text(metadata.annotation("volume.kubernetes.io/selected-node")),
+                selected_node: text(metadata.annotation(annotation::SELECTED_NODE)),
                 source,
             }))
         } else if requested > capacity || wanted_class.is_some() {
@@ -219,10 +219,7 @@ impl Volume {
         let (meta, phase, policy) = (Meta::of(metadata), volume.status.phase, spec.persistent_volume_reclaim_policy);
         let annotated = |name, namespace| SecretRef::from_pair(&metadata.annotations, name, namespace);
         let modify = annotated(annotation::MODIFY_SECRET_NAME, annotation::MODIFY_SECRET_NAMESPACE);
-        let delete = annotated(
-            "volume.kubernetes.io/provisioner-deletion-secret-name",
-            "volume.kubernetes.io/provisioner-deletion-secret-namespace",
-        );
+        let delete = annotated(DELETION_SECRET[0], DELETION_SECRET[1]);
         let is_shared = |mode: &AccessMode| matches!(mode, AccessMode::ReadOnlyMany | AccessMode::ReadWriteMany);
         let is_single_node = !spec.access_modes.iter().any(is_shared);
         let is_labelled = metadata.labels.get(ORPHAN_LABEL).is_some_and(|value| value == "true");
@@ -283,7 +280,7 @@ impl Attachment {
             meta: Meta::of(metadata),
             driver: shared.text(&spec.attacher),
             node: shared.text(&spec.node_name),
-            node_id: metadata.annotation("csi.alpha.kubernetes.io/node-id").map(|id| shared.text(id)),
+            node_id: metadata.annotation(csi_attacher::NODE_ID).map(|id| shared.text(id)),
             volume: key_in("", spec.source.persistent_volume_name.as_deref()),
             is_attached: status.attached,
             failure: error.map(failure).map(Box::new),

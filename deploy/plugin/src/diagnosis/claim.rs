@@ -23,7 +23,7 @@ pub fn diagnose(view: &mut View, key: &Key, claim: &Claim) -> Option<Blocker> {
 
 /// Kubernetes keeps the claim for every pod that has a node, even one that has ended.
 fn held_by_pod(view: &mut View, name: &Name, deletion: &Deletion) -> Option<Blocker> {
-    deletion.finalizers.iter().find(|it| *it == "kubernetes.io/pvc-protection")?;
+    deletion.finalizers.iter().find(|it| *it == super::finalizer::CLAIM_PROTECTION)?;
     let mut pods = view.referring::<Pod>(&name.key, name.key.namespace())?;
     pods.retain(|(_, pod)| pod.node.is_some());
     let (key, pod) = pods.first()?;

@@ -1,5 +1,7 @@
 //! Who owns each finalizer, and what removing it by hand would cost.
 
+use csi_provisioner::names::CLONING_FINALIZER;
+use outrigger_common::snapshot::names::{CONTENT, finalizer};
 use serde::Serialize;
 
 use super::{blocker::Blocker, cause};
@@ -8,8 +10,9 @@ use crate::{
     name::{Name, Resource},
 };
 
-pub const ATTACHER_PREFIX: &str = "external-attacher/";
-pub const PROVISIONER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+pub const ATTACHER_PREFIX: &str = csi_attacher::FINALIZER_PREFIX;
+pub const PROVISIONER: &str = csi_provisioner::names::FINALIZER;
+pub const CLAIM_PROTECTION: &str = "kubernetes.io/pvc-protection";
 
 const KUBERNETES: &str = "kube-controller-manager";
 const SNAPSHOT_CONTROLLER: &str = "the snapshot controller";
@@ -19,31 +22,19 @@ const SPOILS_COPY: &str = "a copy that is under way may fail or be incomplete";
 
 /// Each finalizer with its owner and its cost.
 const KNOWN: [(&str, &str, &str); 13] = [
-    ("kubernetes.io/pvc-protection", KUBERNETES, "the volume may be deleted while a pod still writes to it"),
+    (CLAIM_PROTECTION, KUBERNETES, "the volume may be deleted while a pod still writes to it"),
     ("kubernetes.io/pv-protection", KUBERNETES, "a bound claim loses its PV, and its pods cannot start again"),
     ("kubernetes.io/pv-controller", KUBERNETES, LEAKS_VOLUME),
     ("foregroundDeletion", KUBERNETES, "the objects that it owns are deleted after it instead of before"),
     ("orphan", KUBERNETES, "the objects that it owns are deleted instead of being kept"),
     (PROVISIONER, "the driver's provisioner", LEAKS_VOLUME),
-    ("provisioner.storage.kubernetes.io/cloning-protection", "the driver's provisioner", SPOILS_COPY),
-    ("provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection", "the driver's provisioner", SPOILS_COPY),
-    ("snapshot.storage.kubernetes.io/pvc-as-source-protection", SNAPSHOT_CONTROLLER, SPOILS_COPY),
-    ("snapshot.storage.kubernetes.io/volumesnapshot-as-source-protection", SNAPSHOT_CONTROLLER, SPOILS_COPY),
-    (
-        "snapshot.storage.kubernetes.io/volumesnapshot-bound-protection",
-        SNAPSHOT_CONTROLLER,
-        "its content and its data may stay behind",
-    ),
-    (
-        "snapshot.storage.kubernetes.io/volumesnapshot-in-group-protection",
-        SNAPSHOT_CONTROLLER,
-        "its group loses a member",
-    ),
-    (
-        "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection",
-        "the driver's snapshotter",
-        LEAKS_SNAPSHOT,
-    ),
+    (CLONING_FINALIZER, "the driver's provisioner", SPOILS_COPY),
+    (finalizer::RESTORE, "the driver's provisioner", SPOILS_COPY),
+    (finalizer::CLAIM, SNAPSHOT_CONTROLLER, SPOILS_COPY),
+    (finalizer::SOURCE, SNAPSHOT_CONTROLLER, SPOILS_COPY),
+    (finalizer::BOUND, SNAPSHOT_CONTROLLER, "its content and its data may stay behind"),
+    (finalizer::IN_GROUP, SNAPSHOT_CONTROLLER, "its group loses a member"),
+    (CONTENT.finalizer, "the driver's snapshotter", LEAKS_SNAPSHOT),
 ];
 
 #[derive(Serialize)]

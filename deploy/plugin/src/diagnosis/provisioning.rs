@@ -207,18 +207,12 @@ impl Pending<'_> {
 
     /// The class's provisioner Secret. None if its template needs more than the claim's name and namespace.
     fn secret(&self) -> Option<SecretRef> {
-        let keys = [
-            ["csi.storage.k8s.io/provisioner-secret-name", "csi.storage.k8s.io/provisioner-secret-namespace"],
-            ["csiProvisionerSecretName", "csiProvisionerSecretNamespace"],
-            ["csi.storage.k8s.io/secret-name", "csi.storage.k8s.io/secret-namespace"],
-        ];
-        let templates =
-            keys.iter().find_map(|[name, namespace]| SecretRef::from_pair(&self.class.parameters, name, namespace))?;
+        let (name, namespace) = csi_provisioner::names::provisioner_secret_templates(&self.class.parameters).ok()??;
         let token = |token: &str| match token {
             "pvc.name" => Some(self.name.key.name()),
             "pvc.namespace" => Some(self.name.key.namespace()),
             _ => None,
         };
-        SecretRef::from_templates(&templates.name, token, &templates.namespace, token).ok()
+        SecretRef::from_templates(name, token, namespace, token).ok()
     }
 }

@@ -1,12 +1,13 @@
 //! What a StorageClass yields for one claim.
 
 use anyhow::{Context, bail};
-use outrigger_common::{cluster::StringMap, migration::Plugin, storage::StorageClass};
+use outrigger_common::{
+    cluster::StringMap,
+    migration::Plugin,
+    storage::{FS_TYPE, RESERVED_PREFIX, StorageClass},
+};
 
 use super::secrets::{self, Names, Secrets};
-
-const RESERVED: &str = "csi.storage.k8s.io/";
-const FS_TYPE: &str = "csi.storage.k8s.io/fstype";
 
 /// A StorageClass, translated to CSI if it names the in-tree plugin that the driver replaces.
 pub struct ResolvedClass {
@@ -39,9 +40,9 @@ impl ResolvedClass {
     /// The parameters that are meant for the driver.
     pub fn parameters(&self) -> anyhow::Result<StringMap> {
         let (reserved, plain): (StringMap, StringMap) =
-            self.class.parameters.clone().into_iter().partition(|(key, _)| key.starts_with(RESERVED));
+            self.class.parameters.clone().into_iter().partition(|(key, _)| key.starts_with(RESERVED_PREFIX));
         if let Some(key) = reserved.keys().find(|key| *key != FS_TYPE && !secrets::is_parameter(key)) {
-            bail!("the class has the unknown parameter {key:?} in the reserved namespace {RESERVED}");
+            bail!("the class has the unknown parameter {key:?} in the reserved namespace {RESERVED_PREFIX}");
         }
         Ok(plain)
     }

@@ -1,7 +1,10 @@
 //! A StorageClass's secret parameters, and the templates in them.
 
 use anyhow::{Context, bail, ensure};
-use outrigger_common::cluster::{Key, StringMap, secrets::SecretRef};
+use outrigger_common::{
+    cluster::{Key, StringMap, secrets::SecretRef},
+    storage::RESERVED_PREFIX,
+};
 use serde::{Deserialize, Serialize};
 
 /// The start of the two parameters that give one Secret's name and namespace.
@@ -77,22 +80,23 @@ pub fn for_provisioner(parameters: &StringMap, names: &Names) -> anyhow::Result<
     reference(PROVISIONER, parameters, names)
 }
 
+/// The templates of the name and the namespace of the provisioner's Secret.
+pub fn provisioner_secret_templates(parameters: &StringMap) -> anyhow::Result<Option<(&str, &str)>> {
+    templates_or_fallback(PROVISIONER, parameters)
+}
+
 /// Whether `key` is one of the reserved parameters that name a Secret.
 pub fn is_parameter(key: &str) -> bool {
     ALL.into_iter().any(|prefix| key == current_key(prefix, "name") || key == current_key(prefix, "namespace"))
 }
 
 fn current_key(prefix: Prefix, field: &str) -> String {
-    format!("csi.storage.k8s.io/{}-{field}", prefix.current)
+    format!("{RESERVED_PREFIX}{}-{field}", prefix.current)
 }
 
 fn reference(prefix: Prefix, parameters: &StringMap, names: &Names) -> anyhow::Result<Option<SecretRef>> {
     let resolve = || {
-        let found = match templates(prefix, parameters)? {
-            Some(own) => Some(own),
-            None => templates(FALLBACK, parameters)?,
-        };
-        let Some((name, namespace)) = found else { return Ok(None) };
+        let Some((name, namespace)) = templates_or_fallback(prefix, parameters)? else { return Ok(None) };
         // A claim's author chooses its name and annotations, so those must not choose the namespace.
         let trusted = |token: &str| match token {
             "pv.name" => Some(names.volume),
@@ -104,12 +108,16 @@ fn reference(prefix: Prefix, parameters: &StringMap, names: &Names) -> anyhow::R
             None if token == "pvc.name" => Some(names.claim.name()),
             None => trusted(token),
         };
-        let (name, namespace) = (expand(name, any)?, expand(namespace, trusted)?);
-        ensure!(namespace.len() <= 63 && is_dns_label(&namespace), "{namespace:?} is not a valid namespace");
-        ensure!(name.len() <= 253 && name.split('.').all(is_dns_label), "{name:?} is not a valid Secret name");
-        Ok(Some(SecretRef { name, namespace }))
+        SecretRef::from_templates(name, any, namespace, trusted).map(Some)
     };
     resolve().with_context(|| format!("bad {} in the class", prefix.current))
+}
+
+fn templates_or_fallback(prefix: Prefix, parameters: &StringMap) -> anyhow::Result<Option<(&str, &str)>> {
+    match templates(prefix, parameters)? {
+        Some(own) => Ok(Some(own)),
+        None => templates(FALLBACK, parameters),
+    }
 }
 
 /// The templates of a Secret's name and namespace.
@@ -125,26 +133,6 @@ fn templates(prefix: Prefix, parameters: &StringMap) -> anyhow::Result<Option<(&
     let (name, namespace) = (field("name", "Name")?, field("namespace", "Namespace")?);
     ensure!(name.is_some() == namespace.is_some(), "its name and its namespace must be given together");
     Ok(name.zip(namespace))
-}
-
-fn expand<'a>(template: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> anyhow::Result<String> {
-    let (mut text, mut rest) = (String::new(), template);
-    while let Some((plain, after)) = rest.split_once('$') {
-        let braced = after.strip_prefix('{').and_then(|inner| inner.split_once('}'));
-        let (token, after) =
-            braced.with_context(|| format!("{template:?} has a $ that does not start a ${{token}}"))?;
-        let value =
-            value_of(token).with_context(|| format!("{template:?} has the invalid or unset token {token:?}"))?;
-        text.push_str(plain);
-        text.push_str(value);
-        rest = after;
-    }
-    Ok(text + rest)
-}
-
-fn is_dns_label(text: &str) -> bool {
-    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    !text.is_empty() && text.chars().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
 }
 
 #[cfg(test)]

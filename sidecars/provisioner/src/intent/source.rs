@@ -4,6 +4,7 @@ use anyhow::{Context, ensure};
 use outrigger_common::{
     cluster::{Key, Kind, Object, ObjectMeta},
     object,
+    snapshot::{kind, names::finalizer},
     storage::{Bytes, ClaimRef, PersistentVolume, PersistentVolumeClaim, Phase, Quantity, VolumeMode},
 };
 use outrigger_proto::csi::{
@@ -13,7 +14,8 @@ use outrigger_proto::csi::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const SNAPSHOT_API: &str = "snapshot.storage.k8s.io/v1";
+/// On a claim that is or was the source of a clone.
+pub const CLONING_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 const MODE_CHANGE_ANNOTATION: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,8 +34,8 @@ impl SourceKind {
 
     pub fn finalizer(self) -> &'static str {
         match self {
-            Self::Snapshot => "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection",
-            Self::Clone => "provisioner.storage.kubernetes.io/cloning-protection",
+            Self::Snapshot => finalizer::RESTORE,
+            Self::Clone => CLONING_FINALIZER,
         }
     }
 }
@@ -144,7 +146,7 @@ pub struct Snapshot {
     pub metadata: ObjectMeta,
     status: SnapshotStatus,
 }
-object!(Snapshot, Kind::namespaced(SNAPSHOT_API, "VolumeSnapshot", "volumesnapshots"));
+object!(Snapshot, kind::SNAPSHOT);
 
 impl Snapshot {
     /// The name of its `VolumeSnapshotContent`, once it is bound.
@@ -170,7 +172,7 @@ pub struct Content {
     spec: ContentSpec,
     status: ContentStatus,
 }
-object!(Content, Kind::cluster_scoped(SNAPSHOT_API, "VolumeSnapshotContent", "volumesnapshotcontents"));
+object!(Content, kind::CONTENT);
 
 impl Content {
     pub fn driver(&self) -> &str {

@@ -19,9 +19,9 @@ use serde_json::Value;
 use crate::intent::{Intent, topology::Segments};
 
 pub const ID_LABEL: &str = "journal.outrigger/id";
-const VERSION_KEY: &str = "journal.outrigger/version";
-const VERSION: &str = "1";
-const ENTRY_PREFIX: &str = "entry.journal.outrigger/";
+pub const VERSION_KEY: &str = "journal.outrigger/version";
+pub const VERSION: &str = "1";
+pub const ENTRY_PREFIX: &str = "entry.journal.outrigger/";
 const LIST_PREFIX: &str = "topology.journal.outrigger/";
 
 /// Small shards keep each write cheap.

@@ -10,7 +10,7 @@ mod tests;
 mod writer;
 
 pub use self::{
-    format::{Draft, Entry, Shard, proof},
+    format::{Draft, ENTRY_PREFIX, Entry, ID_LABEL, Shard, VERSION, VERSION_KEY, proof},
     own::Standing,
     state::{EntryView, Recorded},
     writer::{JOURNAL_OFF, Journal},

@@ -1,7 +1,6 @@
 //! The VolumeSnapshots and contents that stand for the snapshots of a group.
 
 use std::{
-    fmt::Write,
     ops::ControlFlow::{Break, Continue},
     sync::Arc,
 };
@@ -14,6 +13,7 @@ use outrigger_common::{
         MemberInfo, kind,
         names::{self, GROUP_HANDLE, finalizer},
     },
+    text::hex,
 };
 use serde_json::{Value, json};
 
@@ -134,11 +134,7 @@ fn owner(view: &View, group: &Snapshot) -> OwnerReference {
 }
 
 fn hash(group_uid: &str, volume_handle: &str) -> String {
-    let mut hex = String::new();
-    for byte in digest(&SHA256, format!("{group_uid}{volume_handle}").as_bytes()).as_ref() {
-        let _ = write!(hex, "{byte:02x}");
-    }
-    hex
+    hex(digest(&SHA256, format!("{group_uid}{volume_handle}").as_bytes()).as_ref())
 }
 
 /// One entry of a group's `volumeSnapshotInfoList`.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::ControlFlow::Break, sync::Arc};
 
-use outrigger_common::snapshot::DeletionPolicy;
+use outrigger_common::snapshot::{DeletionPolicy, names::finalizer::RESTORE};
 
 use super::{
     step::SyncPoint,
@@ -14,8 +14,6 @@ use crate::{
     resource::Resource,
 };
 
-/// The provisioner has this on a VolumeSnapshot while the driver may be filling a volume from it.
-const RESTORE_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 const CONTENTS: Resource = Resource::Content(Family::Single);
 
 /// Goes on once no restore needs one of `snapshots`, or what the deletion of `content` would take from the storage.
@@ -35,8 +33,8 @@ fn restore_from(view: &View, snapshot: &Snapshot) -> Option<String> {
     if let Some(claim) = claims.find(|claim| !came_after_deletion(view, claim, snapshot)) {
         return Some(format!("The pending claim {} is to be filled from {key}", claim.meta.key));
     }
-    if snapshot.meta.has(RESTORE_FINALIZER) {
-        return Some(format!("A volume is being filled from {key}, which has the finalizer {RESTORE_FINALIZER}"));
+    if snapshot.meta.has(RESTORE) {
+        return Some(format!("A volume is being filled from {key}, which has the finalizer {RESTORE}"));
     }
     let undecodable = view.cache.lookup(Resource::Claim, &index::undecodable_in(key.namespace()));
     undecodable.first().map(|claim| format!("The claim {claim} does not decode, and may be filled from {key}"))

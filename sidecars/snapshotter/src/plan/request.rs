@@ -4,7 +4,7 @@ use outrigger_common::{
     cluster::{StringMap, secrets::SecretRef},
     retry::Backoff,
     snapshot::SecretUse,
-    storage::name_from_uid,
+    storage::{RESERVED_PREFIX, name_from_uid},
     text::with_causes,
 };
 use outrigger_proto::csi;
@@ -14,8 +14,6 @@ use crate::{
     content::{Content, Source},
     family::Family,
 };
-
-const PREFIX: &str = "csi.storage.k8s.io/";
 
 /// What the flags and the driver's capabilities say, for one kind of content.
 #[derive(Clone, Debug)]
@@ -72,14 +70,16 @@ pub fn create(settings: &Settings, content: &Content, class: &Class) -> Result<C
 fn parameters(settings: &Settings, content: &Content, class: &Class) -> Result<StringMap, String> {
     let mut parameters = StringMap::new();
     for (key, value) in &class.parameters {
-        if !key.starts_with(PREFIX) {
+        if !key.starts_with(RESERVED_PREFIX) {
             parameters.insert(key.clone(), value.clone());
         } else if !SecretUse::is_parameter(key) {
-            return Err(format!("the class has the unknown parameter {key:?}, and the prefix {PREFIX} is reserved"));
+            return Err(format!(
+                "the class has the unknown parameter {key:?}, and the prefix {RESERVED_PREFIX} is reserved"
+            ));
         }
     }
     if settings.extra_create_metadata {
-        let stem = format!("{PREFIX}{}", content.words().kind.to_lowercase());
+        let stem = format!("{RESERVED_PREFIX}{}", content.words().kind.to_lowercase());
         parameters.insert(format!("{stem}/name"), content.owner.name.clone());
         parameters.insert(format!("{stem}/namespace"), content.owner.namespace.clone());
         parameters.insert(format!("{stem}content/name"), content.name.to_string());
