@@ -8,7 +8,12 @@ use outrigger_proto::{Rpc, csi};
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{CallError, Meter, Origin, Timeout, layers, sanitize::Sanitized, transport::Stream};
+use super::{
+    CallError, Meter, Origin, Timeout,
+    layers::{self, Wire},
+    sanitize::Sanitized,
+    transport::Stream,
+};
 use crate::process::flags::Limit;
 
 /// One connection. It does not reconnect, because what comes back may be another driver.
@@ -36,7 +41,14 @@ impl Connection {
             let _ = traffic.await;
             drop(on_close);
         });
-        Ok(Self { stack: layers::stack(Sanitized(sender), meter, reply_log_limit), timeout, closed })
+        Ok(Self { stack: layers::stack(Wire::Grpc(Sanitized(sender)), meter, reply_log_limit), timeout, closed })
+    }
+
+    /// A connection that never ends.
+    #[cfg(feature = "testing")]
+    pub(super) fn in_memory(driver: super::in_memory::Driver, timeout: Timeout, meter: &Meter) -> Self {
+        let stack = layers::stack(Wire::InMemory(driver), meter, Limit::default());
+        Self { stack, timeout, closed: CancellationToken::new() }
     }
 
     /// Makes one call, with this connection's deadline.

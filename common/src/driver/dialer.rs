@@ -64,6 +64,8 @@ pub struct Dialer {
     pub meter: Meter,
     timeout_flag: Option<&'static str>,
     reply_log_limit: Limit,
+    #[cfg(feature = "testing")]
+    in_memory: Option<super::in_memory::Driver>,
 }
 
 impl Dialer {
@@ -76,12 +78,22 @@ impl Dialer {
             meter: Meter::default(),
             timeout_flag: Some(options.timeout_flag),
             reply_log_limit: options.reply_log_limit,
+            #[cfg(feature = "testing")]
+            in_memory: super::in_memory::DRIVER.try_get().ok(),
         })
     }
 
     /// Makes a dialer for a gRPC server that is not the driver, and whose calls stay out of the metrics.
     pub fn unmetered(address: Address, timeout: Duration) -> Self {
-        Self { address, timeout, meter: Meter::off(), timeout_flag: None, reply_log_limit: Limit::default() }
+        Self {
+            address,
+            timeout,
+            meter: Meter::off(),
+            timeout_flag: None,
+            reply_log_limit: Limit::default(),
+            #[cfg(feature = "testing")]
+            in_memory: None,
+        }
     }
 
     /// The deadline of each call, with the flag that set it.
@@ -103,6 +115,10 @@ impl Dialer {
 
     /// Makes one attempt to connect.
     pub async fn connect(&self) -> io::Result<Connection> {
+        #[cfg(feature = "testing")]
+        if let Some(driver) = &self.in_memory {
+            return Ok(Connection::in_memory(driver.clone(), self.call_timeout(), &self.meter));
+        }
         let stream = timeout(DIAL_TIMEOUT, transport::connect(&self.address)).await??;
         Connection::open(stream, self.call_timeout(), &self.meter, self.reply_log_limit).await
     }

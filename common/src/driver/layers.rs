@@ -20,12 +20,12 @@ pub struct Call<R> {
 
 pub type Stack = Measured<Logged<Deadline<Wire>>>;
 
-pub fn stack(connection: Sanitized, meter: &Meter, reply_log_limit: Limit) -> Stack {
+pub fn stack(wire: Wire, meter: &Meter, reply_log_limit: Limit) -> Stack {
     ServiceBuilder::new()
         .layer_fn(|inner| Measured { inner, meter: meter.clone() })
         .layer_fn(|inner| Logged { inner, reply_log_limit })
         .layer_fn(|inner| Deadline { inner })
-        .service(Wire(connection))
+        .service(wire)
 }
 
 type Answer<R> = BoxFuture<'static, Result<<R as Rpc>::Reply, CallError>>;
@@ -115,9 +115,19 @@ service!(Deadline<S>, |self, call| {
 
 /// Sends each call to the driver.
 #[derive(Clone)]
-pub struct Wire(Sanitized);
+pub enum Wire {
+    Grpc(Sanitized),
+    #[cfg(feature = "testing")]
+    InMemory(super::in_memory::Driver),
+}
 
-service!(Wire, |self, call| { grpc::unary(self.0.clone(), call.request, call.timeout.duration) });
+service!(Wire, |self, call| {
+    match self {
+        Self::Grpc(connection) => grpc::unary(connection.clone(), call.request, call.timeout.duration),
+        #[cfg(feature = "testing")]
+        Self::InMemory(driver) => return super::in_memory::call(driver, &call.request),
+    }
+});
 
 /// Removes the request's secrets from text that the driver wrote: as they are, quoted, or in base64.
 fn scrub(mut text: String, secrets: &[String]) -> String {

@@ -6,6 +6,8 @@ mod connection;
 mod dialer;
 mod error;
 mod grpc;
+#[cfg(feature = "testing")]
+pub mod in_memory;
 mod layers;
 mod meter;
 mod sanitize;

@@ -15,6 +15,11 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{client::Api, connect::Transport};
 
+tokio::task_local! {
+    /// [`Api::connect`] within this scope sends everything through this client, whatever the credentials say.
+    pub static API_SERVER: kube::Client;
+}
+
 /// The server's side of a mock client.
 pub struct Server(mpsc::UnboundedReceiver<Exchange>);
 

@@ -52,6 +52,10 @@ pub struct Transport {
 impl Transport {
     /// Loads the configuration, and fails if it cannot be used. An exec plugin's failure fails only requests.
     pub async fn connect(credentials: Credentials, user_agent: &str) -> anyhow::Result<Self> {
+        #[cfg(feature = "testing")]
+        if let Ok(client) = crate::cluster::api::mock::API_SERVER.try_get() {
+            return Ok(Self::from_client(client));
+        }
         let session = Session::first(credentials.clone()).await?;
         let current = watch::Sender::new(session.clone());
         let this = Self { credentials: Some(credentials), user_agent: user_agent.try_into()?, current };
