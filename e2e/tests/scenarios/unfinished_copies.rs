@@ -27,6 +27,8 @@ scenarios! {
 }
 
 /// Snapshots are not watched, so only a sweep finds that one is being deleted.
+/// A source is freed after twenty tries, and with these pauses that takes longer than a scenario.
+const SLOWING_RETRIES: &str = "--retry-interval-start=50ms --retry-interval-max=4s";
 const SWEEPS: &str = "--snapshot-orphan-sweep-interval=200ms";
 
 #[derive(Clone, Copy)]
@@ -118,7 +120,7 @@ async fn the_source_of_a_restore_that_always_fails_is_freed_at_once(w: &mut Worl
 
 async fn says_why(w: &World, kind: Kind) -> Result<()> {
     let (source, from_source) = kind.source(w, None).await?;
-    let _provisioner = w.start(Provisioner, &format!("{QUICK_RETRIES} {SWEEPS}")).await?;
+    let _provisioner = w.start(Provisioner, &format!("{SLOWING_RETRIES} {SWEEPS}")).await?;
     w.class(json!({})).await?;
     let (copy, volume) = timing_out(w, from_source).await?;
     source.delete().await?;
@@ -140,7 +142,7 @@ async fn is_not_freed_by_another_driver(w: &World, kind: Kind) -> Result<()> {
     let (source, from_source) = kind.source(w, None).await?;
     let other = World::new(w.plane.clone(), &w.binaries).await?;
     enable(&other, &[ControllerRpc::CloneVolume, ControllerRpc::CreateDeleteSnapshot]);
-    let _both = [w.start(Provisioner, QUICK_RETRIES).await?, other.start(Provisioner, SWEEPS).await?];
+    let _both = [w.start(Provisioner, SLOWING_RETRIES).await?, other.start(Provisioner, SWEEPS).await?];
     w.class(json!({})).await?;
     let (copy, volume) = timing_out(w, from_source).await?;
     copy.delete_and_wait().await?;
@@ -170,7 +172,7 @@ async fn start_in_zone(w: &World, node: &str, flags: &str) -> Result<Sidecar> {
 
 async fn is_not_freed_by_another_node(w: &World, kind: Kind) -> Result<()> {
     let (source, from_source) = kind.source(w, Some("a")).await?;
-    let _both = [start_in_zone(w, "a", QUICK_RETRIES).await?, start_in_zone(w, "b", SWEEPS).await?];
+    let _both = [start_in_zone(w, "a", SLOWING_RETRIES).await?, start_in_zone(w, "b", SWEEPS).await?];
     w.class(json!({"volumeBindingMode": "WaitForFirstConsumer"})).await?;
     let (copy, volume) = timing_out(w, merged(from_source, on_node(w, "a"))).await?;
     copy.delete_and_wait().await?;

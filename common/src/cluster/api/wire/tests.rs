@@ -166,10 +166,11 @@ fn a_deleted_object_is_gone_unless_a_finalizer_or_a_grace_period_keeps_it() {
 
 #[test]
 fn an_object_that_does_not_decode_still_has_a_name_and_bad_utf8_is_no_obstacle() {
-    let spec = Some(core::PersistentVolumeSpec { volume_mode: Some("Newer".into()), ..Default::default() });
-    let reply = body("PersistentVolume", &core::PersistentVolume { spec, ..volume("a") });
-    let object = Encoded::from_body(Format::Protobuf, &reply).unwrap();
-    assert!(object.object::<PersistentVolume>().unwrap_err().to_string().contains("Newer"));
+    // The spec is field 2. It is a message, and here a number follows under its tag.
+    let mut message = volume("a").encode_to_vec();
+    message.extend([2 << 3, 7]);
+    let object = Encoded::bare(Format::Protobuf, message);
+    assert!(object.object::<PersistentVolume>().is_err());
     assert_eq!(object.identity().unwrap(), ("a".into(), ResourceVersion(5)));
 
     let reply: Vec<_> =
