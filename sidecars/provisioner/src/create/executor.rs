@@ -144,7 +144,8 @@ impl Creator {
             return Outcome::Idle;
         }
         let outcome = Box::pin(self.reconcile(&key)).await;
-        if self.states.get(&key).created.is_none() && outcome == Outcome::Retry {
+        // Only the claims' queue calls the driver again, so a wait in this one would end with nothing done.
+        if self.states.get(&key).created.is_none() && !matches!(outcome, Outcome::Idle | Outcome::Done(_)) {
             self.context.claim_queue.enqueue(&key);
             return Outcome::Idle;
         }
