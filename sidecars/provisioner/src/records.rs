@@ -106,6 +106,8 @@ pub struct VolumeRecord {
     claim_uid: u32,
     /// This provisioner may delete the volume once that claim is gone, with no person's help.
     pub is_deletable: bool,
+    /// It is released with the policy `Delete`. Its volume may be gone already, while another finalizer keeps the PV.
+    pub is_given_up: bool,
     /// None for a volume that this provisioner's driver cannot reach, such as another node's.
     pub id: Option<VolumeIdentity>,
     pub action: Option<Arc<PvAction>>,
@@ -136,6 +138,8 @@ impl VolumeRecord {
             claim_name: ClaimName::of(&claim.key()),
             claim_uid: short_fingerprint(&claim.uid),
             is_deletable,
+            is_given_up: volume.status.phase == Phase::Released
+                && volume.spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete,
             id: None,
             action: action.map(Arc::new),
         }

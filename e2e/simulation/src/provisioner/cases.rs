@@ -6,9 +6,9 @@ use super::{
     THEME, books,
     moves::{
         BIND_ELSEWHERE, CLASS_DELETES, CLASS_OF_ANOTHER_DRIVER, CLASS_ON_Y, CLASS_RETAINS, CLASS_WITH_SECRET, CRASH,
-        CREATE_CLAIM, DELETE_CLAIM, DELETE_CLASS, FINAL, IMPORT_RETAINS, KUBERNETES, MOVE_CLAIM, NAME_ANOTHER_SECRET,
-        OPEN, OWN_PV_DELETES, OWN_PV_ON_Y, OWN_PV_RETAINS, REMOVE_PVS, RETAIN_PV, SUCCESS, UNRETAIN_PV,
-        UNTIL_CLAIM_IS_READ, UNTIL_PV_IS_READ, UNTIL_PVS_ARE_SYNCED, first_volume, is_request,
+        CREATE_CLAIM, DELETE_CLAIM, DELETE_CLASS, FINAL, IMPORT_DELETES, IMPORT_RETAINS, KUBERNETES, MOVE_CLAIM,
+        NAME_ANOTHER_SECRET, OPEN, OWN_PV_DELETES, OWN_PV_ON_Y, OWN_PV_RETAINS, REMOVE_PVS, RETAIN_PV, SUCCESS,
+        UNRETAIN_PV, UNTIL_CLAIM_IS_READ, UNTIL_PV_IS_READ, UNTIL_PVS_ARE_SYNCED, first_volume, is_request,
     },
     people,
     rules::{DELETABLE, ORPHAN_LABEL},
@@ -234,6 +234,13 @@ fn a_pv_that_may_not_account_for_an_open_call_ends_the_entry_with_a_warning() {
         (&[OPEN, DELETE_CLAIM, OWN_PV_DELETES, KUBERNETES, SUCCESS], "DeleteVolume, warning"),
         (&[OPEN, DELETE_CLAIM, OWN_PV_DELETES, KUBERNETES, CRASH, SUCCESS], "DeleteVolume"),
     ]);
+}
+
+#[test]
+fn a_volume_that_is_made_again_just_after_its_delete_is_named_in_a_warning() {
+    let until_pv_is_deleted = Until(|message| is_request(message, Verb::Delete, Kind::Volume));
+    let warned = "CreateVolume, warning";
+    check(&[(&[OPEN, DELETE_CLAIM, IMPORT_DELETES, KUBERNETES, until_pv_is_deleted, SUCCESS], warned)]);
 }
 
 #[test]

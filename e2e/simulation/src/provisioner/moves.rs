@@ -56,6 +56,7 @@ pub const OWN_PV_DELETES: Move = Do(|world| write_own_pv(world, "Delete", "x"));
 pub const OWN_PV_ON_Y: Move = Do(|world| write_own_pv(world, "Delete", "y"));
 /// Somebody writes a PV of another name for the volume.
 pub const IMPORT_RETAINS: Move = Do(|world| import(world, "Retain"));
+pub const IMPORT_DELETES: Move = Do(|world| import(world, "Delete"));
 pub const RETAIN_PV: Move = Do(|world| people::set_policy(world, &first_volume(world), "Retain"));
 pub const UNRETAIN_PV: Move = Do(|world| people::set_policy(world, &first_volume(world), "Delete"));
 pub const REMOVE_PVS: Move =

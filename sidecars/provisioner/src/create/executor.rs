@@ -266,7 +266,7 @@ impl Reconciliation<'_> {
             Step::FindAliases { ids, name } => {
                 let alias = |key: &Key, volume: &VolumeRecord| {
                     let is_alias = key.as_str() != name && ids.iter().any(|id| volume.names(*id));
-                    is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_to_be_deleted() })
+                    is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_given_up })
                 };
                 self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
             }

@@ -135,7 +135,7 @@ fn reason_to_warn(observed: &Observed, history: History, intent: &Intent) -> Opt
         );
     }
     let record = observed.settings.scope.volume(volume)?;
-    (history.calls > 0 && record.is_to_be_deleted()).then_some(MAY_BE_MADE_AGAIN)
+    (history.calls > 0 && record.is_given_up).then_some(MAY_BE_MADE_AGAIN)
 }
 
 fn validate_entry(observed: &Observed, found: &EntryView) -> Result<ValidEntry, Objection> {
