@@ -1,6 +1,7 @@
 //! The differences from upstream that we intend. A test checks the list in `docs/comparing.md` against this table.
 
 use super::{
+    action::Action,
     end::{
         End, Kind,
         Standing::{self, Gone, Leaked, Orphan, Retained, Stuck, Wanted, Warned},
@@ -37,6 +38,16 @@ impl Case<'_> {
         pvs.filter(|(.., pv)| pv.handle.is_some() && pv.handle.as_deref() == self.volume())
             .map(|(.., pv)| pv.standing)
             .collect()
+    }
+
+    /// Whether upstream has taken a snapshot of a claim that we let go before it was bound.
+    fn upstream_holds_an_unbound_claim(&self) -> bool {
+        self.history.actions().any(|action| {
+            let Action::Snapshot { snapshot, of } = action else { return false };
+            let claim = self.ours.get(Kind::PersistentVolumeClaim, &of.to_string());
+            claim.is_some_and(|claim| claim.standing == Gone && claim.is_unbound)
+                && self.upstream.get(Kind::Snapshot, &format!("snapshot-{snapshot}")).is_some()
+        })
     }
 
     fn upstream_leaks_the_volume(&self) -> bool {
@@ -79,5 +90,13 @@ pub const INTENDED: &[Intended] = &[
                 && pvs.contains(&Stuck)
                 && (pvs.contains(&Wanted) || pvs.contains(&Retained))
         },
+    },
+    Intended {
+        what: "A deletion that a person has asked for, and that upstream never finishes, is finished",
+        covers: |case| case.standings() == (Some(Stuck), Some(Gone)),
+    },
+    Intended {
+        what: "A claim that is deleted before it is bound is not held for a snapshot, so that is never taken",
+        covers: |case| case.standings().1 != Some(Gone) && case.upstream_holds_an_unbound_claim(),
     },
 ];

@@ -62,7 +62,8 @@ impl Player {
 
     fn thing(&self, object: &Value, standing: Standing) -> Thing {
         let handle = object["spec"]["csi"]["volumeHandle"].as_str().or_else(|| snapshot_handle(object));
-        Thing { handle: handle.map(|handle| self.stable(handle)), ..standing.into() }
+        let is_unbound = object["status"]["phase"] == "Pending";
+        Thing { handle: handle.map(|handle| self.stable(handle)), is_unbound, ..standing.into() }
     }
 
     fn name_of(&self, kind: Kind, object: &Value) -> String {
@@ -89,13 +90,16 @@ impl Player {
         let is_released = spec["persistentVolumeReclaimPolicy"] == "Delete" && reference["uid"].is_string();
         match self.view.with_uid(owner, text(&reference["uid"])) {
             Some(owner) if !is_deleted(owner) => Standing::Wanted,
-            // A pod may still be using a claim that has been deleted.
-            Some(_) if kind == Kind::PersistentVolume => Standing::Wanted,
+            Some(claim) if kind == Kind::PersistentVolume && self.has_pod(claim) => Standing::Wanted,
             Some(_) if spec["deletionPolicy"] == "Delete" => Standing::Stuck,
             _ if is_deleted(object) || is_released => Standing::Stuck,
             _ if is_orphan(object) => Standing::Orphan,
             _ => Standing::Retained,
         }
+    }
+
+    fn has_pod(&self, claim: &Value) -> bool {
+        self.pods.keys().any(|name| self.uids.get(name).is_some_and(|uid| claim["metadata"]["uid"] == *uid))
     }
 
     fn reached(&self, kind: Kind, object: &Value, storage: &Storage) -> Vec<String> {
