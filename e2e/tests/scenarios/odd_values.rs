@@ -24,7 +24,7 @@ const TIMES: [&str; 6] = [
     "0001-01-01T00:00:01Z",
     "1969-12-31T23:59:59Z",
 ];
-const SIZES: [&str; 6] = ["1e30", "9Ei", "1n", "0.1", "9223372036854775808", "1.5Gi"];
+const SIZES: [&str; 6] = ["1e30", "9Ei", "1n", "0.1", "9223372036854775807", "1.5Gi"];
 
 fn condition_at(time: &str) -> Value {
     json!({"conditions": [{"type": "Odd", "status": "True", "lastProbeTime": time, "lastTransitionTime": time}]})

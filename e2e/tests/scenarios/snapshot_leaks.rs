@@ -33,7 +33,7 @@ fn lines_with(sidecar: &Sidecar, part: &str) -> usize {
 
 /// Deletes an unbound import of the snapshot `cut-NAME`, as backup tools do to expire it.
 async fn expire(w: &World, name: &str, special: Value) -> Result<Object> {
-    let unbound = merged(importing(&format!("cut-{name}")), json!({"spec": {"volumeSnapshotRef": {"uid": null}}}));
+    let unbound = merged(importing(&format!("cut-{name}")), json!({"spec": {"volumeSnapshotRef": {"uid": ""}}}));
     let content = content(w, name, merged(unbound, special)).await?;
     content.delete().await?;
     Ok(content)

@@ -177,7 +177,9 @@ async fn each_node_serves_the_contents_that_have_its_label(w: &mut World) -> Res
 
 async fn a_snapshots_life_takes_two_calls_and_six_requests(w: &mut World) -> Result<()> {
     prepare(w, json!({})).await?;
-    let (snapshotter, proxy) = w.start_behind_proxy(SNAPSHOTTER, "").await?;
+    // With groups on, the requests that look for their CRDs would be counted too.
+    let (snapshotter, proxy) =
+        w.start_behind_proxy(SNAPSHOTTER, "--feature-gates=CSIVolumeGroupSnapshot=false").await?;
     for watch in ["volumesnapshotclasses?watch", "volumesnapshotcontents?watch"] {
         proxy.until_seen(&[watch], 1).await?;
     }
@@ -209,7 +211,7 @@ async fn an_unbound_import_that_was_never_looked_up_is_deleted_if_the_driver_has
     w.driver.storage().take_snapshot("member", VOLUME, "group")?;
     let mut contents = Vec::new();
     for name in ["alone", "member", "absent"] {
-        let unbound = json!({"spec": {"volumeSnapshotRef": {"uid": null}}});
+        let unbound = json!({"spec": {"volumeSnapshotRef": {"uid": ""}}});
         contents.push(content(w, name, merged(importing(&format!("cut-{name}")), unbound)).await?);
         contents.last().unwrap().delete().await?;
     }

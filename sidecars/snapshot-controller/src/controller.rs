@@ -147,7 +147,7 @@ impl Controller {
 
     fn use_stores(&self, stores: Arc<Stores>) {
         self.executor.use_stores(stores);
-        self.enqueue_due(Trigger::Enqueue);
+        self.enqueue_due(Trigger::ResetBackoff);
     }
 
     /// Leaves settled objects out, so that they take no room in a queue.

@@ -13,6 +13,7 @@ use outrigger_common::{
     controller::Term,
     snapshot::LoggedWarnings,
 };
+use serde_json::value::RawValue;
 use tokio::sync::watch;
 
 use crate::{
@@ -122,7 +123,7 @@ impl Run<'_> {
             Some(store) => store.send(&target.key, request).await,
             None => request.await,
         };
-        let decode = |object: Encoded| Ok(Record::decode(target.resource, &object.decode()?)?);
+        let decode = |object: Encoded| Ok(Record::decode(target.resource, &object.decode::<Box<RawValue>>()?)?);
         match answer.and_then(|object| object.map(decode).transpose()) {
             Ok(record) => Reply::Object(record),
             Err(error) => self.failure(target.resource, target.key.as_str(), &error),

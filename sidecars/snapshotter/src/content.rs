@@ -142,12 +142,16 @@ impl Content {
     }
 
     /// Whether the change from `old` ends a back-off. None of the sidecar's own writes does.
+    ///
+    /// Nor does `being-deleted` on its own. A look-up just before the deletion could give a handle to an import that has
+    /// never worked, and its snapshot would then be deleted.
     pub fn ends_backoff_since(&self, old: &Self) -> bool {
         let without_own_writes = Self {
             version: old.version,
             finalizers: old.finalizers.clone(),
             is_being_created: old.is_being_created,
             has_call_ended: old.has_call_ended,
+            is_being_deleted: if self.has_deletion_timestamp { self.is_being_deleted } else { old.is_being_deleted },
             status: old.status.clone(),
             ..self.clone()
         };

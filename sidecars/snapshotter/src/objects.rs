@@ -100,6 +100,7 @@ impl Scope {
         }
         let names = spec.source.family().words().names;
         let being_created = metadata.annotations.remove(names.being_created);
+        let being_deleted = metadata.annotations.remove(names.being_deleted);
         Some(Content {
             name: metadata.key(),
             version: metadata.resource_version,
@@ -107,7 +108,7 @@ impl Scope {
             has_deletion_timestamp: metadata.is_deleting(),
             is_being_created: being_created.is_some(),
             has_call_ended: being_created.is_some_and(|value| value == CALL_ENDED),
-            is_being_deleted: metadata.annotation(names.being_deleted).is_some(),
+            is_being_deleted: being_deleted.is_some(),
             secret: names.secret(&metadata),
             metadata_fingerprint: fingerprint((&metadata.labels, &metadata.annotations)),
             uid: metadata.uid,

@@ -58,7 +58,7 @@ impl Decode for Encoded<'_> {
 
 impl Decode for serde_json::Value {
     fn decode<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        Ok(T::deserialize(self)?)
+        Ok(outrigger_common::cluster::decode_json(self.to_string().as_bytes())?)
     }
 }
 

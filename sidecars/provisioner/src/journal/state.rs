@@ -169,11 +169,7 @@ impl JournalState {
     /// The volume of another claim with the name in `key`, if this process may yet delete it.
     pub fn deletable_namesake(&self, key: &Key) -> Option<String> {
         let name = ClaimName::of(&split_work_key(key).0);
-        let is_deletable = |own: &Own| {
-            own.standing != Standing::Reported
-                && own.entry.intent.policy == ReclaimPolicy::Delete
-                && !own.entry.is_name_reused
-        };
+        let is_deletable = |own: &Own| own.entry.intent.policy == ReclaimPolicy::Delete && !own.entry.is_name_reused;
         let mut namesakes = self.own.iter().filter(|(other, own)| own.claim_name == name && *other != key);
         namesakes.find(|(_, own)| is_deletable(own)).map(|(_, own)| own.entry.intent.name.clone())
     }

@@ -9,15 +9,14 @@ mod source;
 use std::sync::Arc;
 
 use outrigger_common::{
-    cluster::{Key, StringMap},
+    cluster::{Key, StringMap, decode_json},
     snapshot::{
         SnapshotClass, VolumeGroupSnapshot, VolumeGroupSnapshotClass, VolumeGroupSnapshotContent, VolumeSnapshot,
         VolumeSnapshotContent,
     },
     storage::{Node, PersistentVolume},
 };
-use serde::Deserialize;
-use serde_json::Value;
+use serde::Serialize;
 
 pub use self::{
     content::{Content, ContentSource, GroupDetails},
@@ -71,16 +70,17 @@ reduce! {
 }
 
 impl Record {
-    pub fn decode(resource: Resource, object: &Value) -> serde_json::Result<Self> {
+    pub fn decode(resource: Resource, object: &impl Serialize) -> serde_json::Result<Self> {
+        let json = &serde_json::to_vec(object)?;
         Ok(match resource {
-            Resource::Snapshot(Family::Single) => VolumeSnapshot::deserialize(object)?.into(),
-            Resource::Snapshot(Family::Group) => VolumeGroupSnapshot::deserialize(object)?.into(),
-            Resource::Content(Family::Single) => VolumeSnapshotContent::deserialize(object)?.into(),
-            Resource::Content(Family::Group) => VolumeGroupSnapshotContent::deserialize(object)?.into(),
-            Resource::Class(_) => SnapshotClass::deserialize(object)?.into(),
-            Resource::Claim => RawClaim::deserialize(object)?.into(),
-            Resource::Volume => PersistentVolume::deserialize(object)?.into(),
-            Resource::Node => Node::deserialize(object)?.into(),
+            Resource::Snapshot(Family::Single) => decode_json::<VolumeSnapshot>(json)?.into(),
+            Resource::Snapshot(Family::Group) => decode_json::<VolumeGroupSnapshot>(json)?.into(),
+            Resource::Content(Family::Single) => decode_json::<VolumeSnapshotContent>(json)?.into(),
+            Resource::Content(Family::Group) => decode_json::<VolumeGroupSnapshotContent>(json)?.into(),
+            Resource::Class(_) => decode_json::<SnapshotClass>(json)?.into(),
+            Resource::Claim => decode_json::<RawClaim>(json)?.into(),
+            Resource::Volume => decode_json::<PersistentVolume>(json)?.into(),
+            Resource::Node => decode_json::<Node>(json)?.into(),
         })
     }
 

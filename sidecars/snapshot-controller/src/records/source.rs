@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use outrigger_common::{
-    cluster::{Key, Kind, Object, ObjectMeta, ResourceVersion, fingerprint},
+    cluster::{Key, Kind, Object, ObjectMeta, ResourceVersion, decode_json, fingerprint},
     snapshot::{kind, names::finalizer},
     storage::{DataSource, PersistentVolume, PersistentVolumeSpec, VolumeMode},
 };
@@ -69,7 +69,7 @@ struct Body {
 impl<'de> Deserialize<'de> for RawClaim {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(from)?;
-        let error = match serde_json::from_str(json.get()) {
+        let error = match decode_json(json.get().as_bytes()) {
             Ok(fields) => return Ok(Self { fields, json, is_decoded: true }),
             Err(error) => error,
         };
