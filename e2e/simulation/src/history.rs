@@ -49,11 +49,24 @@ pub struct Theme {
 }
 
 /// A time without faults.
+#[derive(Clone, Copy)]
 pub struct Calm {
     /// What people do at its start.
-    pub begin: Deed,
+    begin: Deed,
     /// Names something that is still due, if anything is.
-    pub due: fn(&mut World) -> Option<String>,
+    due: fn(&mut World) -> Option<String>,
+    shortest: Duration,
+}
+
+impl Calm {
+    /// It ends once nothing is due.
+    pub const fn new(begin: Deed, due: fn(&mut World) -> Option<String>) -> Self {
+        Self { begin, due, shortest: Duration::ZERO }
+    }
+
+    pub const fn lasting(self, shortest: Duration) -> Self {
+        Self { shortest, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -236,9 +249,9 @@ impl History {
         for calm in self.theme.calms {
             self.world.lock().tell(|| "CALM".into());
             self.world.lock().act(calm.begin);
-            self.settle(calm, Duration::ZERO).await;
+            self.settle(*calm).await;
         }
-        self.settle(self.theme.calms.last().unwrap(), RETRY).await;
+        self.settle(self.theme.calms.last().unwrap().lasting(RETRY)).await;
         let world = &mut *self.world.lock();
         if determinism::has_panicked() {
             world.violate("a controller has panicked".into());
@@ -246,8 +259,8 @@ impl History {
         std::mem::take(&mut world.verdict)
     }
 
-    /// Serves everything in order, for at least `duration` and until nothing is due.
-    async fn settle(&self, calm: &Calm, duration: Duration) {
+    /// Serves everything in order, until the calm ends.
+    async fn settle(&self, calm: Calm) {
         let began = Instant::now();
         let mut last_served = began;
         for _ in 0..MAX_CALM_STEPS {
@@ -266,7 +279,7 @@ impl History {
             match due {
                 Some(due) if began.elapsed() > PATIENCE => return self.world.lock().violate(due),
                 None if last_served.elapsed() < REST => self.wait_for_activity(REST).await,
-                None if began.elapsed() >= duration && self.world.lock().is_fully_up() => return,
+                None if began.elapsed() >= calm.shortest && self.world.lock().is_fully_up() => return,
                 _ => self.wait_for_activity(Duration::from_secs(3)).await,
             }
         }

@@ -241,8 +241,8 @@ impl World {
             match exchange.message {
                 _ if self.random.bool() => {}
                 Message::Request(request, _) if request.is_write() => {
-                    self.carry_out(program, &request, self.store.position());
                     self.tell(|| format!("{program:?}: {request}: served too late"));
+                    self.carry_out(program, &request, self.store.position());
                 }
                 Message::Call(call, _) => drop(self.serve_call(program, &call, Fate::LosesReply)),
                 Message::Request(..) | Message::Reply(..) => {}

@@ -72,7 +72,7 @@ impl<'a> Script<'a> {
 
     async fn wait(&mut self, duration: Duration, fate: Fate) {
         let end = Instant::now() + duration;
-        while Instant::now() < end {
+        while Instant::now() < end && !self.history.has_failed() {
             self.history.run_other_controllers();
             if let Some(index) = self.work(REST, Self::is_scripted).await {
                 self.advance(index, fate);

@@ -42,9 +42,10 @@ pub static THEME: Theme = Theme {
     ],
     length: 30..120,
     calms: &[
-        Calm { begin: stop_pods_of_deleted_claims, due: deleted_claim },
-        Calm { begin: create_claims, due: due_while_wanted },
-        Calm { begin: delete_everything, due: due_at_the_end },
+        Calm::new(stop_pods_of_deleted_claims, deleted_claim),
+        Calm::new(create_claims, due_while_wanted),
+        Calm::new(stop_pods, due_without_pods),
+        Calm::new(delete_everything, due_at_the_end),
     ],
 };
 
@@ -97,8 +98,14 @@ fn stop_pods_of_deleted_claims(world: &mut World) {
     }
 }
 
+fn stop_pods(world: &mut World) {
+    for name in CLAIMS {
+        world.store.delete(Kind::Pod, name);
+    }
+}
+
 fn delete_everything(world: &mut World) {
-    for kind in [Kind::Pod, Kind::Claim, Kind::Snapshot, Kind::Group] {
+    for kind in [Kind::Claim, Kind::Snapshot, Kind::Group] {
         world.store.all(kind).iter().for_each(|object| snapshots::delete(world, object));
     }
 }
@@ -109,8 +116,13 @@ fn deleted_claim(world: &mut World) -> Option<String> {
 }
 
 fn due_while_wanted(world: &mut World) -> Option<String> {
-    let checks = [provisioner::due_once_repaired, attacher::due, resizer::due, snapshots::due_while_wanted];
+    let checks = [provisioner::due_once_repaired, attacher::due, snapshots::due_while_wanted];
     checks.iter().find_map(|due| due(world))
+}
+
+/// An expansion that the driver has refused may wait for the volume's pods.
+fn due_without_pods(world: &mut World) -> Option<String> {
+    attacher::due(world).or_else(|| resizer::due(world))
 }
 
 fn due_at_the_end(world: &mut World) -> Option<String> {

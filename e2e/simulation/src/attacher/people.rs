@@ -34,7 +34,7 @@ pub static THEME: Theme = Theme {
     ],
     controllers: &[kubernetes::lift_protection],
     length: 10..60,
-    calms: &[Calm { begin: bring_node_back, due: rules::due }, Calm { begin: delete_everything, due: rules::due }],
+    calms: &[Calm::new(bring_node_back, rules::due), Calm::new(delete_everything, rules::due)],
 };
 
 fn prepare(world: &mut World) {

@@ -96,6 +96,10 @@ pub fn is_squatted(state: &State, handle: &str) -> bool {
 }
 
 impl Books {
+    pub(super) fn has_warned_of(&self, handle: &str) -> bool {
+        self.warned.contains(&volume_name(claim_uid(handle)))
+    }
+
     /// A person who deletes a PV takes its volume out of our hands.
     pub(super) fn is_removed_by_person(&self, volume: &Object) -> bool {
         volume.is_deleting() && self.deleted_by_people.contains(&volume.uid)

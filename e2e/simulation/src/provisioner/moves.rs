@@ -24,6 +24,7 @@ pub const SUCCESS: Move = Reconcile(Fate::Succeeds);
 pub const CRASH: Move = Do(|world| world.crash(Provisioner));
 pub const KUBERNETES: Move = Do(kubernetes::bind_and_release);
 pub const UNTIL_PVS_ARE_SYNCED: Move = Until(|message| is_request(message, Verb::List, Kind::Volume));
+pub const UNTIL_ATTACHMENTS_ARE_SYNCED: Move = Until(|message| is_request(message, Verb::List, Kind::Attachment));
 pub const UNTIL_PV_IS_READ: Move = Until(|message| is_request(message, Verb::Get, Kind::Volume));
 pub const UNTIL_CLAIM_IS_READ: Move = Until(|message| is_request(message, Verb::Get, Kind::Claim));
 

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::{
     FINALIZER, books,
     moves::{
-        CRASH, CREATE_CLAIM, DELETE_CLAIM, FINAL, KUBERNETES, MOVE_CLAIM, OPEN, SUCCESS, UNTIL_PV_IS_READ,
-        UNTIL_PVS_ARE_SYNCED,
+        CRASH, CREATE_CLAIM, DELETE_CLAIM, FINAL, KUBERNETES, MOVE_CLAIM, OPEN, SUCCESS, UNTIL_ATTACHMENTS_ARE_SYNCED,
+        UNTIL_PV_IS_READ,
     },
     rules, upstream,
 };
@@ -45,7 +45,7 @@ pub static THEME: Theme = Theme {
         &[OPEN, FINAL, DELETE_CLAIM, FINAL, FINAL],
         &[SUCCESS, KUBERNETES, DELETE_CLAIM, KUBERNETES],
         &[SUCCESS, KUBERNETES, DELETE_CLAIM, KUBERNETES, UNTIL_PV_IS_READ, Do(change_policy)],
-        &[SUCCESS, KUBERNETES, DELETE_CLAIM, KUBERNETES, UNTIL_PVS_ARE_SYNCED],
+        &[SUCCESS, KUBERNETES, DELETE_CLAIM, KUBERNETES, UNTIL_ATTACHMENTS_ARE_SYNCED],
     ],
     deeds: &[
         (create_some_claim, 1..3),
@@ -76,9 +76,9 @@ pub static THEME: Theme = Theme {
     ],
     length: 5..60,
     calms: &[
-        Calm { begin: lead_and_detach, due: rules::due },
-        Calm { begin: repair, due: rules::due_once_repaired },
-        Calm { begin: delete_all_claims, due: rules::due_at_the_end },
+        Calm::new(lead_and_detach, rules::due),
+        Calm::new(repair, rules::due_once_repaired),
+        Calm::new(delete_all_claims, rules::due_at_the_end),
     ],
 };
 

@@ -35,6 +35,7 @@ const REPORTS: [(&str, Ending); 7] = [
 pub fn observe(world: &mut World, observation: Observation) {
     match observation {
         Observation::Started => {
+            check_hand_over(world);
             world.provisioner.shadows.clear();
             world.provisioner.calls.clear();
             world.provisioner.journal_failures = 0;
@@ -64,6 +65,20 @@ pub fn observe(world: &mut World, observation: Observation) {
         Observation::Reported(message) => note_report(world, message),
         _ => {}
     }
+}
+
+/// A process that stops cleanly names each volume that is only in its memory, unless a restore has deceived it.
+fn check_hand_over(world: &mut World) {
+    let state = world.store.now();
+    let books = &world.provisioner;
+    let is_in_sight = |handle: &str| {
+        has_entry(state, handle) || state.volumes_of(handle).next().is_some() || books.has_warned_of(handle)
+    };
+    let lost = books.accountable.iter().find(|(handle, traces)| traces.in_memory && !is_in_sight(handle));
+    if let Some((handle, _)) = lost.filter(|_| !books.has_restored) {
+        world.violate(format!("{handle} is lost from sight in a clean restart"));
+    }
+    books::erase_traces(world, |_, traces| traces.in_memory = false);
 }
 
 fn handle_of(request: &CreateVolumeRequest) -> String {
@@ -256,8 +271,9 @@ pub fn due(world: &mut World) -> Option<String> {
     let state = world.store.now();
     let books = &world.provisioner;
     let entries = books::entries(state);
-    let is_warned_of = |handle: &str| books.warned.contains(&volume_name(claim_uid(handle)));
-    if let Some(entry) = entries.iter().find(|entry| !waits(state, &entry.claim_uid) && !is_warned_of(&entry.handle)) {
+    if let Some(entry) =
+        entries.iter().find(|entry| !waits(state, &entry.claim_uid) && !books.has_warned_of(&entry.handle))
+    {
         return Some(format!("the entry of {} stays, with no warning", entry.handle));
     }
     for volume in state.all(Kind::Volume).filter(|volume| is_released_for_deletion(volume)) {
@@ -271,7 +287,7 @@ pub fn due(world: &mut World) -> Option<String> {
     for handle in books.accountable.keys() {
         if state.volumes_of(handle).next().is_some() {
             endings.push(Ending::EndsInPv);
-        } else if is_warned_of(handle) {
+        } else if books.has_warned_of(handle) {
             endings.push(Ending::EndsInWarning);
         } else if !entries.iter().any(|entry| entry.handle == *handle) {
             return Some(format!("{handle} is lost from sight"));

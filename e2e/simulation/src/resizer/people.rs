@@ -24,7 +24,7 @@ pub static THEME: Theme = Theme {
     deeds: &[(request_more, -1..4), (name_class, -1..5), (replace_claim, -2..2)],
     controllers: &[kubernetes::expand_file_systems],
     length: 10..60,
-    calms: &[Calm { begin: |_| {}, due: rules::due }],
+    calms: &[Calm::new(|_| {}, rules::due)],
 };
 
 fn prepare(world: &mut World) {

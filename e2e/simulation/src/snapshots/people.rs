@@ -1,5 +1,7 @@
 //! What users, administrators and some provisioner do to snapshots and their claims.
 
+use std::time::Duration;
+
 use outrigger_common::snapshot::names::{DEFAULT_CLASS, DEFAULT_GROUP_CLASS};
 use serde_json::json;
 
@@ -62,12 +64,13 @@ pub static THEME: Theme = Theme {
     controllers: &[kubernetes::collect_garbage],
     length: 10..80,
     calms: &[
-        Calm { begin: finish_restores, due: |_| None },
+        Calm::new(finish_restores, |_| None),
         // A claim that is being deleted goes in the first of these, and is made again in the second.
-        Calm { begin: create_classes_and_claims, due: rules::held_claim },
-        Calm { begin: create_classes_and_claims, due: rules::due_while_wanted },
-        Calm { begin: replace_controller, due: rules::due_while_wanted },
-        Calm { begin: delete_everything, due: rules::due_at_the_end },
+        Calm::new(create_classes_and_claims, rules::held_claim),
+        // After a slow list, the next sync waits for four times as long.
+        Calm::new(create_classes_and_claims, rules::due_while_wanted).lasting(Duration::from_secs(30)),
+        Calm::new(replace_controller, rules::due_while_wanted),
+        Calm::new(delete_everything, rules::due_at_the_end),
     ],
 };
 
