@@ -19,7 +19,7 @@ mod rules;
 mod scope;
 mod segment_index;
 #[cfg(test)]
-mod simulation;
+mod testing;
 
 use std::sync::Arc;
 

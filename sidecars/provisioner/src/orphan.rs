@@ -78,7 +78,7 @@ pub fn mark(volume: &mut PersistentVolume, claim_exists: bool) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simulation::fixtures;
+    use crate::testing::fixtures;
 
     fn marked(policy: ReclaimPolicy, claim_exists: bool) -> PersistentVolume {
         let mut volume = fixtures::volume("pv", "handle", policy, &fixtures::meta("ns", "claim", 1));

@@ -10,10 +10,10 @@ mod reconcile;
 mod records;
 mod resizer;
 mod rules;
-#[cfg(test)]
-mod simulation;
 mod status;
 mod step;
+#[cfg(test)]
+mod testing;
 mod unsupported;
 
 use outrigger_common::{

@@ -353,13 +353,17 @@ fn a_released_pvs_volume_is_deleted_only_if_nothing_holds_it_at_the_last_moment(
     let after = |moves: &[Move]| [&released[..], moves, &[SUCCESS]].concat();
     let attach =
         Do(|world| drop(world.store.create(Kind::Attachment, "a", objects::attachment(&first_volume(world), NODE))));
-    let until_pvs_are_served = Until(|message| matches!(message, Message::Reply(..)));
+    let serve_list_of_pvs = Do(|world| {
+        let mut waiting = world.network.waiting.iter();
+        let list = waiting.position(|exchange| is_request(&exchange.message, Verb::List, Kind::Volume));
+        world.finish_exchange(list.unwrap());
+    });
     check(&[
         (&after(&[]), "DeleteVolume"),
         (&after(&[IMPORT_RETAINS]), NOTHING),
         (&after(&[attach]), NOTHING),
         (&after(&[UNTIL_PV_IS_READ, RETAIN_PV]), NOTHING),
         // The PV becomes due again after its holders were looked for.
-        (&after(&[RETAIN_PV, until_pvs_are_served, IMPORT_RETAINS, UNRETAIN_PV]), NOTHING),
+        (&after(&[RETAIN_PV, serve_list_of_pvs, IMPORT_RETAINS, UNRETAIN_PV]), NOTHING),
     ]);
 }

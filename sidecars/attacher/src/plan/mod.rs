@@ -1,8 +1,6 @@
 //! What to do about a VolumeAttachment or a PV's finalizer, decided without I/O.
 
 mod attachment;
-#[cfg(test)]
-mod crash_tests;
 mod observed;
 mod publications;
 mod step;

@@ -51,10 +51,6 @@ fn volume_record(volume: &Value) -> Option<Arc<VolumeRecord>> {
     volume.map(|volume| Reducer::new(DRIVER.into()).volume(volume))
 }
 
-pub fn has_finalizer(object: &Value) -> bool {
-    object["metadata"]["finalizers"] == json!([FINALIZER])
-}
-
 impl World {
     /// A new VolumeAttachment of the volume `vol`, on a node whose ID is `i-1`.
     pub fn new() -> Self {
@@ -94,11 +90,6 @@ impl World {
 
     pub fn delete(&mut self) {
         self.attachment["metadata"]["deletionTimestamp"] = json!(DELETED);
-    }
-
-    pub fn is_gone(&self) -> bool {
-        let metadata = &self.attachment["metadata"];
-        metadata["deletionTimestamp"].is_string() && metadata["finalizers"].as_array().is_none_or(Vec::is_empty)
     }
 
     pub fn volume_record(&self) -> Option<Arc<VolumeRecord>> {

@@ -26,7 +26,7 @@ pub use self::executor::Creator;
 pub use self::{
     namesakes::holds_up,
     next::next,
-    observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
+    observed::{Cache, ClaimState, Live, Observed, PvForm, Settings},
     state::{Attempt, Created, State},
     step::{ReconcileResult, Report, Step},
 };

@@ -2,7 +2,7 @@
 
 use outrigger_common::storage::ReclaimPolicy::{Delete, Retain};
 
-use crate::simulation::script::{
+use crate::testing::script::{
     Fate::{Fails, IsInvalid, IsTooSmall, LosesReply, MakesItAndFails, NeverArrives, Succeeds},
     Move::{
         self, BindToAnotherPv, Call, Class, ClassOfAnotherDriver, ClassWithSecret, DeleteClaim, DeleteClass, Import,

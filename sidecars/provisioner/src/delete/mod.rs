@@ -11,8 +11,3 @@ mod secret;
 mod tests;
 
 pub use self::executor::Deleter;
-#[cfg(test)]
-pub use self::{
-    attachments::Attachment,
-    next::{Done, Observed, Report, State, Step, next},
-};

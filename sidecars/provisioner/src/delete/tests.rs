@@ -8,11 +8,14 @@ use outrigger_common::{
     storage::{PersistentVolume, PersistentVolumeClaim, Phase, ReclaimPolicy},
 };
 
-use super::{Attachment, Done, Observed, State, Step, next};
+use super::{
+    attachments::Attachment,
+    next::{Done, Observed, State, Step, next},
+};
 use crate::{
     orphan,
     records::{Alias, FINALIZER, PvAction},
-    simulation::fixtures,
+    testing::fixtures,
 };
 
 /// A PV, and the answers that a reconcile of it gets.

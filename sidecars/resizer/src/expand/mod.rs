@@ -2,8 +2,6 @@
 
 mod annotation;
 mod attempt;
-#[cfg(test)]
-mod crash_tests;
 mod expander;
 mod plan;
 mod pods;

@@ -20,9 +20,9 @@ use super::{
 };
 use crate::{
     records::{ClaimRecord, PRE_RESIZE_CAPACITY, VolumeRecord, fixtures},
-    simulation::{Cluster, Fate},
     status::{Status, condition},
     step::Observed,
+    testing::{Cluster, Fate},
 };
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;

@@ -1,8 +1,6 @@
 //! Modifies a volume when its claim names another VolumeAttributesClass.
 
 mod attempt;
-#[cfg(test)]
-mod crash_tests;
 mod modifier;
 mod plan;
 #[cfg(test)]

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     records::{ClaimRecord, fixtures},
-    simulation::{Cluster, Fate},
     status::Status,
+    testing::{Cluster, Fate},
 };
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;

@@ -1,4 +1,4 @@
-//! What one process of ours holds in memory: its stores, its journal state and its queue of claims.
+//! What one process of ours holds in memory: its stores and its journal state.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,14 +8,10 @@ use std::{
 
 use outrigger_common::{cluster::Key, storage::PersistentVolumeClaim};
 
-use super::{
-    cluster::{Cluster, Pv},
-    world::World,
-};
+use super::cluster::{Cluster, Pv};
 use crate::{
-    intent::work_key,
     journal::testing::{JournalState, Leases},
-    records::{ClaimName, VolumeRecord},
+    records::VolumeRecord,
 };
 
 /// A store: as far as its watch has come, and further for the objects that a reply has brought.
@@ -42,33 +38,25 @@ pub struct Memory {
     pub journal: JournalState,
     /// The Leases as the journal last saw them.
     leases: Leases,
-    /// The work keys that are enqueued, or wait for a retry.
-    pub due: BTreeSet<Key>,
-    /// The waiting claims and the StorageClass's UID, as they were when work was last enqueued.
-    waiting: Vec<Arc<PersistentVolumeClaim>>,
-    class_uid: Option<String>,
-    /// The records of the PVs, as they were then.
+    /// The records of the PVs, as they were when their changes were last noted.
     records: BTreeMap<Key, VolumeRecord>,
 }
 
 impl Memory {
-    /// The first lists of claims and PVs come from the API server's cache, which may be `lag` changes behind.
-    pub fn new(world: &mut World, lag: usize) -> Self {
-        let (owner, now) = (world.cluster.tick().to_string(), world.cluster.position());
-        let mut view = || View { position: now.saturating_sub(world.random.usize(..=lag)), ..View::default() };
+    pub fn new(cluster: &mut Cluster) -> Self {
+        let owner = cluster.tick().to_string();
+        let now = cluster.position();
+        let view = || View { position: now, ..View::default() };
         let mut memory = Self {
             claims: view(),
             volumes: view(),
             class_position: now,
             journal: Leases::default().open(&owner),
             leases: Leases::default(),
-            due: BTreeSet::new(),
-            waiting: Vec::new(),
-            class_uid: None,
             records: BTreeMap::new(),
         };
-        memory.read_leases(&world.cluster);
-        memory.enqueue_changes(&world.cluster);
+        memory.read_leases(cluster);
+        memory.note_changes(cluster);
         memory
     }
 
@@ -85,40 +73,14 @@ impl Memory {
         names.filter_map(|name| Some((name.clone(), self.volume(cluster, name)?))).collect()
     }
 
-    /// Lets one watch deliver some or all of what it owes.
-    pub fn advance_a_watch(&mut self, world: &mut World) {
-        let now = world.cluster.position();
-        let (kind, position) = match world.random.u8(..4) {
-            0 => ("claims", &mut self.claims.position),
-            1 => ("PVs", &mut self.volumes.position),
-            2 => ("classes", &mut self.class_position),
-            _ => return self.read_leases(&world.cluster),
-        };
-        *position = if world.random.bool() { now } else { world.random.usize(*position..=now) };
-        world.tell(|| format!("the watch on {kind} is {} behind", now - *position));
-        self.enqueue_changes(&world.cluster);
-    }
-
     pub fn catch_up(&mut self, cluster: &Cluster) {
         let now = cluster.position();
         (self.claims.position, self.volumes.position, self.class_position) = (now, now, now);
         self.read_leases(cluster);
-        self.enqueue_changes(cluster);
+        self.note_changes(cluster);
     }
 
-    pub fn enqueue_changes(&mut self, cluster: &Cluster) {
-        let names: BTreeSet<_> =
-            cluster.at(self.claims.position).claims.keys().chain(self.claims.ahead.keys()).collect();
-        let waiting: Vec<_> = names.into_iter().filter_map(|key| self.waiting_claim(cluster, key)).collect();
-        let class_uid = cluster.at(self.class_position).class.as_ref().map(|class| &class.metadata.uid);
-        let is_new_class = class_uid != self.class_uid.as_ref();
-        let has = |claims: &[Arc<_>], claim| claims.iter().any(|known| Arc::ptr_eq(known, claim));
-        let gone = self.waiting.iter().filter(|claim| !has(&waiting, claim));
-        for claim in gone.chain(waiting.iter().filter(|claim| is_new_class || !has(&self.waiting, claim))) {
-            self.due.insert(work_key(&claim.metadata.key(), &claim.metadata.uid));
-        }
-        (self.waiting, self.class_uid) = (waiting, class_uid.cloned());
-
+    pub fn note_changes(&mut self, cluster: &Cluster) {
         let volumes = self.all_volumes(cluster).into_iter();
         let records: BTreeMap<_, _> = volumes.filter_map(|(name, it)| Some((name, it.record.clone()?))).collect();
         let has_same_claim = |all: &BTreeMap<Key, VolumeRecord>, name: &Key, record: &VolumeRecord| {
@@ -126,11 +88,6 @@ impl Memory {
         };
         for (_, new) in records.iter().filter(|(name, new)| !has_same_claim(&self.records, name, new)) {
             self.journal.mark_name_reused(new.claim_name);
-        }
-        for (_, old) in self.records.iter().filter(|(name, old)| !has_same_claim(&records, name, old)) {
-            let claims = self.waiting.iter().map(|claim| &claim.metadata);
-            let woken = claims.filter(|claim| ClaimName::of(&claim.key()) == old.claim_name);
-            self.due.extend(woken.map(|claim| work_key(&claim.key(), &claim.uid)));
         }
         self.records = records;
     }
@@ -141,12 +98,12 @@ impl Memory {
         }
         let before = std::mem::replace(&mut self.leases, cluster.leases.clone());
         for name in before.0.keys().chain(self.leases.0.keys()).collect::<BTreeSet<_>>() {
-            self.due.extend(self.journal.observe(name, self.leases.shard(name).map(Arc::new)).added);
+            self.leases.show(name, &mut self.journal);
         }
     }
 
     /// Writes the journal. A write is guarded by the Lease's version, so one from a stale view only leads to a read.
-    pub fn commit(&mut self, cluster: &mut Cluster, loses_reply: bool) {
+    pub fn commit(&mut self, cluster: &mut Cluster) {
         self.read_leases(cluster);
         for write in self.journal.writes() {
             match write.annotations {
@@ -154,8 +111,6 @@ impl Memory {
                 None => cluster.leases.0.remove(&write.shard),
             };
         }
-        if !loses_reply {
-            self.read_leases(cluster);
-        }
+        self.read_leases(cluster);
     }
 }

@@ -1,11 +1,16 @@
 //! A history that is written out move by move, for the table tests of [`create::next`](crate::create::next).
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use outrigger_common::storage::ReclaimPolicy;
 
 pub use super::driver::Fate;
-use super::{creating::Creator, fixtures, process::Memory, world::World};
+use super::{
+    cluster::Cluster,
+    creating::{Creator, World},
+    fixtures,
+    process::Memory,
+};
 use crate::{intent::work_key, records::SELECTED_NODE};
 
 #[derive(Clone, Copy, Debug)]
@@ -49,37 +54,34 @@ pub enum Move {
 /// reconcile, with `V` for the volume's name and no digits after `V-orphan`.
 pub fn play(moves: &[Move]) -> Vec<String> {
     let settings = fixtures::settings();
-    let mut world = World::new(settings.scope.clone(), fastrand::Rng::with_seed(0), true);
+    let cluster = Cluster::new(settings.scope.clone());
+    let mut world = World { cluster, fate: Fate::Succeeds, too_small: BTreeSet::new(), steps: Vec::new() };
     replace_class(&mut world, ReclaimPolicy::Delete, "x");
     let claim = fixtures::claim("a", world.cluster.tick());
     let (meta, name) = (&claim.metadata, format!("pvc-{}", claim.metadata.uid));
     let key = work_key(&meta.key(), &meta.uid);
     world.cluster.put_claim(claim.clone());
-    let (mut memory, mut creator, mut is_stalled) = (Memory::new(&mut world, 0), Creator::new(&settings), false);
+    let (mut memory, mut creator, mut is_stalled) = (Memory::new(&mut world.cluster), Creator::new(&settings), false);
 
     for &next in moves {
         let cluster = &mut world.cluster;
         match next {
             Move::Reconcile(fate) | Move::Call(fate) => {
-                world.fates = vec![fate];
-                world.driver_faults = if creator.running.contains_key(&key) { 0 } else { 100 };
-                world.story = Some(Vec::new());
+                world.fate = fate;
+                world.steps.clear();
                 while creator.step(&key, &mut memory, &mut world) {
-                    if world.story.iter().flatten().any(|line| line.ends_with("CreateVolume")) {
-                        world.driver_faults = 0;
-                        if matches!(next, Move::Call(_)) {
-                            break;
-                        }
+                    if matches!(next, Move::Call(_)) && world.steps.iter().any(|step| step == "CreateVolume") {
+                        break;
                     }
                 }
             }
-            Move::Restart => (memory, creator) = (Memory::new(&mut world, 0), Creator::new(&settings)),
+            Move::Restart => (memory, creator) = (Memory::new(&mut world.cluster), Creator::new(&settings)),
             Move::StallWatches => is_stalled = true,
             Move::DeleteClaim => cluster.change(|objects| objects.claims.clear()),
             Move::ReuseName => cluster.put_claim(fixtures::claim("a", 999)),
             Move::ReconcileLater => {
-                world.driver_faults = 0;
-                world.story = Some(Vec::new());
+                world.fate = Fate::Succeeds;
+                world.steps.clear();
                 let later = fixtures::meta("ns", "a", 999);
                 while creator.step(&work_key(&later.key(), &later.uid), &mut memory, &mut world) {}
             }
@@ -103,11 +105,11 @@ pub fn play(moves: &[Move]) -> Vec<String> {
             Move::SelectAnotherNode => cluster.annotate_claim(&meta.key(), SELECTED_NODE, "another"),
             Move::DeleteClass => cluster.change(|objects| objects.class = None),
             Move::OwnPv(policy, server) => {
-                cluster.create_pv(fixtures::volume(&name, &format!("{server}:{name}"), policy, meta), true, false);
+                cluster.create_pv(fixtures::volume(&name, &format!("{server}:{name}"), policy, meta));
             }
             Move::Import(policy) => {
                 let owner = fixtures::meta("ns", "gone", 0);
-                cluster.create_pv(fixtures::volume("imported", &format!("x:{name}"), policy, &owner), true, false);
+                cluster.create_pv(fixtures::volume("imported", &format!("x:{name}"), policy, &owner));
             }
             Move::RemovePvs => cluster.change(|objects| objects.volumes.clear()),
             Move::Kubernetes => cluster.bind_and_release(),
@@ -116,13 +118,12 @@ pub fn play(moves: &[Move]) -> Vec<String> {
             memory.catch_up(&world.cluster);
         }
     }
-    assert_eq!(world.violation, None, "{moves:?}");
-    let step_of = |line: &String| {
-        let step = line.strip_prefix("ns/")?.split_once(": ")?.1.replace("pvc-002", "V");
+    let step_of = |step: &String| {
+        let step = step.replace(&name, "V").replace("-0000-0000-0000-000000000000", "").replace("00000", "");
         let shorten = |word| if str::starts_with(word, "V-orphan-") { "V-orphan" } else { word };
-        Some(step.split(' ').map(shorten).collect::<Vec<_>>().join(" "))
+        step.split(' ').map(shorten).collect::<Vec<_>>().join(" ")
     };
-    world.story.iter().flatten().filter_map(step_of).collect()
+    world.steps.iter().map(step_of).collect()
 }
 
 fn replace_class(world: &mut World, policy: ReclaimPolicy, server: &str) {

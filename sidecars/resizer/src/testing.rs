@@ -1,8 +1,7 @@
-//! An API server and a lagging cache of one claim and its PV, for the crash tests of both planners.
+//! One claim and its PV with a lagging cache, for the table tests of both planners.
 
 use jiff::Timestamp;
 use outrigger_common::cluster::secrets::SecretRef;
-use proptest::prelude::*;
 use tokio::time::Instant;
 
 use crate::{
@@ -16,15 +15,9 @@ use crate::{
 pub enum Fate {
     Succeeds,
     Fails,
-    /// It takes effect, but its sender gets an error.
-    LosesReply,
 }
 
 impl Fate {
-    pub fn any() -> impl Strategy<Value = Self> {
-        prop_oneof![10 => Just(Self::Succeeds), 1 => Just(Self::Fails), 1 => Just(Self::LosesReply)]
-    }
-
     pub fn result(self) -> Result<(), String> {
         if self == Self::Succeeds { Ok(()) } else { Err("scripted failure".into()) }
     }
@@ -78,10 +71,6 @@ impl<R: Clone> History<R> {
     fn catch_up(&mut self) {
         self.cached = self.versions.len() - 1;
     }
-
-    fn go_back(&mut self, versions: usize) {
-        self.cached = (self.versions.len() - 1).saturating_sub(versions);
-    }
 }
 
 pub struct Cluster {
@@ -105,17 +94,5 @@ impl Cluster {
 
     pub fn patch_claim(&mut self, fate: Fate, status: &Status) -> Patched {
         self.claim.patch(fate, |claim| claim.status = status.clone())
-    }
-
-    /// The watches deliver all that they have.
-    pub fn catch_up(&mut self) {
-        self.claim.catch_up();
-        self.volume.catch_up();
-    }
-
-    /// A new process takes its first lists from a cache that is so many versions behind.
-    pub fn list_stale(&mut self, versions: usize) {
-        self.claim.go_back(versions);
-        self.volume.go_back(versions);
     }
 }

@@ -1,4 +1,4 @@
-//! The objects that the simulation and the table tests begin with.
+//! The objects that the table tests begin with.
 
 use std::{sync::Arc, time::Duration};
 
