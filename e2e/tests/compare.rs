@@ -180,5 +180,5 @@ fn the_docs_list_the_intended_differences() {
     let section = page.split("\n## ").find(|section| section.starts_with("Intended differences")).unwrap();
     let rows = section.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next());
     let listed: Vec<_> = rows.skip(1).collect();
-    assert_eq!(listed, Vec::from_iter(INTENDED.iter().map(|row| row.what)));
+    assert_eq!(listed, INTENDED.iter().map(|row| row.what).collect::<Vec<_>>());
 }

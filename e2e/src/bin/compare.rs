@@ -47,8 +47,8 @@ impl Options {
 fn parse_seeds(list: &str) -> Result<Vec<u64>> {
     let mut seeds = Vec::new();
     for part in list.split(',') {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        seeds.extend(first.parse::<u64>()?..=last.parse()?);
+        let (from, to) = part.split_once('-').unwrap_or((part, part));
+        seeds.extend(from.parse::<u64>()?..=to.parse()?);
     }
     seeds.sort_unstable();
     seeds.dedup();

@@ -187,7 +187,7 @@ impl Generator {
         match call {
             Call::CreateVolume | Call::CreateVolumeIn(_) => faults.extend([Fault::Refused(Code::ResourceExhausted); 3]),
             Call::CreateSnapshot => {
-                faults.extend([Fault::Uploading, Fault::Uploading, Fault::Refused(Code::ResourceExhausted)])
+                faults.extend([Fault::Uploading, Fault::Uploading, Fault::Refused(Code::ResourceExhausted)]);
             }
             _ => {}
         }

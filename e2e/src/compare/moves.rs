@@ -23,6 +23,7 @@ pub(super) struct Cast {
     waits_for_pods: bool,
 }
 
+#[expect(clippy::unnecessary_wraps, reason = "all moves have one type, so that a theme can list them")]
 impl Cast {
     pub fn new(random: Rng, waits_for_pods: bool) -> Self {
         Self { random, live: Vec::new(), made: Vec::new(), pods: Vec::new(), waits_for_pods }

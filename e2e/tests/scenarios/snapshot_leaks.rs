@@ -148,6 +148,7 @@ async fn the_look_up_of_an_expired_import_has_the_deletions_secret(w: &mut World
 
 async fn an_expired_import_that_cannot_be_looked_up_goes_with_a_warning(w: &mut World) -> Result<()> {
     prepare(w, json!({})).await?;
+    w.grant(SNAPSHOTTER, "secrets", "get").await?;
     w.driver.script::<ListSnapshots>(|call| match call.snapshot_id.as_str() {
         "cut-refused" => Act::fail(Code::InvalidArgument),
         "cut-unanswered" => Act::fail(Code::Unavailable),
