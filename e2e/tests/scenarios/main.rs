@@ -78,6 +78,7 @@ mod reused_names;
 mod roles;
 mod runner;
 mod shipping;
+mod siblings;
 mod signals;
 mod slow_secrets;
 mod snapshot_binding;
@@ -124,6 +125,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         refused_claims::ALL,
         reused_names::ALL,
         bounded_waits::ALL,
+        siblings::ALL,
         orphans::ALL,
         retries::ALL,
         unfinished_copies::ALL,

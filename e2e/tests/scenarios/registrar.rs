@@ -315,7 +315,7 @@ async fn a_kubelet_that_never_calls_is_reported_once_with_the_folder(w: &mut Wor
     Client::connect(&socket)?.call("", &ACCEPTED)?;
     uncalled.until_status("/readyz", 200).await?;
     let said = warnings(&uncalled);
-    assert!(said.len() == 1 && said[0].contains(&format!("folder={folder:?}")), "{said:?}");
+    assert!(said.len() == 1 && said[0].contains(&format!("folder=\"{}\"", folder.display())), "{said:?}");
     assert_eq!(warnings(&called), [""; 0]);
     Ok(())
 }

@@ -163,10 +163,10 @@ impl Releaser {
     fn reason_in_use(&self, meta: &ObjectMeta) -> Option<String> {
         let Context { claims, volumes, journal, .. } = &*self.context;
         let source = &meta.key();
-        // The snapshot controller does not keep a snapshot for such a claim either, so the claim could wait for ever.
+        // No copy begins from a source that is being deleted, so the two would wait for each other for ever.
         let came_too_late = |claim: &Key| {
             let created = claims.get(claim.as_str()).and_then(|record| record.created);
-            self.kind == SourceKind::Snapshot && meta.is_deleting() && created > meta.deletion_timestamp
+            meta.is_deleting() && created > meta.deletion_timestamp
         };
         let has_volume = |claim: &Key| {
             let waiting = claims.get(claim.as_str()).and_then(|record| record.waiting);

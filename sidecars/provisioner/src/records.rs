@@ -107,7 +107,7 @@ pub struct VolumeRecord {
     /// This provisioner may delete the volume once that claim is gone, with no person's help.
     pub is_deletable: bool,
     /// It is released with the policy `Delete`. Its volume may be gone already, while another finalizer keeps the PV.
-    pub is_given_up: bool,
+    pub is_released_for_deletion: bool,
     /// None for a volume that this provisioner's driver cannot reach, such as another node's.
     pub id: Option<VolumeIdentity>,
     pub action: Option<Arc<PvAction>>,
@@ -138,7 +138,7 @@ impl VolumeRecord {
             claim_name: ClaimName::of(&claim.key()),
             claim_uid: short_fingerprint(&claim.uid),
             is_deletable,
-            is_given_up: volume.status.phase == Phase::Released
+            is_released_for_deletion: volume.status.phase == Phase::Released
                 && volume.spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete,
             id: None,
             action: action.map(Arc::new),

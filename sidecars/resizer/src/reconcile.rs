@@ -40,14 +40,12 @@ impl<'a> Reconcile<'a> {
     /// None unless the claim asks for something, and its PV is one that this instance serves.
     pub fn begin(context: &'a Context, key: &Key) -> Option<Self> {
         let (claim_reference, claim, volume) = context.claim_and_volume(key)?;
-        context.serves(&claim, &volume).then(|| Self {
-            context,
-            claim_reference,
-            volume_name: claim.volume.clone(),
-            claim: None,
-            volume: None,
-            secret: Secret::default(),
-        })
+        context.serves(&claim, &volume).then(|| Self::new(context, claim_reference, claim.volume.clone()))
+    }
+
+    /// The claim need not exist any longer.
+    pub fn new(context: &'a Context, claim_reference: ObjectReference, volume_name: Key) -> Self {
+        Self { context, claim_reference, volume_name, claim: None, volume: None, secret: Secret::default() }
     }
 
     /// Reads both caches. The next patch is guarded by the versions that are read here.

@@ -75,8 +75,8 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
         let record = observed.settings.scope.volume(existing.clone());
         let is_orphan = existing.metadata.labels.contains_key(orphan::LABEL);
         let result = if is_orphan { orphaned(created, intent.name.clone()) } else { provisioned(created) };
-        let is_given_up = record.is_some_and(|record| record.is_given_up);
-        return if is_given_up { result.reporting(may_be_made_again) } else { result }.into();
+        let is_released_for_deletion = record.is_some_and(|record| record.is_released_for_deletion);
+        return if is_released_for_deletion { result.reporting(may_be_made_again) } else { result }.into();
     }
     if let Some(Alias { name: alias, .. }) = aliases.first() {
         tracing::info!(volume = intent.name, pv = %alias, "Another PV records the volume");

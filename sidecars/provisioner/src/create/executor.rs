@@ -22,7 +22,7 @@ use tokio::time::Instant;
 
 use super::{
     class_reader::ClassReader,
-    namesakes::holds_up,
+    namesakes::delays_first_call,
     next::next,
     observed::{Cache, ClaimState, Failure, Live, Observed, PvForm, Settings},
     prepare::{Prepared, Preparer},
@@ -161,6 +161,9 @@ impl Creator {
         if intent.is_none() && cache.claim.is_some() {
             cache.namesake = self.namesake(key);
         }
+        if cache.claim.is_none() && entry.as_ref().is_some_and(|found| found.is_foreign) {
+            state.has_seen_namesake |= self.has_namesakes_pv(key);
+        }
         let claim = cache.claim.clone();
         let mut reconciliation = Reconciliation {
             creator: self,
@@ -178,7 +181,7 @@ impl Creator {
             written_uid: String::new(),
         };
         let outcome = loop {
-            reconciliation.observed.is_name_reused = context.journal.is_name_reused(key);
+            reconciliation.observed.is_name_reused = state.has_seen_namesake || context.journal.is_name_reused(key);
             let step = next(&reconciliation.observed, &mut state);
             if let Step::Finish(result) = &step {
                 let logged = fingerprint_of(&result.reports);
@@ -223,6 +226,14 @@ impl Creator {
         }
     }
 
+    /// Whether a PV names another claim of this name. Nothing tells whether that came before or after the entry.
+    fn has_namesakes_pv(&self, key: &Key) -> bool {
+        let (claim, uid) = split_work_key(key);
+        let name = ClaimName::of(&claim);
+        let is_namesake = |volume: &VolumeRecord| volume.claim_name == name && !volume.is_for(uid);
+        !self.context.volumes.collect(|_, volume| is_namesake(volume).then_some(())).is_empty()
+    }
+
     /// The volume of an earlier claim of this name that is about to be deleted, whether or not it has a PV yet.
     fn namesake(&self, key: &Key) -> Option<String> {
         let context = &self.context;
@@ -232,7 +243,7 @@ impl Creator {
             // Without the permission, an orphan can neither expire nor be spared.
             let is_stalled =
                 || context.held_volumes.lock().contains(pv) || (volume.is_orphan() && !context.may_patch_volumes());
-            (holds_up(volume, name, uid) && !is_stalled()).then(|| pv.to_string())
+            (delays_first_call(volume, name, uid) && !is_stalled()).then(|| pv.to_string())
         };
         context.journal.deletable_namesake(key).or_else(|| context.volumes.collect(earlier).pop())
     }
@@ -266,7 +277,7 @@ impl Reconciliation<'_> {
             Step::FindAliases { ids, name } => {
                 let alias = |key: &Key, volume: &VolumeRecord| {
                     let is_alias = key.as_str() != name && ids.iter().any(|id| volume.names(*id));
-                    is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_given_up })
+                    is_alias.then(|| Alias { name: key.clone(), is_to_be_deleted: volume.is_released_for_deletion })
                 };
                 self.observed.aliases = Some(context.volumes.sync(|volumes| volumes.collect(alias)).await?);
             }

@@ -24,7 +24,7 @@ mod trust;
 pub use self::executor::Creator;
 #[cfg(test)]
 pub use self::{
-    namesakes::holds_up,
+    namesakes::delays_first_call,
     next::next,
     observed::{Cache, ClaimState, Live, Observed, PvForm, Settings},
     state::{Attempt, Created, State},

@@ -18,7 +18,7 @@ use crate::records::{ClaimName, VolumeRecord, scheduled_node};
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Whether the PV is that of an earlier claim with this name, and its volume is about to be deleted.
-pub fn holds_up(volume: &VolumeRecord, name: ClaimName, claim_uid: &str) -> bool {
+pub fn delays_first_call(volume: &VolumeRecord, name: ClaimName, claim_uid: &str) -> bool {
     volume.claim_name == name && volume.is_deletable && !volume.is_for(claim_uid)
 }
 

@@ -26,6 +26,9 @@ use crate::{
     records::selected_node,
 };
 
+/// How often an open call is made before the nodes and the VolumeAttributesClass that it names are looked at again.
+const UNQUESTIONED_CALLS: u32 = 3;
+
 /// Takes up a journal entry: our own after a failed call, or one that another process left.
 pub fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step {
     let (intent, history, settings) = (&found.entry.intent, state.history, observed.settings);
@@ -79,6 +82,7 @@ pub fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step
         Some(claim) if !history.is_open || is_outdated(observed, claim, intent) => {
             return build_afresh(observed, state, claim);
         }
+        Some(claim) if may_never_be_answered(observed, history, intent) => return build_afresh(observed, state, claim),
         None if !history.was_open => return cleared.into(),
         None if !history.is_open && history.last_tries >= LAST_TRIES => {
             return cleared.reporting(give_up(intent)).into();
@@ -97,6 +101,18 @@ pub fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step
 fn is_outdated(observed: &Observed, claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
     let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
     is_class_replaced || names_another_secret(observed, claim, intent) || !fits_selected_node(observed, claim, intent)
+}
+
+/// After a few calls the request is built again, for comparison. It gives way if what it asks for has gone.
+fn may_never_be_answered(observed: &Observed, history: History, intent: &Intent) -> bool {
+    let names_what_can_go = intent.placement.is_some() || !intent.mutable_parameters.is_empty();
+    if history.calls < UNQUESTIONED_CALLS || !names_what_can_go || observed.own_class().is_none() {
+        return false;
+    }
+    let Some(fresh) = &observed.prepared else { return true };
+    let placements = intent.placement.as_ref().zip(fresh.placement.as_ref());
+    placements.is_some_and(|(old, fresh)| !old.is_offered_by(fresh))
+        || fresh.mutable_parameters != intent.mutable_parameters
 }
 
 fn fits_selected_node(observed: &Observed, claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
@@ -135,7 +151,7 @@ fn reason_to_warn(observed: &Observed, history: History, intent: &Intent) -> Opt
         );
     }
     let record = observed.settings.scope.volume(volume)?;
-    (history.calls > 0 && record.is_given_up).then_some(MAY_BE_MADE_AGAIN)
+    (history.calls > 0 && record.is_released_for_deletion).then_some(MAY_BE_MADE_AGAIN)
 }
 
 fn validate_entry(observed: &Observed, found: &EntryView) -> Result<ValidEntry, Objection> {

@@ -34,6 +34,8 @@ pub struct State {
     pub election_turns_taken: u32,
     /// Until when the first call waits for the volume of an earlier claim of the same name to be deleted.
     pub namesake_deadline: Option<Instant>,
+    /// While another process's entry waited without its claim, a PV of another claim with that name was seen.
+    pub has_seen_namesake: bool,
     /// The fingerprint of the last warnings in the log, which are not repeated there.
     pub logged: u64,
     /// The last reported reason why the PV cannot be written.

@@ -257,9 +257,12 @@ impl Deleter {
             }
             Step::AddFinalizer { uid, finalizers } => {
                 let is_released = context.volumes.get(key.as_str()).is_some_and(|record| record.is_to_be_deleted());
+                let has_failed_before = self.states.get(key).undeleted.is_some();
                 match self.patch(key, &finalizers::add(PersistentVolume::KIND, uid, finalizers, FINALIZER)).await {
-                    // Upstream deletes a released PV's volume without the finalizer, so a refusal must not stop that.
-                    Err(error) if is_released && (error.is_forbidden() || error.is_invalid()) => Done::RefusedFinalizer,
+                    // Upstream deletes a released PV's volume without the finalizer, so a webhook must not stop that.
+                    Err(error) if is_released && (error.is_forbidden() || error.is_invalid() || has_failed_before) => {
+                        Done::RefusedFinalizer
+                    }
                     done => done?,
                 }
             }

@@ -129,6 +129,11 @@ impl Placement {
         self.segments.list.get(self.first).is_some_and(|first| first.fits(node))
     }
 
+    /// Whether `other` still offers the place that this prefers most.
+    pub fn is_offered_by(&self, other: &Self) -> bool {
+        self.segments.list.get(self.first).is_none_or(|first| other.segments.list.contains(first))
+    }
+
     pub fn to_csi(&self) -> TopologyRequirement {
         let requisite: Vec<_> = self.segments.list.iter().map(Segment::to_csi).collect();
         let mut preferred = requisite.clone();

@@ -93,9 +93,10 @@ fn time(started: Instant, world: &World) -> Instant {
 fn cache(settings: &Settings, key: &Key, memory: &Memory, World { cluster, .. }: &World) -> Cache {
     let (claim, uid) = split_work_key(key);
     let name = settings.naming.name(uid).unwrap();
-    let holds_up =
-        |volume: &Pv| volume.record.as_ref().is_some_and(|it| create::holds_up(it, ClaimName::of(&claim), uid));
-    let earlier = memory.all_volumes(cluster).into_iter().find(|(_, volume)| holds_up(volume));
+    let delays_first_call = |volume: &Pv| {
+        volume.record.as_ref().is_some_and(|it| create::delays_first_call(it, ClaimName::of(&claim), uid))
+    };
+    let earlier = memory.all_volumes(cluster).into_iter().find(|(_, volume)| delays_first_call(volume));
     Cache {
         node_segment: None,
         namesake: memory.journal.deletable_namesake(key).or(earlier.map(|(name, _)| name.to_string())),
@@ -135,7 +136,7 @@ impl Reconciliation<'_> {
                 });
                 let alias = |(key, volume): (&Key, &Rc<Pv>)| Alias {
                     name: key.clone(),
-                    is_to_be_deleted: volume.record.as_ref().is_some_and(|record| record.is_given_up),
+                    is_to_be_deleted: volume.record.as_ref().is_some_and(|record| record.is_released_for_deletion),
                 };
                 self.observed.aliases = Some(Synced::assume(aliases.map(alias).collect()));
             }

@@ -90,6 +90,15 @@ pub struct Attempt<'a> {
     phase: Phase,
     /// The handle of the volume that the driver has expanded in this reconcile.
     expanded_handle: Option<Arc<str>>,
+    unrecorded: Option<Unrecorded>,
+}
+
+/// An answer of the driver that could not be written to the PV. It outlasts its claim, because the PV's next claim
+/// needs the size and the node step.
+#[derive(Clone)]
+pub struct Unrecorded {
+    expanded: Expanded,
+    handle: Option<Arc<str>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -102,7 +111,18 @@ impl<'a> Attempt<'a> {
             preparation: Preparation::default(),
             phase: Phase::Preparing,
             expanded_handle: None,
+            unrecorded: None,
         }
+    }
+
+    /// Goes on with the write that an earlier attempt could not make.
+    pub fn resume(&mut self, unrecorded: Unrecorded) {
+        self.phase = Phase::Expanded(unrecorded.expanded);
+        self.expanded_handle = unrecorded.handle;
+    }
+
+    pub fn take_unrecorded(&mut self) -> Option<Unrecorded> {
+        self.unrecorded.take()
     }
 
     pub fn next(&self, observed: Observed) -> Step {
@@ -285,6 +305,9 @@ impl<'a> Attempt<'a> {
 
     pub fn patched_volume(&mut self, patched: Patched) {
         if let Patched::Failed(error) = patched {
+            if let Phase::Expanded(expanded) = self.phase {
+                self.unrecorded = Some(Unrecorded { expanded, handle: self.expanded_handle.clone() });
+            }
             self.fail(format!("cannot record the new size: {error}"));
         }
     }

@@ -1,21 +1,23 @@
 //! The queue of claims to expand, and the executor of their steps.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use outrigger_common::{
     cluster::{
         Key,
+        events::ObjectReference,
         queue::{Outcome, Queue, SlowRetry},
         store::Change,
     },
     controller::Driver,
     storage::Bytes,
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
     annotation,
-    attempt::{Attempt, Step},
+    attempt::{Attempt, Step, Unrecorded},
     plan::{self, RetryState, Settings},
     pods::PodWatches,
 };
@@ -35,6 +37,8 @@ pub struct Expander {
     settings: Settings,
     pods: PodWatches,
     states: PerClaim<RetryState>,
+    /// By the claim's key: that claim as it was, its PV's name, and the answer that the PV still lacks.
+    unrecorded: Mutex<HashMap<Key, (ObjectReference, Key, Unrecorded)>>,
     warnings: LoggedWarnings,
 }
 
@@ -61,6 +65,7 @@ impl Expander {
             driver: driver.with_timeout(options.resize_timeout),
             pods: PodWatches::new(&context.term, &queue),
             states: PerClaim::default(),
+            unrecorded: Mutex::default(),
             warnings: LoggedWarnings::default(),
             queue,
         })
@@ -100,6 +105,9 @@ impl Expander {
             }
             return Outcome::Retry;
         }
+        if let Some(outcome) = self.record_for_lost_claim(&key).await {
+            return outcome;
+        }
         let is_retry_requested = self.states.take_retry_request(&key);
         let Some(mut reconcile) = Reconcile::begin(&self.context, &key) else {
             self.states.remove(&key);
@@ -125,7 +133,33 @@ impl Expander {
         reconcile.finish(end, &self.warnings)
     }
 
+    /// Repeats a failed write to the PV of a claim that has gone since. Gives an outcome only if it fails again.
+    async fn record_for_lost_claim(&self, key: &Key) -> Option<Outcome> {
+        let (claim, volume_name, unrecorded) = self.unrecorded.lock().get(key).cloned()?;
+        if self.context.claims.get(key.as_str()).is_some_and(|current| current.uid == claim.uid) {
+            return None;
+        }
+        self.unrecorded.lock().remove(key);
+        let mut attempt = Attempt::new(&self.settings, &claim.uid, &volume_name, RetryState::default());
+        attempt.resume(unrecorded);
+        let mut reconcile = Reconcile::new(&self.context, claim, volume_name);
+        let end = self.execute(&mut attempt, &mut reconcile).await;
+        (end.outcome == Outcome::Retry).then(|| reconcile.finish(end, &self.warnings))
+    }
+
     async fn execute(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
+        let end = self.take_steps(attempt, reconcile).await;
+        let claim = &reconcile.claim_reference;
+        let mut pending = self.unrecorded.lock();
+        if let Some(unrecorded) = attempt.take_unrecorded() {
+            pending.insert(claim.key.clone(), (claim.clone(), reconcile.volume_name.clone(), unrecorded));
+        } else if matches!(end.outcome, Outcome::Done(_)) {
+            pending.remove(&claim.key);
+        }
+        end
+    }
+
+    async fn take_steps(&self, attempt: &mut Attempt<'_>, reconcile: &mut Reconcile<'_>) -> End {
         for _ in 0..MAX_STEPS {
             match attempt.next(reconcile.observe()) {
                 Step::GetVolume(target) => attempt.got_volume(target, reconcile.get_volume().await),

@@ -14,6 +14,8 @@ use crate::{content::Content, status::Status};
 
 /// A driver may give these final answers although it has taken the snapshot, and may answer otherwise next time.
 const UNCLEAR: [Code; 4] = [Code::INTERNAL, Code::UNKNOWN, Code::DATA_LOSS, Code::ALREADY_EXISTS];
+/// It follows a later error in the status, so that the doubt outlasts a restart.
+const EARLIER_DOUBT: &str = "an earlier call may have taken the snapshot";
 /// How often the driver is asked about a released content's snapshot, while its answers do not show whether it exists.
 const UNCLEAR_TRIES: u32 = 3;
 /// How often that is tried in all, with calls that get no answer and calls that cannot be made.
@@ -223,7 +225,17 @@ impl Attempt {
     pub(super) fn had_unclear_refusal(&self) -> bool {
         let error = self.content.status.as_ref().and_then(|status| status.error.as_ref()?.message.as_deref());
         let is_quoted = |code: &Code| error.is_some_and(|error| error.contains(&format!("code = {code} ")));
-        !self.has_given_up && (self.memory.had_unclear_refusal || UNCLEAR.iter().any(is_quoted))
+        let is_noted = UNCLEAR.iter().any(is_quoted) || error.is_some_and(|error| error.ends_with(EARLIER_DOUBT));
+        !self.has_given_up && (self.memory.had_unclear_refusal || is_noted)
+    }
+
+    /// The cause of a failed call, for the status.
+    pub(super) fn describe(&self, failure: &Failure) -> String {
+        let is_clear_refusal = failure.purpose == Purpose::Create && !UNCLEAR.contains(&failure.error.code);
+        if is_clear_refusal && self.had_unclear_refusal() {
+            return format!("{}; {EARLIER_DOUBT}", failure.error);
+        }
+        failure.error.to_string()
     }
 
     pub(super) fn failure_of(&self, purpose: Purpose) -> Option<&Failure> {

@@ -39,14 +39,16 @@ pub fn next(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Step {
 
 fn delete(attempt: &Attempt, handle: &str) -> Step {
     let content = &attempt.content;
+    // The content may be forced away while this lasts, and then only these warnings have the ID.
+    let failed = |cause: &str| failed(content, Outcome::Retry, &format!("{cause} (ID {handle:?})"));
     if let Some(failure) = attempt.failure_of(Purpose::Delete) {
-        return failed(content, Outcome::Retry, &failure.error.to_string());
+        return failed(&failure.error.to_string());
     }
     let planned = match content.family() {
         Family::Snapshot => inputs::delete(attempt, handle, Vec::new()),
         Family::Group => members::delete_group(attempt, handle),
     };
-    planned.unwrap_or_else(|cause| failed(content, Outcome::Retry, &cause))
+    planned.unwrap_or_else(|cause| failed(&cause))
 }
 
 /// Backup tools expire a snapshot by deleting an unbound import of it. It is deleted only if the driver has it.

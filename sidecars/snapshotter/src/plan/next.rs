@@ -74,7 +74,9 @@ fn store_outcome(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Opti
         if is_refused || is_known || !content.is_dynamic() {
             return Some(Step::Write(Write::BeingCreated(false), None));
         }
-        if attempt.is_released() && memory.is_out_of_tries() {
+        // A last try may take the snapshot, which would then be retained with nothing to name it.
+        let has_no_use_for_tries = attempt.is_on_last_tries() && !content.deletes_snapshot;
+        if attempt.is_released() && (memory.is_out_of_tries() || has_no_use_for_tries) {
             return Some(Step::Write(Write::BeingCreated(false), Some(deletion::giving_up_by_name(settings, content))));
         }
         // Upstream lets a content go at once if the last answer before its release was final, so that is stored.
@@ -86,7 +88,7 @@ fn store_outcome(settings: &Settings, attempt: &Attempt, now: Timestamp) -> Opti
     }
     // What fails on the way to a deletion is reported in an Event, and leaves the status alone.
     let failure = attempt.failure.as_ref().filter(|it| it.purpose == Purpose::Create || !attempt.is_released());
-    let cause = failure.map(|failure| failure.error.to_string()).or(other_id)?;
+    let cause = failure.map(|failure| attempt.describe(failure)).or(other_id)?;
     store_error(content, &cause, now)
 }
 
