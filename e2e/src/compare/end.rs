@@ -77,14 +77,14 @@ pub struct Thing {
     /// A call to create this volume was open when its process ended, or was followed by a final answer.
     #[serde(skip)]
     pub was_in_doubt: bool,
-    /// This claim was still pending at its end.
+    /// This claim was never bound, or this content never had a handle in its status.
     #[serde(skip)]
-    pub is_unbound: bool,
+    pub never_worked: bool,
 }
 
 impl From<Standing> for Thing {
     fn from(standing: Standing) -> Self {
-        Self { standing, reached: BTreeSet::new(), handle: None, was_in_doubt: false, is_unbound: false }
+        Self { standing, reached: BTreeSet::new(), handle: None, was_in_doubt: false, never_worked: false }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The differences from upstream that we intend. A test checks the list in `docs/comparing.md` against this table.
 
 use super::{
-    action::Action,
+    action::{Action, Source},
     end::{
         End, Kind,
         Standing::{self, Gone, Leaked, Orphan, Retained, Stuck, Wanted, Warned},
@@ -45,9 +45,28 @@ impl Case<'_> {
         self.history.actions().any(|action| {
             let Action::Snapshot { snapshot, of } = action else { return false };
             let claim = self.ours.get(Kind::PersistentVolumeClaim, &of.to_string());
-            claim.is_some_and(|claim| claim.standing == Gone && claim.is_unbound)
+            claim.is_some_and(|claim| claim.standing == Gone && claim.never_worked)
                 && self.upstream.get(Kind::Snapshot, &format!("snapshot-{snapshot}")).is_some()
         })
+    }
+
+    /// Whether it is a snapshot whose import was let go without having worked.
+    fn had_a_failed_import(&self) -> bool {
+        self.ours.things().any(|(kind, _, content)| {
+            let is_its_import = kind == Kind::VolumeSnapshotContent && content.handle.as_deref() == Some(self.name);
+            is_its_import && content.standing == Gone && content.never_worked
+        })
+    }
+
+    /// Whether the history has an import, and a living claim still waits to be filled from a snapshot.
+    fn has_a_pending_restore_and_an_import(&self) -> bool {
+        let is_pending_restore = |action| {
+            let Action::Claim(name, Source::Snapshot(_) | Source::Member(_)) = action else { return false };
+            let claim = self.ours.get(Kind::PersistentVolumeClaim, &name.to_string());
+            claim.is_some_and(|claim| claim.standing == Wanted && claim.never_worked)
+        };
+        self.history.actions().any(is_pending_restore)
+            && self.history.actions().any(|action| matches!(action, Action::Import { .. }))
     }
 
     fn upstream_leaks_the_volume(&self) -> bool {
@@ -98,5 +117,19 @@ pub const INTENDED: &[Intended] = &[
     Intended {
         what: "A claim that is deleted before it is bound is not held for a snapshot, so that is never taken",
         covers: |case| case.standings().1 != Some(Gone) && case.upstream_holds_an_unbound_claim(),
+    },
+    Intended {
+        what: "The snapshot of a bound import that never worked is kept, although upstream's look-up ended after its \
+            deletion",
+        covers: |case| matches!(case.standings(), (Some(Gone), Some(Retained | Warned))) && case.had_a_failed_import(),
+    },
+    Intended {
+        what: "A snapshot's deletion waits while a claim is to be filled from an import of the same data",
+        covers: |case| {
+            let is_for_snapshots = case.kind.to_string().contains("Snapshot");
+            is_for_snapshots
+                && case.standings() == (Some(Gone), Some(Stuck))
+                && case.has_a_pending_restore_and_an_import()
+        },
     },
 ];

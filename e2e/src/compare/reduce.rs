@@ -62,8 +62,9 @@ impl Player {
 
     fn thing(&self, object: &Value, standing: Standing) -> Thing {
         let handle = object["spec"]["csi"]["volumeHandle"].as_str().or_else(|| snapshot_handle(object));
-        let is_unbound = object["status"]["phase"] == "Pending";
-        Thing { handle: handle.map(|handle| self.stable(handle)), is_unbound, ..standing.into() }
+        let lacks_handle = object["kind"] == "VolumeSnapshotContent" && object["status"]["snapshotHandle"].is_null();
+        let never_worked = lacks_handle || object["status"]["phase"] == "Pending";
+        Thing { handle: handle.map(|handle| self.stable(handle)), never_worked, ..standing.into() }
     }
 
     fn name_of(&self, kind: Kind, object: &Value) -> String {
