@@ -1,7 +1,7 @@
 //! The differences from upstream that we intend. A test checks the list in `docs/comparing.md` against this table.
 
 use super::{
-    action::{Action, Source},
+    action::{Action, Call, Policy, Source},
     end::{
         End, Kind,
         Standing::{self, Gone, Leaked, Orphan, Retained, Stuck, Wanted, Warned},
@@ -69,6 +69,15 @@ impl Case<'_> {
             && self.history.actions().any(|action| matches!(action, Action::Import { .. }))
     }
 
+    /// Whether it is the volume of a claim whose name was used before, in a history that can delay the earlier
+    /// volume's end and that replaces the class with one that retains.
+    fn may_have_waited_into_a_retaining_class(&self) -> bool {
+        let delays = |action| matches!(action, Action::Fault(Call::CreateVolume | Call::DeleteVolume, _));
+        self.volume().is_some_and(|volume| !volume.ends_with('1'))
+            && self.history.actions().any(delays)
+            && self.history.actions().any(|action| action == Action::Class(Policy::Retain))
+    }
+
     fn upstream_leaks_the_volume(&self) -> bool {
         self.volume()
             .is_some_and(|volume| matches!(self.upstream.standing(Kind::Volume, volume), Some(Leaked | Warned)))
@@ -94,11 +103,11 @@ pub const INTENDED: &[Intended] = &[
         },
     },
     Intended {
-        what: "A volume is kept as an orphan if its claim goes after a call that was open at a restart, or that a \
-            final error followed",
+        what: "A volume is kept as an orphan, or named in a warning, if its claim goes after a call that was open at a \
+            restart or that a final error followed",
         covers: |case| {
             let volume = case.volume().and_then(|volume| case.ours.get(Kind::Volume, volume));
-            case.standings().1 == Some(Orphan) && volume.is_some_and(|volume| volume.was_in_doubt)
+            matches!(case.standings().1, Some(Orphan | Warned)) && volume.is_some_and(|volume| volume.was_in_doubt)
         },
     },
     Intended {
@@ -130,6 +139,12 @@ pub const INTENDED: &[Intended] = &[
             is_for_snapshots
                 && case.standings() == (Some(Gone), Some(Stuck))
                 && case.has_a_pending_restore_and_an_import()
+        },
+    },
+    Intended {
+        what: "A claim that waits for an earlier volume of its name gets the class as it is after that wait",
+        covers: |case| {
+            case.standings() == (Some(Gone), Some(Retained)) && case.may_have_waited_into_a_retaining_class()
         },
     },
 ];
