@@ -15,6 +15,8 @@ scenarios! {
         a_removed_node_is_deselected_although_its_calls_time_out,
         an_immediate_claim_leaves_a_removed_zone_whose_calls_time_out,
         a_mended_attributes_class_is_used_although_calls_time_out @ Since(34),
+        a_volume_is_finished_in_its_zone_although_its_node_and_class_are_replaced,
+        a_cancelled_claims_volume_is_deleted_although_its_class_now_retains,
         a_volume_is_deleted_although_a_webhook_denies_the_finalizer,
         a_volume_is_deleted_although_a_webhook_for_pv_updates_is_down,
         a_replaced_claims_volume_is_deleted_although_its_secret_has_gone,
@@ -314,4 +316,37 @@ async fn an_orphan_never_expires_if_its_claims_name_is_used_while_anothers_entry
         Ok(orphan.get().await?.filter(is_spared).map(drop))
     })
     .await
+}
+
+async fn a_volume_is_finished_in_its_zone_although_its_node_and_class_are_replaced(w: &mut World) -> Result<()> {
+    let (_, node) = dead_zone(w).await?;
+    let _provisioner = w.start(Provisioner, QUICK_RETRIES).await?;
+    let late_binding = json!({"volumeBindingMode": "WaitForFirstConsumer"});
+    let class = w.class(late_binding.clone()).await?;
+    let claim = w.claim("data", on_node(w, "a")).await?;
+    w.driver.call::<Create>(2).await?;
+    for object in node {
+        object.delete().await?;
+    }
+    w.driver.call::<Create>(w.driver.count::<Create>() + MARKER_CALLS).await?;
+    class.delete_and_wait().await?;
+    w.class(late_binding).await?;
+    w.driver.call::<Create>(w.driver.count::<Create>() + MARKER_CALLS).await?;
+    w.driver.script::<Create>(|_| Act::Serve);
+    assert_eq!(zone_of(&w.bound(&claim).await?).await?, "a");
+    Ok(())
+}
+
+async fn a_cancelled_claims_volume_is_deleted_although_its_class_now_retains(w: &mut World) -> Result<()> {
+    let _provisioner = w.start(Provisioner, "--timeout=10m").await?;
+    let class = w.class(json!({})).await?;
+    w.driver.script::<Create>(|_| Act::Hold);
+    let claim = w.claim("data", json!({})).await?;
+    let volume = w.future_volume(&claim).await?;
+    w.driver.call::<Create>(1).await?;
+    claim.delete_and_wait().await?;
+    class.delete_and_wait().await?;
+    w.class(json!({"reclaimPolicy": "Retain"})).await?;
+    w.driver.release();
+    until_deleted(w, &volume).await
 }

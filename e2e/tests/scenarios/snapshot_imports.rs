@@ -11,7 +11,10 @@ use crate::{
 };
 
 scenarios! {
-    same: [an_import_that_only_showed_an_error_keeps_its_snapshot @ Alone],
+    same: [
+        an_import_that_only_showed_an_error_keeps_its_snapshot @ Alone,
+        a_deleted_content_that_retains_does_not_wait_for_a_restore @ Alone,
+    ],
     differs: [
         a_bound_import_that_never_worked_is_let_go_with_a_warning_and_no_call,
         a_look_up_that_is_answered_after_the_deletion_deletes_nothing,
@@ -205,5 +208,19 @@ async fn a_snapshot_waits_for_a_restore_from_an_import_in_another_namespace(w: &
     restored.delete().await?;
     snapshot.until_gone().await?;
     assert_eq!(stored_snapshots(w).len(), 0);
+    Ok(())
+}
+
+async fn a_deleted_content_that_retains_does_not_wait_for_a_restore(w: &mut World) -> Result<()> {
+    let _programs = start_with_group_of_two(w, NO_RETRIES).await?;
+    let snapshot = w.snapshot("snap", "a", json!({})).await?;
+    snapshot.until_field(READY, true).await?;
+    let content = w.content_of(&snapshot).await?;
+    content.patch(json!({"spec": {"deletionPolicy": "Retain"}})).await?;
+    content.delete().await?;
+    restore(w, &snapshot).await?;
+    snapshot.delete().await?;
+    content.until_gone().await?;
+    assert_eq!(stored_snapshots(w).len(), 1);
     Ok(())
 }

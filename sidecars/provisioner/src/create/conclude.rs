@@ -95,14 +95,16 @@ pub fn conclude(observed: &Observed, state: &mut State, created: &Arc<Created>) 
 
     let upstream_would_act = claim_waits || upstream_would_have_finished(observed, state, intent);
     let is_replaced = matches!(observed.live, Some(Live { claim: ClaimState::Replaced(_), .. }));
-    let says_delete = usual_pv(observed, created).spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete;
+    // With no claim to use the volume, a class that was replaced after the call began has no say, as with upstream.
+    let upstreams_pv = if state.history.had_its_class { created.volume.clone() } else { usual_pv(observed, created) };
+    let says_delete = upstreams_pv.spec.persistent_volume_reclaim_policy == ReclaimPolicy::Delete;
     match &created.rejection {
         Some(rejection) if upstream_would_act && may_discard(created, rejection) => discard(observed, state, created),
         Some(rejection) if claim_waits => call_again(state, rejection.to_string()),
         None if claim_waits => save_later(state, "a PV of its name has just been deleted".into()),
         // A PV could not be called back once the new claim stops waiting, so the entry stays until the volume is gone.
         None if upstream_would_act && is_replaced && says_delete => discard(observed, state, created),
-        None if upstream_would_act && observed.written.is_empty() => write(observed, created, PvForm::Usual),
+        None if upstream_would_act && observed.written.is_empty() => Step::WritePv(PvForm::Usual, upstreams_pv.into()),
         Some(_) | None => write_orphan(observed, created),
     }
 }

@@ -79,6 +79,7 @@ pub fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step
             return ReconcileResult::new(Outcome::Later(RESYNC)).into();
         }
         Some(_) if observed.awaits_node() => return cleared.into(),
+        Some(claim) if history.is_open && has_lost_its_node(observed, history, claim, intent) => {}
         Some(claim) if !history.is_open || is_outdated(observed, claim, intent) => {
             return build_afresh(observed, state, claim);
         }
@@ -97,6 +98,13 @@ pub fn resume(observed: &Observed, state: &mut State, found: &EntryView) -> Step
     }
 }
 
+/// Whether the selected node has gone during this process's calls. Like upstream, it finishes the volume in that zone,
+/// which may have it already and may get another node.
+fn has_lost_its_node(observed: &Observed, history: History, claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
+    let is_same_node = intent.node.is_some() && intent.node.as_deref() == selected_node(claim);
+    is_same_node && intent.placement.is_some() && observed.cache.node_segment.is_none() && !history.has_unseen_activity
+}
+
 /// Whether the claim could not use a volume that was made by this request, or could never get an answer to it.
 fn is_outdated(observed: &Observed, claim: &PersistentVolumeClaim, intent: &Intent) -> bool {
     let is_class_replaced = observed.class().is_some_and(|class| class.metadata.uid != intent.class_uid);
@@ -105,12 +113,14 @@ fn is_outdated(observed: &Observed, claim: &PersistentVolumeClaim, intent: &Inte
 
 /// After a few calls the request is built again, for comparison. It gives way if what it asks for has gone.
 fn may_never_be_answered(observed: &Observed, history: History, intent: &Intent) -> bool {
-    let names_what_can_go = intent.placement.is_some() || !intent.mutable_parameters.is_empty();
+    // Upstream keeps an open call's topology for as long as its process lasts.
+    let placement = intent.placement.as_ref().filter(|_| history.has_unseen_activity);
+    let names_what_can_go = placement.is_some() || !intent.mutable_parameters.is_empty();
     if history.calls < UNQUESTIONED_CALLS || !names_what_can_go || observed.own_class().is_none() {
         return false;
     }
     let Some(fresh) = &observed.prepared else { return true };
-    let placements = intent.placement.as_ref().zip(fresh.placement.as_ref());
+    let placements = placement.zip(fresh.placement.as_ref());
     placements.is_some_and(|(old, fresh)| !old.is_offered_by(fresh))
         || fresh.mutable_parameters != intent.mutable_parameters
 }

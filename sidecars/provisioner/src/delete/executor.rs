@@ -95,6 +95,10 @@ impl Deleter {
             }
             _ => self.queue.enqueue_now(key),
         }
+        // A restore of etcd can bring the PV back, after a repeated call has made its volume again.
+        if old_action.is_some() && !matches!(new_action, Some(PvAction::Delete(_))) {
+            self.states.update(key, |state| state.deleted_uid = None);
+        }
         for id in [old, new].into_iter().filter_map(|record| record.as_ref()?.id) {
             self.enqueue_dependents(&index::volume(id), key);
         }

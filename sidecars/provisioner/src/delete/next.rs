@@ -154,7 +154,9 @@ fn delete<'a>(observed: &'a Observed, state: &mut State, volume: &'a PersistentV
     }
     if state.deleted_uid.as_ref() == Some(&meta.uid) {
         state.undeleted = None;
-        return remove_pv(observed, volume);
+        let step = remove_pv(observed, volume);
+        state.deleted_uid.take_if(|_| matches!(step, Step::Finish(Outcome::Done(_), _)));
+        return step;
     }
     if let Some(cause) = &observed.failure {
         state.undeleted.clone_from(&observed.action);

@@ -269,3 +269,10 @@ fn a_pv_that_goes_while_its_delete_fails_is_reported() {
         assert_eq!(format!("{:?}", next(&gone, &mut case.state)).contains("VolumeLeft"), is_reported, "{fails}");
     }
 }
+
+#[test]
+fn a_pv_that_a_restore_brings_back_gets_another_call() {
+    let mut first = Case::released();
+    assert!(first.reconcile().ends_with(DELETED));
+    assert!(Case { state: first.state, ..Case::released() }.reconcile().starts_with(CHECKS));
+}

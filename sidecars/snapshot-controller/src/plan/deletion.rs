@@ -74,8 +74,8 @@ fn let_go(view: &View, snapshot: &Snapshot) -> Flow<Step> {
 /// Goes on once neither a restore nor a group needs the VolumeSnapshot.
 fn wait_until_unused(view: &View, snapshot: &Snapshot, content: Option<&Content>) -> Flow {
     if let Some(content) = content.filter(|content| !content.is_released()) {
-        // On a content that is not deleted, the mark alone deletes nothing.
-        if !content.is_marked && !content.meta.is_deleting {
+        // The mark deletes no data, unless the content is deleted and its policy says so.
+        if !content.is_marked && (!content.meta.is_deleting || content.policy == DeletionPolicy::Retain) {
             return Break(mark(content));
         }
         let point = SyncPoint::deletion_of(snapshot);
