@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 /// Holds the former IDs as a JSON list, and is absent unless the node's ID has changed.
 pub const FORMER_NODE_IDS: &str = "attacher.outrigger/former-node-ids";
-/// An earlier release kept the oldest ID in [`NODE_ID`], and the others in this list.
+/// An attachment with this list has its oldest ID in [`NODE_ID`]. The list is read, and never written.
 pub const LATER_NODE_IDS: &str = "attacher.outrigger/later-node-ids";
 pub const MAX_NODE_IDS: usize = 32;
 
