@@ -108,7 +108,8 @@ async fn a_group_is_taken_and_deleted_as_one(w: &mut World) -> Result<()> {
 
 async fn one_life_takes_at_most_25_requests_and_2_calls(w: &mut World) -> Result<()> {
     const LIVES: usize = 5;
-    let _programs = start_both(w, NO_RETRIES).await?;
+    // With groups on, the requests that look for their CRDs would be counted too.
+    let _programs = start_both(w, &format!("{NO_RETRIES} --feature-gates=CSIVolumeGroupSnapshot=false")).await?;
     let live = async |name: &str| {
         let snapshot = w.snapshot(name, "data", json!({})).await?;
         snapshot.event("SnapshotReady", name).await?;
