@@ -21,9 +21,10 @@ pub fn next(observed: &Observed, state: &mut State) -> Step {
     match &mut step {
         Step::Record { warnings, .. } => warnings.extend(displaced),
         Step::CreateVolume(attempt) => {
-            state.history.is_in_progress |= observed.waiting_claim().is_some();
-            state.history.had_its_class =
-                observed.class().is_some_and(|it| it.metadata.uid == attempt.intent.class_uid);
+            let claim_waits = observed.waiting_claim().is_some();
+            let is_same_class = observed.class().is_some_and(|it| it.metadata.uid == attempt.intent.class_uid);
+            state.history.is_in_progress |= claim_waits;
+            state.history.had_its_class = claim_waits && is_same_class;
         }
         Step::Finish(result) => finish(observed, state, result, displaced),
         _ => {}

@@ -55,7 +55,7 @@ pub struct History {
     /// Upstream, in our place, would go on with this volume after the claim's deletion. It remembers a call that it
     /// made for a waiting claim, until a final answer or until the claim stops waiting for another reason.
     pub is_in_progress: bool,
-    /// The last call began while the StorageClass that its request was built from still existed.
+    /// The last call began while the claim waited, and the StorageClass that its request was built from still existed.
     pub had_its_class: bool,
     /// Another process may have called the driver or written a PV, or a write of ours may have succeeded unseen.
     pub has_unseen_activity: bool,
