@@ -11,11 +11,9 @@ use crate::{
 };
 
 scenarios! {
-    same: [
-        an_import_that_only_showed_an_error_keeps_its_snapshot @ Alone,
-        a_deleted_content_that_retains_does_not_wait_for_a_restore @ Alone,
-    ],
+    same: [an_import_that_only_showed_an_error_keeps_its_snapshot @ Alone],
     differs: [
+        a_deleted_content_that_retains_does_not_wait_for_a_restore @ Alone,
         a_bound_import_that_never_worked_is_let_go_with_a_warning_and_no_call,
         a_look_up_that_is_answered_after_the_deletion_deletes_nothing,
         only_the_entry_with_the_id_counts,

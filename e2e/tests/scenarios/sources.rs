@@ -144,9 +144,14 @@ async fn cloning_protection_threads_limit_the_sources_released_at_once(w: &mut W
     let claims = format!("PUT /api/v1/namespaces/{}/persistentvolumeclaims/", w.name);
     let swallowed = claims.clone();
     proxy.judge(move |line| if line.starts_with(&swallowed) { Verdict::Swallow } else { Verdict::Pass });
+    let mut sources = Vec::new();
     for number in 0..5 {
         let (source, _) = w.bound_claim(&format!("source{number}"), json!({})).await?;
         source.patch(json!({"metadata": {"finalizers": [CLONE_FINALIZER]}})).await?;
+        sources.push(source);
+    }
+    // Binding can take seconds, and a write that hangs for that long gives its worker up.
+    for source in sources {
         source.delete().await?;
     }
     wait::until("three releases", || proxy.seen(&[&claims]).len() >= 3).await?;
