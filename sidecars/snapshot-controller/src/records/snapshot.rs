@@ -122,7 +122,7 @@ fn content_key(name: Option<&str>) -> Option<Key> {
 
 impl Membership {
     fn of(metadata: &mut ObjectMeta, name_in_status: Option<&str>) -> Option<Self> {
-        // Earlier releases wrote a beta version into the owner reference, so only its API group counts.
+        // An owner reference may have a beta version of the group API, so only its API group counts.
         let owner = metadata.owner_references.iter().find(|owner| {
             owner.kind == kind::GROUP.name && owner.api_version.split('/').next() == Some(kind::GROUP.group())
         });
